@@ -1,0 +1,120 @@
+//! The checkpoint file's format, which `docs/checkpoint.md` describes.
+//!
+//! The last line is a checksum of all the others, so no prefix of a checkpoint and no checkpoint
+//! with a changed bit reads as another position. The first and the last line keep their shape in
+//! every version: that is how damage is told from a newer format.
+
+use std::collections::BTreeMap;
+
+use super::batch::{Fingerprint, MAX_OFFSET, Position};
+use super::codec::MAX_PARTITIONS;
+use super::route::Route;
+use super::{decimal, trim};
+
+/// Several times what [`MAX_PARTITIONS`] lines take.
+pub const MAX_FILE_BYTES: usize = 1 << 20;
+const MAGIC: &str = "booblik-relay checkpoint ";
+const VERSION: u32 = 1;
+
+pub type Positions = BTreeMap<u32, Position>;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum FormatError {
+    #[error("is damaged: {0}")]
+    Damaged(&'static str),
+    #[error("has format {0}, and this relay reads up to format {VERSION}")]
+    Newer(u32),
+    #[error("was made for booblik topic {:?} and Kafka topic {:?}", .0.booblik_topic, .0.kafka_topic)]
+    OtherRoute(Route),
+}
+
+pub fn encode(route: &Route, positions: &Positions) -> String {
+    let head = format!(
+        "{MAGIC}{VERSION}\nbooblik-topic {}\nkafka-topic {}\n",
+        route.booblik_topic, route.kafka_topic
+    );
+    let lines = positions.iter().map(|(partition, Position { next, before })| {
+        let after = match before {
+            Fingerprint::Unknown => "unknown".to_owned(),
+            Fingerprint::Absent => "none".to_owned(),
+            Fingerprint::Record { size, crc } => format!("{size}:{crc:08x}"),
+        };
+        format!("partition {partition} next {next} after {after}\n")
+    });
+    let body: String = std::iter::once(head).chain(lines).collect();
+    format!("{body}{}\n", checksum_line(&body))
+}
+
+pub fn decode(bytes: &[u8], route: &Route) -> Result<Positions, FormatError> {
+    let body = verified_body(bytes)?;
+    let mut lines = body.lines();
+    let mut field = |name| {
+        lines
+            .next()
+            .and_then(|line| line.strip_prefix(name))
+            .ok_or(FormatError::Damaged("a heading is missing"))
+    };
+    match decimal(field(MAGIC)?) {
+        Some(VERSION) => {}
+        Some(0) | None => return Err(FormatError::Damaged("its format has no number")),
+        Some(newer) => return Err(FormatError::Newer(newer)),
+    }
+    let stored = Route {
+        booblik_topic: field("booblik-topic ")?.to_owned(),
+        kafka_topic: field("kafka-topic ")?.to_owned(),
+    };
+    if stored != *route {
+        return Err(FormatError::OtherRoute(stored));
+    }
+    let mut positions = Positions::new();
+    for line in lines {
+        let (partition, position) = partition_line(line)
+            .ok_or(FormatError::Damaged("a partition's line does not parse"))?;
+        if positions.insert(partition, position).is_some() {
+            return Err(FormatError::Damaged("a partition is listed twice"));
+        }
+    }
+    Ok(positions)
+}
+
+/// The lines that the checksum covers. A copy that gained a byte order mark or CRLF line ends on
+/// its way through a backup is still whole.
+fn verified_body(bytes: &[u8]) -> Result<String, FormatError> {
+    if bytes.len() > MAX_FILE_BYTES {
+        return Err(FormatError::Damaged("it is larger than 1 MiB"));
+    }
+    let text = str::from_utf8(bytes).map_err(|_| FormatError::Damaged("it is not text"))?;
+    if trim(text).is_empty() {
+        return Err(FormatError::Damaged("it is empty"));
+    }
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let cut = text.ends_with('\n').then(|| text.trim_end_matches('\n').rsplit_once('\n')).flatten();
+    let (body, last) = cut.ok_or(FormatError::Damaged("it is cut short"))?;
+    let body = format!("{body}\n");
+    if last != checksum_line(&body) {
+        return Err(FormatError::Damaged("its checksum is missing or wrong"));
+    }
+    Ok(body)
+}
+
+fn checksum_line(body: &str) -> String {
+    format!("crc32c {:08x}", crc32c::crc32c(body.as_bytes()))
+}
+
+fn partition_line(line: &str) -> Option<(u32, Position)> {
+    let ["partition", partition, "next", next, "after", after] =
+        line.split(' ').collect::<Vec<_>>()[..]
+    else {
+        return None;
+    };
+    let before = match after {
+        "unknown" => Fingerprint::Unknown,
+        "none" => Fingerprint::Absent,
+        record => {
+            let (size, crc) = record.split_once(':')?;
+            Fingerprint::Record { size: decimal(size)?, crc: u32::from_str_radix(crc, 16).ok()? }
+        }
+    };
+    let partition = decimal(partition).filter(|&partition| partition < MAX_PARTITIONS)?;
+    Some((partition, Position { next: decimal(next).filter(|&next| next <= MAX_OFFSET)?, before }))
+}

@@ -1,0 +1,146 @@
+//! What the pipeline tells its observer. Logs, routes and the simulator's history are built on it.
+
+use std::fmt;
+use std::ops::Range;
+
+use super::batch::Batch;
+use super::checkpoint::Positions;
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// Where the relay starts. These positions are stored, and nothing has been sent yet.
+    Started {
+        positions: Positions,
+        origin: Origin,
+    },
+    /// The checkpoint has a partition that the broker does not. Its position is kept.
+    Unlisted {
+        partition: u32,
+    },
+    /// The broker named a partition's end.
+    EndSeen {
+        partition: u32,
+        end: u64,
+    },
+    Fetched {
+        partition: u32,
+        batch: Batch,
+    },
+    Acknowledged {
+        partition: u32,
+        batch: Batch,
+    },
+    /// A save has completed.
+    Checkpointed {
+        positions: Positions,
+    },
+    /// A policy passes over these records.
+    Skipped {
+        partition: u32,
+        loss: Loss,
+    },
+    /// A policy reads a rewound log again.
+    Replaying {
+        partition: u32,
+        rewind: Rewind,
+    },
+    Halted {
+        partition: u32,
+        halt: Halt,
+    },
+    /// Kafka refused a batch for its size, so batches are at most this large from now on.
+    SmallerBatches {
+        bytes: usize,
+    },
+    /// A part failed or is late. The relay keeps trying.
+    Trouble {
+        part: Part,
+        reason: String,
+    },
+    Working {
+        part: Part,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Checkpoint,
+    Imported,
+    FirstStart,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    Booblik,
+    Partition(u32),
+    Kafka,
+    Delivery,
+    Checkpoint,
+}
+
+impl fmt::Display for Part {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Booblik => f.write_str("booblik"),
+            Self::Partition(partition) => write!(f, "partition {partition}"),
+            Self::Kafka => f.write_str("kafka"),
+            Self::Delivery => f.write_str("delivery"),
+            Self::Checkpoint => f.write_str("checkpoint"),
+        }
+    }
+}
+
+/// Records that cannot be relayed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("offsets {} to {} ({} in all): {cause}", offsets.start, offsets.end - 1, offsets.end - offsets.start)]
+pub struct Loss {
+    /// Never empty.
+    pub offsets: Range<u64>,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Cause {
+    #[error("removed by booblik's retention before they were relayed")]
+    Trimmed,
+    #[error("missing from booblik's log, which has a hole there")]
+    Hole,
+    #[error("the record fails its checksum on every read")]
+    Corrupt,
+    #[error("Kafka refuses the record's {bytes} bytes as too large")]
+    TooLarge { bytes: usize },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("booblik's log was rewound or replaced: it no longer holds what was read before offset {position}, and now starts at {} and ends at {}", log.start, log.end)]
+pub struct Rewind {
+    pub position: u64,
+    pub log: Range<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Halt {
+    #[error(transparent)]
+    Loss(Loss),
+    #[error(transparent)]
+    Rewind(Rewind),
+}
+
+impl Halt {
+    pub fn remedy(&self) -> &'static str {
+        match self {
+            Self::Rewind(_) => {
+                "restart with --on-rewind replay to relay the log again from its start"
+            }
+            Self::Loss(loss) => match loss.cause {
+                Cause::Trimmed | Cause::Hole => "restart with --on-gap skip to go on without them",
+                Cause::Corrupt => {
+                    "restore the segment and restart, or restart with --on-bad-record skip"
+                }
+                Cause::TooLarge { .. } => {
+                    "raise the Kafka topic's max.message.bytes and restart, or restart with --on-bad-record skip"
+                }
+            },
+        }
+    }
+}

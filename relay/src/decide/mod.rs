@@ -1,0 +1,23 @@
+//! Decisions and formats, without I/O or a clock.
+
+pub mod backoff;
+pub mod batch;
+pub mod checkpoint;
+pub mod codec;
+pub mod continuity;
+pub mod delivery;
+pub mod event;
+pub mod legacy;
+pub mod route;
+pub mod status;
+pub mod window;
+
+/// Strips what editors add around a text: a byte order mark, spaces and line ends.
+pub fn trim(text: &str) -> &str {
+    text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
+}
+
+/// Reads plain decimal digits. `str::parse` alone would also take a sign.
+fn decimal<T: std::str::FromStr>(text: &str) -> Option<T> {
+    text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok())?
+}

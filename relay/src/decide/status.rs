@@ -1,0 +1,158 @@
+//! The relay's state as its operator sees it, folded from events.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::event::{Event, Part};
+
+const NOT_YET: &str = "has not answered yet";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct PartitionStatus {
+    pub partition: u32,
+    /// The next offset, as of the last completed save.
+    pub position: u64,
+    pub end: Option<u64>,
+    pub relayed: u64,
+    pub skipped: u64,
+    pub halted: Option<String>,
+}
+
+#[derive(Debug)]
+pub struct Status {
+    pub partitions: BTreeMap<u32, PartitionStatus>,
+    /// Runs of records that Kafka acknowledged together.
+    pub batches: u64,
+    /// The offset after the latest of them, whatever its partition.
+    pub position: Option<u64>,
+    /// Attempts that failed or ran late.
+    pub restarts: u64,
+    pub last_failure: Option<String>,
+    troubles: BTreeMap<Part, String>,
+}
+
+impl Default for Status {
+    fn default() -> Self {
+        let troubles = [Part::Booblik, Part::Kafka].map(|part| (part, NOT_YET.to_owned())).into();
+        Self {
+            partitions: BTreeMap::new(),
+            batches: 0,
+            position: None,
+            restarts: 0,
+            last_failure: None,
+            troubles,
+        }
+    }
+}
+
+impl Status {
+    /// Takes an event in. Returns false if it only says again how a part is doing.
+    pub fn apply(&mut self, event: &Event) -> bool {
+        match event {
+            Event::Started { positions, .. } | Event::Checkpointed { positions } => {
+                for (&partition, position) in positions {
+                    self.partition(partition).position = position.next;
+                }
+            }
+            Event::EndSeen { partition, end } => self.partition(*partition).end = Some(*end),
+            Event::Acknowledged { partition, batch } => {
+                self.partition(*partition).relayed += batch.count();
+                self.batches += 1;
+                self.position = Some(batch.end().next);
+            }
+            Event::Skipped { partition, loss } => {
+                let skipped = &mut self.partition(*partition).skipped;
+                *skipped = skipped.saturating_add(loss.offsets.end - loss.offsets.start);
+            }
+            Event::Halted { partition, halt } => {
+                let reason = format!("{halt}; {}", halt.remedy());
+                self.last_failure = Some(format!("partition {partition} halted: {reason}"));
+                self.partition(*partition).halted = Some(reason);
+            }
+            Event::Trouble { part, reason } => {
+                self.restarts += 1;
+                self.last_failure = Some(format!("{part}: {reason}"));
+                return self.troubles.insert(*part, reason.clone()).as_ref() != Some(reason);
+            }
+            Event::Working { part } => {
+                return self.troubles.remove(part).is_some_and(|was| was != NOT_YET);
+            }
+            Event::Unlisted { .. }
+            | Event::Fetched { .. }
+            | Event::Replaying { .. }
+            | Event::SmallerBatches { .. } => {}
+        }
+        true
+    }
+
+    /// Why the relay is not ready, a line for each reason. It is ready if there is none.
+    pub fn problems(&self) -> Vec<String> {
+        let halts = self.partitions.values().filter_map(|status| {
+            Some(format!("partition {} halted: {}", status.partition, status.halted.as_ref()?))
+        });
+        halts
+            .chain(self.troubles.iter().map(|(part, reason)| format!("{part}: {reason}")))
+            .collect()
+    }
+
+    fn partition(&mut self, partition: u32) -> &mut PartitionStatus {
+        self.partitions
+            .entry(partition)
+            .or_insert_with(|| PartitionStatus { partition, ..PartitionStatus::default() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::batch::Position;
+    use super::super::batch::tests::batch;
+    use super::super::event::{Cause, Halt, Loss};
+    use super::*;
+
+    #[test]
+    fn ready_needs_both_peers_and_a_trouble_is_news_once() {
+        let mut status = Status::default();
+        assert!(!status.apply(&Event::Working { part: Part::Booblik }));
+        assert_eq!(status.problems(), ["kafka: has not answered yet"]);
+        let trouble = Event::Trouble { part: Part::Kafka, reason: "away".into() };
+        assert_eq!((status.apply(&trouble), status.apply(&trouble)), (true, false));
+        assert_eq!(status.problems(), ["kafka: away"]);
+        assert!(status.apply(&Event::Working { part: Part::Kafka }));
+        assert!(status.problems().is_empty());
+        assert_eq!((status.restarts, status.last_failure.as_deref()), (2, Some("kafka: away")));
+    }
+
+    #[test]
+    fn each_partition_counts_its_own_records() {
+        let mut status = Status::default();
+        let loss = Loss { offsets: 4..7, cause: Cause::Hole };
+        for event in [
+            Event::EndSeen { partition: 1, end: 20 },
+            Event::Acknowledged { partition: 1, batch: batch(1, &[b"a"]) },
+            Event::Acknowledged { partition: 1, batch: batch(2, &[b"b", b"c"]) },
+            Event::Skipped { partition: 1, loss: loss.clone() },
+            Event::Checkpointed { positions: [(1, Position::bare(7))].into() },
+            Event::Halted { partition: 2, halt: Halt::Loss(loss) },
+        ] {
+            assert!(status.apply(&event));
+        }
+        let expected = PartitionStatus {
+            partition: 1,
+            position: 7,
+            end: Some(20),
+            relayed: 3,
+            skipped: 3,
+            halted: None,
+        };
+        assert_eq!(
+            (&status.partitions[&1], status.batches, status.position),
+            (&expected, 2, Some(4))
+        );
+        assert_eq!(
+            status.problems()[0],
+            "partition 2 halted: offsets 4 to 6 (3 in all): missing from booblik's log, which has a hole there; \
+             restart with --on-gap skip to go on without them"
+        );
+    }
+}

@@ -1,0 +1,94 @@
+//! The process around the pipeline: logging, signals, the routes and the exit status.
+
+use std::io;
+use std::process::ExitCode;
+
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Notify;
+use tracing::{error, info};
+
+use super::cli::Cli;
+use super::http;
+use super::kafka::KafkaSink;
+use super::monitor::Monitor;
+use super::tcp::TcpDial;
+use crate::pipeline::file_store::FileOffsetStore;
+use crate::pipeline::ports::{Dial, Disk, OffsetStore, Ports, Sink};
+
+pub fn ports<D: Disk>(cli: &Cli, disk: D) -> Ports<TcpDial, KafkaSink, FileOffsetStore<D>> {
+    let settings = cli.settings();
+    Ports {
+        dial: cli.dial(),
+        sink: KafkaSink::new(cli.kafka(), &settings),
+        store: FileOffsetStore::new(disk, cli.state_dir.clone(), settings.route),
+    }
+}
+
+/// Runs the relay on `ports` as this process's one job.
+pub fn main(cli: &Cli, ports: Ports<impl Dial, impl Sink, impl OffsetStore>) -> ExitCode {
+    // A closed standard error must not stop the relay, and reporting it there would panic.
+    let log = tracing_subscriber::fmt().with_writer(io::stderr).log_internal_errors(false);
+    log.with_target(false).with_max_level(cli.log_level).init();
+
+    let result = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .map_err(|error| error.to_string())
+        .and_then(|runtime| {
+            let result = runtime.block_on(serve(cli, ports));
+            // Waiting for a hung disk or a closing Kafka client would overrun the shutdown deadline.
+            runtime.shutdown_background();
+            result
+        });
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(reason) => {
+            error!(reason, "failed");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn serve(
+    cli: &Cli,
+    ports: Ports<impl Dial, impl Sink, impl OffsetStore>,
+) -> Result<(), String> {
+    let listen = |kind| signal(kind).map_err(|error| format!("cannot listen for signals: {error}"));
+    let (mut terminate, mut interrupt) =
+        (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let (host, port) = (cli.http_host.as_str(), cli.http_port);
+    let cannot_bind = |error| {
+        format!(
+            "cannot serve HTTP on {host}:{port}: {error}; set HTTP_HOST or HTTP_PORT to a free address"
+        )
+    };
+    let listener = TcpListener::bind((host, port)).await.map_err(cannot_bind)?;
+
+    let (settings, booblik) = (cli.settings(), cli.dial());
+    info!(
+        version = env!("CARGO_PKG_VERSION"),
+        from = format!("{}:{}/{}", booblik.host, booblik.port, settings.route.booblik_topic),
+        to = format!("{}/{}", cli.kafka().bootstrap, settings.route.kafka_topic),
+        http = %listener.local_addr().map_err(cannot_bind)?,
+        "starting"
+    );
+    let monitor = Monitor::new(cli.name.clone(), settings.route.clone(), cli.show_last_record);
+    let stop = Notify::new();
+    let signals = async {
+        let mut next =
+            async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
+        next().await;
+        info!("stopping; a second signal exits at once");
+        stop.notify_one();
+        next().await;
+    };
+    let result = tokio::select! {
+        () = signals => Err("stopped at once; nothing is lost, and the next start may repeat records".to_owned()),
+        never = http::serve(listener, &monitor) => match never {},
+        result = crate::pipeline::run(&settings, ports, &monitor, stop.notified()) => result.map_err(|error| error.to_string()),
+    };
+    let (relayed, skipped) = monitor.totals();
+    info!(relayed, skipped, "stopped");
+    result
+}

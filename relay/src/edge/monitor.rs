@@ -1,0 +1,122 @@
+//! Turns the pipeline's events into log lines and the answers of the routes.
+//!
+//! Text from outside goes into fields, which the log escapes, and never into a line's message.
+
+use std::cell::RefCell;
+
+use serde_json::json;
+use tracing::{debug, error, info, warn};
+
+use crate::decide::checkpoint::Positions;
+use crate::decide::event::{Event, Origin};
+use crate::decide::route::Route;
+use crate::decide::status::{PartitionStatus, Status};
+use crate::pipeline::ports::Observer;
+
+const LAST_RECORD_CHARS: usize = 120;
+
+pub(super) struct Monitor {
+    name: String,
+    route: Route,
+    show_last_record: bool,
+    last_record: RefCell<Option<String>>,
+    status: RefCell<Status>,
+}
+
+impl Monitor {
+    pub(super) fn new(name: String, route: Route, show_last_record: bool) -> Self {
+        Self {
+            name,
+            route,
+            show_last_record,
+            last_record: RefCell::default(),
+            status: RefCell::default(),
+        }
+    }
+
+    pub(super) fn problems(&self) -> Vec<String> {
+        self.status.borrow().problems()
+    }
+
+    /// Records acknowledged and records skipped since the process started.
+    pub(super) fn totals(&self) -> (u64, u64) {
+        let add = |(relayed, skipped): (u64, u64), status: &PartitionStatus| {
+            (relayed + status.relayed, skipped.saturating_add(status.skipped))
+        };
+        self.status.borrow().partitions.values().fold((0, 0), add)
+    }
+
+    pub(super) fn stats(&self) -> serde_json::Value {
+        let status = self.status.borrow();
+        json!({
+            "name": self.name,
+            "direction": "BOOBLIK_TO_KAFKA",
+            "from": self.route.booblik_topic,
+            "to": self.route.kafka_topic,
+            "relayed": self.totals().0,
+            "batches": status.batches,
+            "position": status.position,
+            "restarts": status.restarts,
+            "lastFailure": status.last_failure,
+            "lastRecord": *self.last_record.borrow(),
+            "partitions": status.partitions.values().collect::<Vec<_>>(),
+        })
+    }
+}
+
+impl Observer for Monitor {
+    fn observe(&self, event: Event) {
+        if self.show_last_record
+            && let Event::Acknowledged { batch, .. } = &event
+            && let Some((_, payload)) = batch.records().last()
+        {
+            let head = &payload[..payload.len().min(4 * LAST_RECORD_CHARS)];
+            self.last_record.replace(Some(
+                String::from_utf8_lossy(head).chars().take(LAST_RECORD_CHARS).collect(),
+            ));
+        }
+        if self.status.borrow_mut().apply(&event) {
+            log(&event);
+        }
+    }
+}
+
+fn log(event: &Event) {
+    match event {
+        Event::Started { positions, origin } => {
+            let from = match origin {
+                Origin::Checkpoint => "the checkpoint",
+                Origin::Imported => "the original relay's .offset files",
+                Origin::FirstStart => "RELAY_START",
+            };
+            info!(from, positions = list(positions), "positions stored");
+        }
+        Event::Unlisted { partition } => {
+            warn!(partition, "booblik no longer has this partition; its position is kept")
+        }
+        Event::Checkpointed { positions } => debug!(positions = list(positions), "checkpointed"),
+        Event::Skipped { partition, loss } => {
+            warn!(partition, records = loss.to_string(), "skipped")
+        }
+        Event::Replaying { partition, rewind } => {
+            warn!(partition, cause = rewind.to_string(), "replaying from the log's start")
+        }
+        Event::Halted { partition, halt } => {
+            error!(partition, cause = halt.to_string(), remedy = halt.remedy(), "halted")
+        }
+        Event::SmallerBatches { bytes } => {
+            info!(bytes, "Kafka refused a batch as too large; sending smaller ones")
+        }
+        Event::Trouble { part, reason } => warn!(part = part.to_string(), reason, "retrying"),
+        Event::Working { part } => info!(part = part.to_string(), "recovered"),
+        Event::EndSeen { .. } | Event::Fetched { .. } | Event::Acknowledged { .. } => {}
+    }
+}
+
+fn list(positions: &Positions) -> String {
+    positions
+        .iter()
+        .map(|(partition, position)| format!("{partition}:{}", position.next))
+        .collect::<Vec<_>>()
+        .join(" ")
+}

@@ -1,0 +1,186 @@
+//! One connection to booblik. Every wait on it has a deadline, and after any error it must be dropped.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::time::timeout;
+
+use super::ports::{Dial, Socket};
+use crate::decide::batch::{Fingerprint, HEADER_BYTES};
+use crate::decide::codec::{self, Bounds, Fetch, FetchHead, ReplyError};
+
+/// How long the broker may say nothing. It applies to each read, so a slow link still works.
+const SILENCE: Duration = Duration::from_secs(10);
+/// Probes sent together while searching a hole. They and their replies fit any socket buffer.
+const PROBES_AT_ONCE: u64 = 128;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error("cannot connect: {0}; check that booblik runs at BOOBLIK_HOST and BOOBLIK_PORT")]
+    Connect(io::Error),
+    #[error("the connection to booblik broke: {0}")]
+    Broken(io::Error),
+    #[error("booblik closed the connection")]
+    Closed,
+    #[error("booblik was silent for {} s", SILENCE.as_secs())]
+    Silent,
+    #[error("the record at offset {0} fails its checksum; reading it again")]
+    Checksum(u64),
+    #[error(transparent)]
+    Reply(#[from] ReplyError),
+}
+
+pub struct Client<'a, S> {
+    stream: BufReader<S>,
+    topic: &'a str,
+    /// Correlation ids count requests and replies, which booblik keeps in order.
+    requests: u32,
+    replies: u32,
+}
+
+impl<'a, S: Socket> Client<'a, S> {
+    pub async fn connect(
+        dial: &impl Dial<Stream = S>,
+        topic: &'a str,
+    ) -> Result<Self, ClientError> {
+        let dialled = timeout(SILENCE, dial.dial())
+            .await
+            .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
+        let stream = BufReader::with_capacity(4096, dialled.map_err(ClientError::Connect)?);
+        Ok(Self { stream, topic, requests: 0, replies: 0 })
+    }
+
+    pub async fn describe(&mut self) -> Result<BTreeMap<u32, Bounds>, ClientError> {
+        let request = codec::metadata_request(next_id(&mut self.requests), self.topic);
+        self.write(&request).await?;
+        let body_bytes = self.reply(codec::MAX_METADATA_BYTES, Duration::ZERO).await?;
+        Ok(codec::metadata_body(&self.read(body_bytes).await?, self.topic)?)
+    }
+
+    /// Returns `None` if the offset is out of range. The records stay in the socket, so that the
+    /// caller can find room for them first; it must then [`read`](Self::read) them.
+    pub async fn fetch(&mut self, fetch: Fetch) -> Result<Option<FetchHead>, ClientError> {
+        let request = codec::fetch_request(next_id(&mut self.requests), self.topic, fetch);
+        self.write(&request).await?;
+        self.fetch_reply(fetch).await
+    }
+
+    /// The first of `offsets` that is not out of range. Holes can have readable records between
+    /// them, so only asking for each offset is exact.
+    pub async fn first_in_range(
+        &mut self,
+        partition: u32,
+        offsets: Range<u64>,
+    ) -> Result<Option<u64>, ClientError> {
+        let mut from = offsets.start;
+        while from < offsets.end {
+            let round = from..offsets.end.min(from + PROBES_AT_ONCE);
+            from = round.end;
+            let request = |offset| {
+                codec::fetch_request(
+                    next_id(&mut self.requests),
+                    self.topic,
+                    probe(partition, offset),
+                )
+            };
+            let requests: Vec<u8> = round.clone().flat_map(request).collect();
+            self.write(&requests).await?;
+            let mut found = None;
+            for offset in round {
+                if let Some(head) = self.fetch_reply(probe(partition, offset)).await? {
+                    self.read(head.record_bytes).await?;
+                    found = found.or(Some(offset));
+                }
+            }
+            if found.is_some() {
+                return Ok(found);
+            }
+        }
+        Ok(None)
+    }
+
+    /// What lies before offset `next`. An out-of-range answer can be spurious, so it is asked twice.
+    pub async fn fingerprint(
+        &mut self,
+        partition: u32,
+        next: u64,
+    ) -> Result<Fingerprint, ClientError> {
+        let Some(offset) = next.checked_sub(1) else { return Ok(Fingerprint::Absent) };
+        for _ in 0..2 {
+            if let Some(head) = self.fetch(probe(partition, offset)).await? {
+                let header = self.read(head.record_bytes).await?;
+                return match Fingerprint::of(&header) {
+                    None if !header.is_empty() => {
+                        Err(ReplyError::Malformed("a record's header is cut short").into())
+                    }
+                    found => Ok(found.unwrap_or(Fingerprint::Absent)),
+                };
+            }
+        }
+        Ok(Fingerprint::Absent)
+    }
+
+    pub async fn read(&mut self, bytes: usize) -> Result<Bytes, ClientError> {
+        let mut buffer = Vec::with_capacity(bytes);
+        while buffer.len() < bytes {
+            let mut rest = (&mut self.stream).take((bytes - buffer.len()) as u64);
+            if within(SILENCE, rest.read_buf(&mut buffer)).await? == 0 {
+                return Err(ClientError::Closed);
+            }
+        }
+        Ok(buffer.into())
+    }
+
+    async fn write(&mut self, request: &[u8]) -> Result<(), ClientError> {
+        within(SILENCE, self.stream.write_all(request)).await
+    }
+
+    async fn fetch_reply(&mut self, fetch: Fetch) -> Result<Option<FetchHead>, ClientError> {
+        let wait = Duration::from_millis(fetch.wait_millis.into());
+        match self.reply(codec::FETCH_HEAD_BYTES + fetch.max_bytes, wait).await {
+            Err(ClientError::Reply(ReplyError::OutOfRange)) => Ok(None),
+            Err(error) => Err(error),
+            Ok(body_bytes) => {
+                let head = self.read(body_bytes.min(codec::FETCH_HEAD_BYTES)).await?;
+                Ok(Some(codec::fetch_head(&head, body_bytes)?))
+            }
+        }
+    }
+
+    /// Reads a reply up to its body, and returns the body's size.
+    async fn reply(&mut self, max_body_bytes: usize, wait: Duration) -> Result<usize, ClientError> {
+        let body_bytes = codec::body_bytes(
+            within(wait + SILENCE, self.stream.read_u32()).await?,
+            max_body_bytes,
+        )?;
+        let head = self.read(codec::REPLY_HEAD_BYTES).await?;
+        codec::reply_head(&head, next_id(&mut self.replies), body_bytes)?;
+        Ok(body_bytes)
+    }
+}
+
+/// A fetch of one record's header, answered at once.
+fn probe(partition: u32, offset: u64) -> Fetch {
+    Fetch { partition, offset, max_bytes: HEADER_BYTES, wait_millis: 0 }
+}
+
+fn next_id(counter: &mut u32) -> u32 {
+    *counter = counter.wrapping_add(1);
+    *counter
+}
+
+async fn within<T>(
+    deadline: Duration,
+    step: impl Future<Output = io::Result<T>>,
+) -> Result<T, ClientError> {
+    timeout(deadline, step).await.map_err(|_| ClientError::Silent)?.map_err(|error| {
+        match error.kind() {
+            io::ErrorKind::UnexpectedEof => ClientError::Closed,
+            _ => ClientError::Broken(error),
+        }
+    })
+}

@@ -1,0 +1,281 @@
+//! Reads one partition into the window, on a connection of its own.
+//!
+//! Nothing is fetched on a connection until the log is known to continue from the position. A log
+//! can be rewound only by a restart of the broker, which breaks the connection, so that check
+//! covers every fetch after it.
+
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::client::{Client, ClientError};
+use super::ports::{Dial, Socket};
+use super::settings::{OnLoss, OnRewind};
+use super::shared::Shared;
+use crate::decide::backoff::Backoff;
+use crate::decide::batch::{Batch, Fingerprint, HEADER_BYTES, Position, Tail};
+use crate::decide::codec::{Bounds, Fetch, FetchHead, ReplyError};
+use crate::decide::continuity::{self, Look};
+use crate::decide::event::{Cause, Event, Halt, Loss, Part, Rewind};
+
+const MAX_FETCH_BYTES: usize = 1 << 20;
+/// Short, because booblik reports an offset out of range only after the whole wait.
+const WAIT_MILLIS: u32 = 2_000;
+/// Keeps a broker that does not hold fetches from being asked in a busy loop.
+const EMPTY_PAUSE: Duration = Duration::from_millis(50);
+/// booblik's watermark can trail its own replies for a moment, so a break must outlast all these.
+const LOOKS: u32 = 4;
+const LOOK_PAUSE: Duration = Duration::from_millis(250);
+/// Reads of one record, each on a new connection, before its checksum is blamed on the record.
+const CHECKSUM_STRIKES: u32 = 3;
+
+/// `Break` means that the partition has halted or is done.
+type Step = Result<ControlFlow<()>, ClientError>;
+
+pub(super) struct Follower<'a> {
+    shared: &'a Shared<'a>,
+    partition: u32,
+    /// After the last record put into the window.
+    position: Position,
+    /// The offset to stop at, if any.
+    target: Option<u64>,
+    /// The size of the record at the position, with its header, if a cut tail has shown it.
+    needs_bytes: usize,
+    strikes: u32,
+    backoff: Backoff,
+}
+
+impl<'a> Follower<'a> {
+    pub(super) fn new(
+        shared: &'a Shared<'a>,
+        partition: u32,
+        position: Position,
+        target: Option<u64>,
+    ) -> Self {
+        Self {
+            shared,
+            partition,
+            position,
+            target,
+            needs_bytes: 0,
+            strikes: 0,
+            backoff: shared.backoff(),
+        }
+    }
+
+    /// Ends when the partition halts or reaches its target.
+    pub(super) async fn run(mut self, dial: &impl Dial) {
+        let part = Part::Partition(self.partition);
+        while let Err(error) = self.follow(dial).await {
+            self.shared.trouble(part, error);
+            sleep(self.backoff.delay()).await;
+        }
+        self.shared.working(part);
+    }
+
+    async fn follow(&mut self, dial: &impl Dial) -> Result<(), ClientError> {
+        let mut client = Client::connect(dial, &self.shared.settings.route.booblik_topic).await?;
+        let mut step = self.align(&mut client).await?;
+        // The first fetch is not held, so that a recovery shows at once on an idle topic.
+        let mut wait_millis = 0;
+        while step.is_continue() && self.wants_more() {
+            // With one header to spare, the reply shows the size of the record after a large one.
+            let usual_bytes = MAX_FETCH_BYTES.min(self.shared.settings.window_bytes as usize / 4);
+            let max_bytes = usual_bytes.max(self.needs_bytes + HEADER_BYTES);
+            let fetch = Fetch {
+                partition: self.partition,
+                offset: self.position.next,
+                max_bytes,
+                wait_millis,
+            };
+            let asked = Instant::now();
+            step = match client.fetch(fetch).await? {
+                None => {
+                    sleep_until(asked + EMPTY_PAUSE).await;
+                    self.align(&mut client).await?
+                }
+                Some(FetchHead { record_bytes: 0, watermark }) if watermark > fetch.offset => {
+                    return Err(ReplyError::Malformed(
+                        "it has no records, yet its watermark says there are some",
+                    )
+                    .into());
+                }
+                // The log lost its tail, so it ends before the target does.
+                Some(FetchHead { record_bytes: 0, .. }) if self.target.is_some() => Break(()),
+                Some(FetchHead { record_bytes: 0, .. }) => {
+                    if wait_millis > 0 {
+                        self.backoff.reset();
+                        sleep_until(asked + EMPTY_PAUSE).await;
+                    }
+                    self.shared.working(Part::Partition(self.partition));
+                    Continue(())
+                }
+                Some(head) => self.receive(&mut client, head.record_bytes, max_bytes).await?,
+            };
+            wait_millis = WAIT_MILLIS;
+        }
+        Ok(())
+    }
+
+    fn wants_more(&self) -> bool {
+        self.is_open() && self.target.is_none_or(|target| self.position.next < target)
+    }
+
+    /// Reads a reply's records once the window has room for them.
+    async fn receive(
+        &mut self,
+        client: &mut Client<'_, impl Socket>,
+        record_bytes: usize,
+        max_bytes: usize,
+    ) -> Step {
+        let hold = self.shared.hold(record_bytes).await;
+        let (batch, tail) = Batch::parse(self.position.next, &client.read(record_bytes).await?);
+        match (batch, &tail) {
+            // Whatever is wrong with the tail is met again at the front of the next reply.
+            (Some(mut batch), _) => {
+                if let Some(target) = self.target {
+                    batch.split_off(target - batch.first());
+                }
+                self.move_to(batch.end());
+                self.shared
+                    .emit(Event::Fetched { partition: self.partition, batch: batch.clone() });
+                self.shared.change(|window| window.push(self.partition, batch, hold));
+            }
+            (None, Tail::Cut { .. }) if record_bytes == max_bytes => {}
+            (None, Tail::BadChecksum(fingerprint)) => {
+                drop(hold);
+                return self.strike(*fingerprint).await;
+            }
+            (None, _) => {
+                return Err(ReplyError::Malformed(
+                    "a record has an impossible size, or is cut short for no reason",
+                )
+                .into());
+            }
+        }
+        if let Tail::Cut { needs_bytes } = tail {
+            self.needs_bytes = needs_bytes;
+        }
+        Ok(Continue(()))
+    }
+
+    async fn strike(&mut self, before: Fingerprint) -> Step {
+        self.strikes += 1;
+        if self.strikes < CHECKSUM_STRIKES {
+            return Err(ClientError::Checksum(self.position.next));
+        }
+        let end = Position { next: self.position.next + 1, before };
+        Ok(self.lose(end, Cause::Corrupt, self.shared.settings.on_bad_record).await)
+    }
+
+    /// Makes sure that the log continues from the position, or applies the policy for what broke it.
+    async fn align(&mut self, client: &mut Client<'_, impl Socket>) -> Step {
+        let next = self.position.next;
+        let look = self.look(client).await?;
+        if look.continues(self.position) {
+            if self.position.before == Fingerprint::Unknown {
+                return Ok(self.jump(Position { next, before: look.before }, None).await);
+            }
+            return Ok(Continue(()));
+        }
+        let bounds =
+            *client.describe().await?.get(&self.partition).ok_or(ReplyError::UnknownTopic)?;
+        let on_gap = self.shared.settings.on_gap;
+        Ok(match look.diagnose(self.position, bounds) {
+            continuity::Break::Rewound => self.rewind(bounds).await,
+            continuity::Break::Trimmed => {
+                self.lose(Position::bare(bounds.start), Cause::Trimmed, on_gap).await
+            }
+            continuity::Break::Hole => match self.end_of_hole(client, bounds).await? {
+                end if end > next => self.lose(Position::bare(end), Cause::Hole, on_gap).await,
+                _ => return Err(ReplyError::OutOfRange.into()),
+            },
+        })
+    }
+
+    /// The first look at which the log continues, or else the last.
+    async fn look(&self, client: &mut Client<'_, impl Socket>) -> Result<Look, ClientError> {
+        let (next, mut looks) = (self.position.next, 0);
+        loop {
+            // In this order: once the position is in range, the record before it is below the watermark.
+            let in_range = client.first_in_range(self.partition, next..next + 1).await?.is_some();
+            let look = Look { in_range, before: client.fingerprint(self.partition, next).await? };
+            looks += 1;
+            if look.continues(self.position) || looks == LOOKS {
+                return Ok(look);
+            }
+            sleep(LOOK_PAUSE).await;
+        }
+    }
+
+    /// Searches twice, since one spurious answer would skip a record that is there.
+    async fn end_of_hole(
+        &self,
+        client: &mut Client<'_, impl Socket>,
+        bounds: Bounds,
+    ) -> Result<u64, ClientError> {
+        let mut end = bounds.end;
+        for _ in 0..2 {
+            end = client
+                .first_in_range(self.partition, self.position.next..end)
+                .await?
+                .unwrap_or(end);
+        }
+        Ok(end)
+    }
+
+    /// Passes over the records from the position up to `end`, if the policy allows it.
+    async fn lose(&mut self, end: Position, cause: Cause, policy: OnLoss) -> ControlFlow<()> {
+        let loss = Loss { offsets: self.position.next..end.next, cause };
+        match policy {
+            OnLoss::Halt => self.halt(Halt::Loss(loss)),
+            OnLoss::Skip => {
+                self.jump(end, Some(Event::Skipped { partition: self.partition, loss })).await
+            }
+        }
+    }
+
+    /// One fingerprint cannot show where two logs part, so only the start is sure to lose nothing.
+    async fn rewind(&mut self, bounds: Bounds) -> ControlFlow<()> {
+        let rewind = Rewind { position: self.position.next, log: bounds.start..bounds.end };
+        match self.shared.settings.on_rewind {
+            OnRewind::Halt => self.halt(Halt::Rewind(rewind)),
+            OnRewind::Replay => {
+                let event = Event::Replaying { partition: self.partition, rewind };
+                self.jump(Position::bare(bounds.start), Some(event)).await
+            }
+        }
+    }
+
+    fn halt(&self, halt: Halt) -> ControlFlow<()> {
+        if self.is_open() {
+            self.shared.halt(self.partition, halt);
+        }
+        Break(())
+    }
+
+    async fn jump(&mut self, end: Position, reason: Option<Event>) -> ControlFlow<()> {
+        let hold = self.shared.hold(0).await;
+        if !self.is_open() {
+            return Break(());
+        }
+        if let Some(event) = reason {
+            self.shared.emit(event);
+        }
+        self.move_to(end);
+        self.shared.change(|window| window.jump(self.partition, end, hold));
+        Continue(())
+    }
+
+    /// False once the sender has halted the partition. What lies beyond that is not reported.
+    fn is_open(&self) -> bool {
+        self.shared.window().is_open(self.partition)
+    }
+
+    fn move_to(&mut self, position: Position) {
+        (self.position, self.needs_bytes, self.strikes) = (position, 0, 0);
+        self.backoff.reset();
+        self.shared.working(Part::Partition(self.partition));
+    }
+}

@@ -1,0 +1,93 @@
+//! Everything the pipeline needs from the world. The edge implements these for real, and the
+//! simulator with models.
+//!
+//! The whole pipeline is one task, so no future here needs to be `Send`.
+#![allow(async_fn_in_trait)]
+
+use std::io;
+use std::path::Path;
+
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::decide::batch::Batch;
+use crate::decide::checkpoint::Positions;
+use crate::decide::delivery::Report;
+use crate::decide::event::{Event, Origin};
+
+pub trait Socket: AsyncRead + AsyncWrite + Unpin {}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Socket for S {}
+
+/// Opens connections to booblik.
+pub trait Dial {
+    type Stream: Socket;
+
+    async fn dial(&self) -> io::Result<Self::Stream>;
+}
+
+/// Makes producers for the Kafka topic.
+pub trait Sink {
+    type Producer: Producer;
+
+    /// A producer that has found the topic. It gives a record of `batch_bytes` or more a batch to itself.
+    async fn connect(&self, batch_bytes: usize) -> Result<Self::Producer, String>;
+}
+
+/// Dropping a producer discards its queue, though records on their way may still land.
+pub trait Producer {
+    /// Queues the records before it returns, so that calls keep their order. The future is the
+    /// flush: it ends when each record has its delivery report.
+    fn send(&self, partition: u32, batch: Batch) -> impl Future<Output = Report>;
+
+    /// Asks whether the cluster answers and still has the topic.
+    async fn check(&self) -> Result<(), String>;
+}
+
+/// The state directory, one system call at a time.
+pub trait Disk {
+    type File;
+    /// Held until it is dropped or the process dies.
+    type Lock;
+
+    /// Who the process runs as, for messages about permissions.
+    fn user(&self) -> String;
+    async fn create_dir_all(&self, dir: &Path) -> io::Result<()>;
+    /// Fails with [`io::ErrorKind::WouldBlock`] if another process holds the lock.
+    async fn lock(&self, path: &Path) -> io::Result<Self::Lock>;
+    async fn list(&self, dir: &Path) -> io::Result<Vec<String>>;
+    /// The file's first `max_bytes` bytes.
+    async fn read(&self, path: &Path, max_bytes: usize) -> io::Result<Vec<u8>>;
+    /// Opens a file for writing and empties it.
+    async fn create(&self, path: &Path) -> io::Result<Self::File>;
+    async fn write(&self, file: &Self::File, bytes: &[u8]) -> io::Result<()>;
+    async fn fsync(&self, file: &Self::File) -> io::Result<()>;
+    async fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+    async fn fsync_dir(&self, dir: &Path) -> io::Result<()>;
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum StoreError {
+    /// Trying again will not help until an operator acts.
+    #[error("{0}")]
+    Refused(String),
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+/// Where positions outlive the process.
+pub trait OffsetStore {
+    /// Takes ownership of the positions and reads them. There are none on a first start.
+    async fn load(&mut self) -> Result<(Positions, Origin), StoreError>;
+    /// After `Ok`, no crash brings back older positions. Otherwise either may be stored.
+    async fn save(&mut self, positions: &Positions) -> Result<(), StoreError>;
+}
+
+pub trait Observer {
+    fn observe(&self, event: Event);
+}
+
+pub struct Ports<D, K, S> {
+    pub dial: D,
+    pub sink: K,
+    pub store: S,
+}

@@ -1,0 +1,200 @@
+//! Hands the window's records to Kafka, and settles each one by its delivery report.
+//!
+//! A producer is used until its first failure. Then its outstanding reports are collected, it is
+//! dropped, and a new one is given whatever is still unsettled. A dropped producer's reports die
+//! with it, so a late one can never settle anything.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use super::ports::{Producer, Sink};
+use super::settings::OnLoss;
+use super::shared::Shared;
+use crate::decide::delivery::{Failure, Fate, Report, judge};
+use crate::decide::event::{Cause, Event, Halt, Loss, Part};
+use crate::decide::window::{Chunk, Window};
+
+/// Just under what a Kafka topic takes by default.
+const FIRST_BATCH_BYTES: usize = 1_000_000;
+/// For a new producer, for a check, and for the last reports of a producer that has failed.
+const ANSWER_DEADLINE: Duration = Duration::from_secs(10);
+const CHECK_INTERVAL: Duration = Duration::from_secs(5);
+/// A record that waits this long for its report makes the relay not ready.
+const STALL: Duration = Duration::from_secs(5);
+/// A producer that reports nothing for this long is replaced. The time doubles with each such
+/// producer, so that a link which is merely slow gets long enough in the end.
+const FIRST_PATIENCE: Duration = Duration::from_secs(60);
+const MAX_PATIENCE: Duration = Duration::from_secs(16 * 60);
+
+/// Why a producer was given up. Of several reasons, the greatest is the cause of the others.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum End {
+    Abandoned,
+    Silent,
+    Failed(String),
+    BadRecord,
+    BatchTooLarge,
+}
+
+pub(super) async fn run(shared: &Shared<'_>, sink: &impl Sink) -> Infallible {
+    let mut sender = Sender { shared, batch_bytes: FIRST_BATCH_BYTES, patience: FIRST_PATIENCE };
+    let mut backoff = shared.backoff();
+    loop {
+        if let Some(producer) = sender.ask(sink.connect(sender.batch_bytes)).await {
+            shared.change(Window::resend);
+            let began = Instant::now();
+            let end = tokio::select! {
+                biased;
+                end = sender.pump(&producer) => end,
+                never = sender.watch(&producer) => match never {},
+            };
+            if !sender.learn(end) || began.elapsed() >= STALL {
+                backoff.reset();
+                continue;
+            }
+        }
+        sleep(backoff.delay()).await;
+    }
+}
+
+struct Sender<'a> {
+    shared: &'a Shared<'a>,
+    batch_bytes: usize,
+    patience: Duration,
+}
+
+impl Sender<'_> {
+    /// Sends until something fails.
+    async fn pump(&self, producer: &impl Producer) -> End {
+        let mut flushes = FuturesUnordered::new();
+        // When each outstanding chunk was sent, oldest first.
+        let (mut sent_at, mut tickets) = (BTreeMap::new(), 0_u64);
+        let (mut heard_at, mut is_stalled) = (Instant::now(), false);
+        let mut end = loop {
+            while let Some(chunk) = self.shared.next_chunk() {
+                tickets += 1;
+                sent_at.insert(tickets, Instant::now());
+                let flush = producer.send(chunk.partition, chunk.batch.clone());
+                flushes.push(async move { (tickets, chunk, flush.await) });
+            }
+            let oldest = sent_at.values().next().copied().unwrap_or_else(Instant::now);
+            let alarm =
+                if is_stalled { heard_at.max(oldest) + self.patience } else { oldest + STALL };
+            tokio::select! {
+                biased;
+                Some((ticket, chunk, report)) = flushes.next() => {
+                    sent_at.remove(&ticket);
+                    heard_at = Instant::now();
+                    if let Some(end) = self.settle(chunk, &report) {
+                        break end;
+                    }
+                    if sent_at.values().next().is_none_or(|oldest| oldest.elapsed() < STALL) {
+                        is_stalled = false;
+                        self.shared.working(Part::Delivery);
+                    }
+                }
+                () = sleep_until(alarm), if !sent_at.is_empty() => {
+                    if is_stalled {
+                        return End::Silent;
+                    }
+                    is_stalled = true;
+                    let reason = "records have waited over 5 s for Kafka's acknowledgement; check the topic's leaders and in-sync replicas";
+                    self.shared.trouble(Part::Delivery, reason);
+                }
+                () = self.shared.wake_sender.notified() => {}
+            }
+        };
+        // Each report that still comes spares a repeat.
+        let mut deadline = pin!(sleep(ANSWER_DEADLINE));
+        loop {
+            tokio::select! {
+                biased;
+                next = flushes.next() => match next {
+                    Some((_, chunk, report)) => end = self.settle(chunk, &report).into_iter().fold(end, End::max),
+                    None => return end,
+                },
+                () = &mut deadline => return end,
+            }
+        }
+    }
+
+    /// Settles what the report allows, and says why the producer must go if any record failed.
+    fn settle(&self, chunk: Chunk, report: &Report) -> Option<End> {
+        let settle_run = |(run, fate): (Chunk, Fate)| match fate {
+            Fate::Acknowledged => {
+                self.shared.change(|window| window.settle(&run));
+                self.shared
+                    .emit(Event::Acknowledged { partition: run.partition, batch: run.batch });
+                None
+            }
+            Fate::Bad { bytes } => {
+                self.refuse(&run, bytes);
+                Some(End::BadRecord)
+            }
+            Fate::Retry(Failure::TooLarge) => Some(End::BatchTooLarge),
+            Fate::Retry(Failure::Abandoned) => Some(End::Abandoned),
+            Fate::Retry(failure) => Some(End::Failed(failure.to_string())),
+        };
+        judge(chunk, report, self.batch_bytes).into_iter().filter_map(settle_run).max()
+    }
+
+    fn refuse(&self, record: &Chunk, bytes: usize) {
+        let loss = Loss {
+            offsets: record.batch.first()..record.batch.end().next,
+            cause: Cause::TooLarge { bytes },
+        };
+        if self.shared.settings.on_bad_record == OnLoss::Skip {
+            self.shared.emit(Event::Skipped { partition: record.partition, loss });
+            self.shared.change(|window| window.settle(record));
+        } else if self.shared.change(|window| window.halt(record)) {
+            self.shared.halt(record.partition, Halt::Loss(loss));
+        }
+    }
+
+    /// Adapts to how a producer ended, and returns whether that was a fault of the destination.
+    fn learn(&mut self, end: End) -> bool {
+        let reason = match end {
+            End::BadRecord | End::BatchTooLarge => {
+                if end == End::BatchTooLarge {
+                    // This ends: at one byte, every record is alone in its batch.
+                    self.batch_bytes = self.batch_bytes.div_ceil(2);
+                    self.shared.emit(Event::SmallerBatches { bytes: self.batch_bytes });
+                }
+                self.shared.working(Part::Delivery);
+                return false;
+            }
+            End::Silent => {
+                self.patience = (self.patience * 2).min(MAX_PATIENCE);
+                "Kafka acknowledges nothing; starting a new producer".to_owned()
+            }
+            End::Abandoned => Failure::Abandoned.to_string(),
+            End::Failed(reason) => reason,
+        };
+        self.shared.trouble(Part::Delivery, reason);
+        true
+    }
+
+    /// Keeps asking, so that readiness is true of an idle relay too.
+    async fn watch(&self, producer: &impl Producer) -> Infallible {
+        loop {
+            sleep(CHECK_INTERVAL).await;
+            self.ask(producer.check()).await;
+        }
+    }
+
+    async fn ask<T>(&self, question: impl Future<Output = Result<T, String>>) -> Option<T> {
+        let answer = timeout(ANSWER_DEADLINE, question)
+            .await
+            .unwrap_or_else(|_| Err("no answer in 10 s; check KAFKA_BOOTSTRAP".to_owned()));
+        match &answer {
+            Ok(_) => self.shared.working(Part::Kafka),
+            Err(reason) => self.shared.trouble(Part::Kafka, reason),
+        }
+        answer.ok()
+    }
+}

@@ -1,0 +1,131 @@
+//! Watches the topic's partitions on a connection of its own, and keeps a follower on each.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::stream::{self, FuturesUnordered, StreamExt};
+use tokio::time::sleep;
+
+use super::client::{Client, ClientError};
+use super::follower::Follower;
+use super::ports::Dial;
+use super::settings::Start;
+use super::shared::Shared;
+use crate::decide::batch::Position;
+use crate::decide::checkpoint::Positions;
+use crate::decide::codec::Bounds;
+use crate::decide::event::{Event, Part};
+
+const INTERVAL: Duration = Duration::from_secs(2);
+
+pub(super) struct Survey<'a, D: Dial> {
+    shared: &'a Shared<'a>,
+    dial: &'a D,
+    client: Option<Client<'a, D::Stream>>,
+}
+
+impl<'a, D: Dial> Survey<'a, D> {
+    pub(super) fn new(shared: &'a Shared<'a>, dial: &'a D) -> Self {
+        Self { shared, dial, client: None }
+    }
+
+    /// Where a relay without stored positions begins.
+    pub(super) async fn first_positions(&mut self) -> Positions {
+        let start = self.shared.settings.start;
+        self.ask(async |client| {
+            let mut positions = Positions::new();
+            for (partition, bounds) in client.describe().await? {
+                let position = match start {
+                    Start::Earliest => Position::bare(bounds.start),
+                    Start::Latest => Position {
+                        next: bounds.end,
+                        before: client.fingerprint(partition, bounds.end).await?,
+                    },
+                };
+                positions.insert(partition, position);
+            }
+            Ok(positions)
+        })
+        .await
+    }
+
+    /// Ends only under `until_caught_up`, when each partition has halted or is fetched to its end.
+    pub(super) async fn follow_all(&mut self) {
+        let (shared, dial) = (self.shared, self.dial);
+        let until_caught_up = shared.settings.until_caught_up;
+        let mut followed = BTreeSet::new();
+        let mut to_follow = |partitions: BTreeMap<u32, Bounds>| -> Vec<_> {
+            let new = partitions.into_iter().filter(|(partition, _)| followed.insert(*partition));
+            new.map(|(partition, bounds)| {
+                // A partition that appears later is read whole: none of it was there at the start.
+                let position = shared.change(|window| window.open(partition, Position::bare(0)));
+                Follower::new(shared, partition, position, until_caught_up.then_some(bounds.end))
+                    .run(dial)
+            })
+            .collect()
+        };
+
+        let first = self.describe().await;
+        let unlisted: Vec<_> = shared
+            .window()
+            .partitions()
+            .filter(|partition| !first.contains_key(partition))
+            .collect();
+        for partition in unlisted {
+            shared.emit(Event::Unlisted { partition });
+        }
+        let mut followers = FuturesUnordered::from_iter(to_follow(first));
+        let mut later = pin!(stream::unfold(self, async |survey| {
+            sleep(INTERVAL).await;
+            Some((survey.describe().await, survey))
+        }));
+        while !(until_caught_up && followers.is_empty()) {
+            tokio::select! {
+                biased;
+                Some(partitions) = later.next() => if !until_caught_up {
+                    followers.extend(to_follow(partitions));
+                },
+                Some(()) = followers.next() => {}
+            }
+        }
+    }
+
+    async fn describe(&mut self) -> BTreeMap<u32, Bounds> {
+        let partitions = self.ask(async |client| client.describe().await).await;
+        for (&partition, bounds) in &partitions {
+            self.shared.emit(Event::EndSeen { partition, end: bounds.end });
+        }
+        partitions
+    }
+
+    /// Asks until it has an answer, on a new connection after each failure.
+    async fn ask<T>(
+        &mut self,
+        question: impl AsyncFn(&mut Client<'a, D::Stream>) -> Result<T, ClientError>,
+    ) -> T {
+        let mut backoff = self.shared.backoff();
+        loop {
+            let attempt = async {
+                let mut client = match self.client.take() {
+                    Some(client) => client,
+                    None => {
+                        Client::connect(self.dial, &self.shared.settings.route.booblik_topic)
+                            .await?
+                    }
+                };
+                let answer = question(&mut client).await?;
+                self.client = Some(client);
+                Ok::<_, ClientError>(answer)
+            };
+            match attempt.await {
+                Ok(answer) => {
+                    self.shared.working(Part::Booblik);
+                    return answer;
+                }
+                Err(error) => self.shared.trouble(Part::Booblik, error),
+            }
+            sleep(backoff.delay()).await;
+        }
+    }
+}
