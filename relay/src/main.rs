@@ -2,9 +2,8 @@ use std::process::ExitCode;
 
 use booblik_relay::edge::app;
 use booblik_relay::edge::cli::Cli;
-use booblik_relay::edge::disk::RealDisk;
 
 fn main() -> ExitCode {
     let cli = Cli::read(std::env::args_os().skip(1));
-    app::main(&cli, app::ports(&cli, RealDisk))
+    app::main(&cli, app::ports(&cli))
 }

@@ -9,19 +9,20 @@ use tokio::sync::Notify;
 use tracing::{error, info};
 
 use super::cli::Cli;
+use super::disk::RealDisk;
 use super::http;
 use super::kafka::KafkaSink;
 use super::monitor::Monitor;
 use super::tcp::TcpDial;
 use crate::pipeline::file_store::FileOffsetStore;
-use crate::pipeline::ports::{Dial, Disk, OffsetStore, Ports, Sink};
+use crate::pipeline::ports::{Dial, OffsetStore, Ports, Sink};
 
-pub fn ports<D: Disk>(cli: &Cli, disk: D) -> Ports<TcpDial, KafkaSink, FileOffsetStore<D>> {
+pub fn ports(cli: &Cli) -> Ports<TcpDial, KafkaSink, FileOffsetStore<RealDisk>> {
     let settings = cli.settings();
     Ports {
         dial: cli.dial(),
         sink: KafkaSink::new(cli.kafka(), &settings),
-        store: FileOffsetStore::new(disk, cli.state_dir.clone(), settings.route),
+        store: FileOffsetStore::new(RealDisk, cli.state_dir.clone(), settings.route),
     }
 }
 

@@ -50,7 +50,7 @@ pub struct Cli {
     booblik_port: Port,
     /// Where the checkpoint is kept
     #[arg(long, env = "STATE_DIR", default_value = "/var/lib/relay", value_parser = values::directory)]
-    pub(super) state_dir: PathBuf,
+    pub state_dir: PathBuf,
 
     /// Where to begin when no position is stored: earliest or latest
     #[arg(long, env = "RELAY_START", default_value = "earliest",

@@ -1,0 +1,195 @@
+//! One partition's log, in memory: segments of stored records, as booblik keeps them on disk.
+
+use std::ops::Range;
+
+#[derive(Debug, Default)]
+struct Segment {
+    base: u64,
+    bytes: Vec<u8>,
+    /// Where each record starts in `bytes`.
+    starts: Vec<usize>,
+}
+
+impl Segment {
+    fn end(&self) -> u64 {
+        self.base + self.starts.len() as u64
+    }
+
+    fn index(&self, offset: u64) -> Option<usize> {
+        usize::try_from(offset.checked_sub(self.base)?)
+            .ok()
+            .filter(|&index| index < self.starts.len())
+    }
+
+    fn cut(&mut self, offset: u64) {
+        if let Some(index) = self.index(offset) {
+            self.bytes.truncate(self.starts[index]);
+            self.starts.truncate(index);
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Log {
+    segment_bytes: usize,
+    closed: Vec<Segment>,
+    open: Segment,
+    /// While set, the watermark stays here although later records are already served.
+    trailing: Option<u64>,
+}
+
+impl Log {
+    pub(super) fn new(segment_bytes: usize) -> Self {
+        Self { segment_bytes, closed: Vec::new(), open: Segment::default(), trailing: None }
+    }
+
+    pub fn start(&self) -> u64 {
+        self.closed.first().unwrap_or(&self.open).base
+    }
+
+    pub fn end(&self) -> u64 {
+        self.open.end()
+    }
+
+    pub(super) fn watermark(&self) -> u64 {
+        self.trailing.unwrap_or(self.end())
+    }
+
+    /// Stores all of `payloads`, or none if one cannot fit any segment. Returns their offsets.
+    pub fn append(&mut self, payloads: &[impl AsRef<[u8]>]) -> Option<Range<u64>> {
+        if payloads.iter().any(|payload| payload.as_ref().len() + 8 > self.segment_bytes) {
+            return None;
+        }
+        let first = self.end();
+        for payload in payloads.iter().map(AsRef::as_ref) {
+            if self.open.bytes.len() + 8 + payload.len() > self.segment_bytes {
+                let next = Segment { base: self.end(), ..Segment::default() };
+                self.closed.push(std::mem::replace(&mut self.open, next));
+            }
+            self.open.starts.push(self.open.bytes.len());
+            self.open.bytes.extend(&(payload.len() as u64).to_be_bytes()[4..]);
+            self.open.bytes.extend(crc32c::crc32c(payload).to_be_bytes());
+            self.open.bytes.extend(payload);
+        }
+        Some(first..self.end())
+    }
+
+    /// What a fetch returns: never more than one segment, and cut at exactly `max_bytes`.
+    pub(super) fn read(&self, offset: u64, max_bytes: usize) -> Option<&[u8]> {
+        if offset >= self.watermark() {
+            return (offset == self.watermark()).then_some(&[]);
+        }
+        let segment = self
+            .closed
+            .get(self.closed.partition_point(|segment| segment.end() <= offset))
+            .unwrap_or(&self.open);
+        let bytes = &segment.bytes[segment.starts[segment.index(offset)?]..];
+        Some(&bytes[..bytes.len().min(max_bytes)])
+    }
+
+    /// Drops the oldest closed segments until the log takes at most `bytes`. Returns what went.
+    pub fn retain(&mut self, bytes: usize) -> Range<u64> {
+        let start = self.start();
+        let mut total: usize =
+            self.closed.iter().chain([&self.open]).map(|segment| segment.bytes.len()).sum();
+        while total > bytes && !self.closed.is_empty() {
+            total -= self.closed.remove(0).bytes.len();
+        }
+        self.trailing = self.trailing.map(|watermark| watermark.max(self.start()));
+        start..self.start()
+    }
+
+    /// Damage in a closed segment: the rest of it, from `offset` on, is gone. Returns what went.
+    pub fn punch_hole(&mut self, offset: u64) -> Option<Range<u64>> {
+        let segment = self.closed.iter_mut().find(|segment| segment.index(offset).is_some())?;
+        let hole = offset..segment.end();
+        segment.cut(offset);
+        Some(hole)
+    }
+
+    /// Loses every record from `offset` on, so that their offsets are used again.
+    pub fn lose_tail(&mut self, offset: u64) {
+        while self.open.base > offset
+            && let Some(earlier) = self.closed.pop()
+        {
+            self.open = earlier;
+        }
+        self.open.cut(offset);
+        self.trailing = None;
+    }
+
+    pub fn wipe(&mut self) {
+        *self = Self::new(self.segment_bytes);
+    }
+
+    /// Changes a stored record's payload under its checksum. Returns whether there is such a record.
+    pub fn corrupt(&mut self, offset: u64) -> bool {
+        let mut segments = self.closed.iter_mut().chain([&mut self.open]);
+        let found =
+            segments.find_map(|segment| Some((segment.starts[segment.index(offset)?], segment)));
+        found
+            .map(|(start, segment)| {
+                segment.bytes[start + 8] = segment.bytes[start + 8].wrapping_add(1)
+            })
+            .is_some()
+    }
+
+    /// Holds the watermark where it is, as a busy broker does for a moment, or lets it catch up.
+    pub fn trail(&mut self, trails: bool) {
+        self.trailing = trails.then(|| self.watermark());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Ten records of ten stored bytes, in segments 0..3, 3..6, 6..9 and 9..10.
+    fn log() -> Log {
+        let mut log = Log::new(30);
+        assert_eq!(log.append(&[b"ab"; 10]), Some(0..10));
+        log
+    }
+
+    fn readable(log: &Log) -> Vec<u64> {
+        (0..12).filter(|&offset| log.read(offset, 100).is_some()).collect()
+    }
+
+    #[test]
+    fn retention_takes_whole_segments_and_never_the_open_one() {
+        let mut log = log();
+        assert_eq!((log.retain(100), log.retain(69), log.retain(0)), (0..0, 0..6, 6..9));
+        assert_eq!(readable(&log), [9, 10]);
+    }
+
+    #[test]
+    fn a_hole_reaches_to_the_end_of_its_segment_and_leaves_the_bounds() {
+        let mut log = log();
+        assert_eq!((log.punch_hole(4), log.punch_hole(9)), (Some(4..6), None));
+        assert_eq!(
+            (readable(&log), log.start(), log.end()),
+            (vec![0, 1, 2, 3, 6, 7, 8, 9, 10], 0, 10)
+        );
+    }
+
+    #[test]
+    fn a_lost_tail_gives_its_offsets_to_new_records() {
+        let mut log = log();
+        log.lose_tail(4);
+        assert_eq!(log.append(&[b"cd"]), Some(4..5));
+        assert_eq!(&log.read(4, 100).unwrap()[8..], b"cd");
+    }
+
+    #[test]
+    fn a_trailing_watermark_serves_records_that_it_calls_out_of_range() {
+        let mut log = log();
+        log.trail(true);
+        log.append(&[b"cd"]);
+        assert_eq!(
+            (log.watermark(), log.read(9, 100).unwrap().len(), log.read(11, 100)),
+            (10, 20, None)
+        );
+        log.trail(false);
+        assert_eq!(log.read(11, 100), Some(&[][..]));
+    }
+}

@@ -1,0 +1,227 @@
+//! Wraps the relay's ports so that it can be stopped before and after any call it makes.
+//!
+//! The relay holds no test hook. The simulator puts this wrapper around its models, and the crash
+//! harness puts it around the real adapters.
+
+use std::future::pending;
+use std::io;
+use std::path::Path;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+
+use booblik_relay::decide::batch::Batch;
+use booblik_relay::decide::delivery::Report;
+use booblik_relay::pipeline::ports::{Dial, Disk, Producer, Sink};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+/// The named crash points.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantArray,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Edge {
+    BeforeDial,
+    AfterDial,
+    BeforeRequest,
+    AfterRequest,
+    /// Bytes of a reply have been read from booblik.
+    AfterFetch,
+    BeforeConnect,
+    AfterConnect,
+    BeforeCheck,
+    AfterCheck,
+    BeforeSend,
+    /// The producer has the records, and Kafka has not answered.
+    MidSend,
+    /// After flush, before checkpoint: Kafka has answered for the records, and no save covers them.
+    AfterFlush,
+    BeforeMkdir,
+    AfterMkdir,
+    BeforeLock,
+    AfterLock,
+    BeforeList,
+    AfterList,
+    BeforeRead,
+    AfterRead,
+    BeforeCreate,
+    AfterCreate,
+    BeforeWrite,
+    AfterWrite,
+    BeforeFsync,
+    AfterFsync,
+    BeforeRename,
+    AfterRename,
+    BeforeDirFsync,
+    AfterDirFsync,
+}
+
+/// Asked at every edge whether the process lives on. Once it has said no, it must keep saying so:
+/// the process's other futures still run for a while, and must have no effect.
+#[derive(Clone)]
+pub struct Gate(Rc<dyn Fn(Edge) -> bool>);
+
+impl Gate {
+    pub fn new(lives: impl Fn(Edge) -> bool + 'static) -> Self {
+        Self(Rc::new(lives))
+    }
+
+    pub fn wrap<P>(&self, port: P) -> Gated<P> {
+        Gated { port, gate: self.clone() }
+    }
+
+    async fn pass(&self, edge: Edge) {
+        if !self.0(edge) {
+            pending::<()>().await;
+        }
+    }
+
+    fn poll_pass(&self, edge: Edge) -> Poll<()> {
+        if self.0(edge) { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    async fn between<T>(&self, before: Edge, after: Edge, call: impl Future<Output = T>) -> T {
+        self.pass(before).await;
+        let result = call.await;
+        self.pass(after).await;
+        result
+    }
+}
+
+#[derive(Clone)]
+pub struct Gated<P> {
+    port: P,
+    gate: Gate,
+}
+
+impl<D: Dial> Dial for Gated<D> {
+    type Stream = Gated<D::Stream>;
+
+    async fn dial(&self) -> io::Result<Self::Stream> {
+        let stream = self.gate.between(Edge::BeforeDial, Edge::AfterDial, self.port.dial()).await?;
+        Ok(self.gate.wrap(stream))
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Gated<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let filled = buffer.filled().len();
+        let result = ready!(Pin::new(&mut self.port).poll_read(cx, buffer));
+        let passed = self.gate.poll_pass(Edge::AfterFetch);
+        if passed.is_pending() {
+            buffer.set_filled(filled);
+        }
+        passed.map(|()| result)
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for Gated<S> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        ready!(self.gate.poll_pass(Edge::BeforeRequest));
+        let result = ready!(Pin::new(&mut self.port).poll_write(cx, bytes));
+        self.gate.poll_pass(Edge::AfterRequest).map(|()| result)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.port).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.port).poll_shutdown(cx)
+    }
+}
+
+impl<K: Sink> Sink for Gated<K> {
+    type Producer = Gated<K::Producer>;
+
+    async fn connect(&self, batch_bytes: usize) -> Result<Self::Producer, String> {
+        let producer = self
+            .gate
+            .between(Edge::BeforeConnect, Edge::AfterConnect, self.port.connect(batch_bytes))
+            .await?;
+        Ok(self.gate.wrap(producer))
+    }
+}
+
+impl<P: Producer> Producer for Gated<P> {
+    fn send(&self, partition: u32, batch: Batch) -> impl Future<Output = Report> {
+        let flush = self.gate.0(Edge::BeforeSend).then(|| self.port.send(partition, batch));
+        let flush = flush.filter(|_| self.gate.0(Edge::MidSend));
+        async move {
+            let Some(flush) = flush else { return pending().await };
+            let report = flush.await;
+            self.gate.pass(Edge::AfterFlush).await;
+            report
+        }
+    }
+
+    async fn check(&self) -> Result<(), String> {
+        self.gate.between(Edge::BeforeCheck, Edge::AfterCheck, self.port.check()).await
+    }
+}
+
+impl<D: Disk> Disk for Gated<D> {
+    type File = D::File;
+    type Lock = D::Lock;
+
+    fn user(&self) -> String {
+        self.port.user()
+    }
+
+    async fn create_dir_all(&self, dir: &Path) -> io::Result<()> {
+        self.gate.between(Edge::BeforeMkdir, Edge::AfterMkdir, self.port.create_dir_all(dir)).await
+    }
+
+    async fn lock(&self, path: &Path) -> io::Result<D::Lock> {
+        self.gate.between(Edge::BeforeLock, Edge::AfterLock, self.port.lock(path)).await
+    }
+
+    async fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
+        self.gate.between(Edge::BeforeList, Edge::AfterList, self.port.list(dir)).await
+    }
+
+    async fn read(&self, path: &Path, max_bytes: usize) -> io::Result<Vec<u8>> {
+        self.gate.between(Edge::BeforeRead, Edge::AfterRead, self.port.read(path, max_bytes)).await
+    }
+
+    async fn create(&self, path: &Path) -> io::Result<D::File> {
+        self.gate.between(Edge::BeforeCreate, Edge::AfterCreate, self.port.create(path)).await
+    }
+
+    async fn write(&self, file: &D::File, bytes: &[u8]) -> io::Result<()> {
+        self.gate.between(Edge::BeforeWrite, Edge::AfterWrite, self.port.write(file, bytes)).await
+    }
+
+    async fn fsync(&self, file: &D::File) -> io::Result<()> {
+        self.gate.between(Edge::BeforeFsync, Edge::AfterFsync, self.port.fsync(file)).await
+    }
+
+    async fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        self.gate.between(Edge::BeforeRename, Edge::AfterRename, self.port.rename(from, to)).await
+    }
+
+    async fn fsync_dir(&self, dir: &Path) -> io::Result<()> {
+        self.gate.between(Edge::BeforeDirFsync, Edge::AfterDirFsync, self.port.fsync_dir(dir)).await
+    }
+}

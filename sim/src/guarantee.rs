@@ -1,0 +1,16 @@
+//! The names of the relay's guarantees. `docs/guarantees.md` states them.
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::VariantArray,
+)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Guarantee {
+    NoLoss,
+    NoEarlyCheckpoint,
+    NoTruncatedReplay,
+    NoInvention,
+    BoundedDuplicates,
+    Order,
+    NoSilentSkip,
+    Progress,
+}

@@ -1,0 +1,68 @@
+//! Reads a whole Kafka topic with a consumer that has nothing to do with the relay.
+
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::KafkaError;
+use rdkafka::message::Headers;
+use rdkafka::topic_partition_list::TopicPartitionListElem;
+use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
+
+const DEADLINE: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Arrival {
+    pub partition: i32,
+    pub key: Option<Vec<u8>>,
+    pub headers: Vec<(String, String)>,
+    pub payload: Vec<u8>,
+}
+
+/// Every record of `topic`, each partition's in order.
+pub fn read_topic(bootstrap: &str, topic: &str) -> anyhow::Result<Vec<Arrival>> {
+    let consumer: BaseConsumer = ClientConfig::new()
+        .set("bootstrap.servers", bootstrap)
+        .set("group.id", "booblik-sim")
+        .set("enable.auto.commit", "false")
+        .set("enable.partition.eof", "true")
+        .set("fetch.wait.max.ms", "10")
+        .set("check.crcs", "true")
+        .create()?;
+    let metadata = consumer.fetch_metadata(Some(topic), DEADLINE)?;
+    let mut assignment = TopicPartitionList::new();
+    for partition in metadata.topics().first().context("Kafka has no such topic")?.partitions() {
+        let (start, _) = consumer.fetch_watermarks(topic, partition.id(), DEADLINE)?;
+        ensure!(start == 0, "Kafka has already dropped records, which would look like a loss");
+        assignment.add_partition_offset(topic, partition.id(), Offset::Offset(0))?;
+    }
+    consumer.assign(&assignment)?;
+
+    let (mut arrivals, mut unfinished) = (
+        Vec::new(),
+        assignment.elements().iter().map(TopicPartitionListElem::partition).collect::<Vec<_>>(),
+    );
+    while !unfinished.is_empty() {
+        match consumer.poll(DEADLINE).context("Kafka sent nothing for 20 s")? {
+            Err(KafkaError::PartitionEOF(finished)) => {
+                unfinished.retain(|&partition| partition != finished)
+            }
+            message => {
+                let message = message?;
+                let text = |value: Option<&[u8]>| {
+                    String::from_utf8_lossy(value.unwrap_or_default()).into_owned()
+                };
+                let headers = message.headers().into_iter().flat_map(Headers::iter);
+                arrivals.push(Arrival {
+                    partition: message.partition(),
+                    key: message.key().map(<[u8]>::to_vec),
+                    headers: headers
+                        .map(|header| (header.key.to_owned(), text(header.value)))
+                        .collect(),
+                    payload: message.payload().unwrap_or_default().to_vec(),
+                });
+            }
+        }
+    }
+    Ok(arrivals)
+}

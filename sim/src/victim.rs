@@ -1,0 +1,102 @@
+//! The real relay as a child process that parks at a crash point, to be killed there.
+
+use std::cell::Cell;
+use std::ffi::OsString;
+use std::io::{self, BufRead, BufReader, Read};
+use std::process::{Child, Command, ExitCode, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use booblik_relay::edge::app;
+use booblik_relay::edge::cli::Cli;
+use booblik_relay::edge::disk::RealDisk;
+use booblik_relay::pipeline::ports::Ports;
+
+use crate::bugs::{self, Bug, LyingStore};
+use crate::edges::{Edge, Gate};
+
+const PARKED: &str = "parked";
+const DEADLINE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct Victim {
+    /// The crash point to park at
+    #[arg(long)]
+    pub park_at: Option<Edge>,
+    /// How often to pass it first
+    #[arg(long, default_value_t = 0)]
+    pub skip: u32,
+    #[arg(long)]
+    pub bug: Option<Bug>,
+    /// The relay's own arguments
+    #[arg(last = true)]
+    pub relay: Vec<OsString>,
+}
+
+impl Victim {
+    /// The child's `main`: the shipped relay's, with the edge wrapper around its real adapters.
+    pub fn main(self) -> ExitCode {
+        let cli = Cli::read(self.relay.into_iter());
+        let passes = Cell::new(0);
+        let gate = Gate::new(move |edge| {
+            if Some(edge) == self.park_at && passes.replace(passes.get() + 1) == self.skip {
+                println!("{PARKED}");
+                // This blocks the pipeline's only thread. Input ends only if the parent has died.
+                io::stdin().read_to_end(&mut Vec::new()).ok();
+                std::process::exit(1);
+            }
+            true
+        });
+        let Ports { dial, sink, .. } = app::ports(&cli);
+        let store = LyingStore::new(
+            self.bug,
+            gate.wrap(RealDisk),
+            cli.state_dir.clone(),
+            cli.settings().route,
+        );
+        app::main(
+            &cli,
+            Ports { dial: gate.wrap(dial), sink: bugs::plant(self.bug, gate.wrap(sink)), store },
+        )
+    }
+
+    /// Runs the child from the `booblik-sim` binary at `program`. It is sent SIGKILL once it has
+    /// parked; without a crash point it must exit with success.
+    pub fn run(&self, program: &std::path::Path) -> anyhow::Result<()> {
+        let mut command = Command::new(program);
+        // The user's own RELAY_ variables must not reach it.
+        command.env_clear().args(["victim", "--skip", &self.skip.to_string()]);
+        command
+            .args(self.park_at.map(|edge| format!("--park-at={edge}")))
+            .args(self.bug.map(|bug| format!("--bug={bug}")));
+        command.arg("--").args(&self.relay).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut child = Killed(command.spawn().context("cannot start the relay")?);
+
+        let (output, (sender, receiver)) =
+            (child.0.stdout.take().context("the relay has no output")?, mpsc::channel());
+        std::thread::Builder::new().spawn(move || {
+            sender.send(BufReader::new(output).lines().next().and_then(Result::ok))
+        })?;
+        let line = receiver
+            .recv_timeout(DEADLINE)
+            .context("the relay neither parked nor ended in 60 s")?;
+        if let Some(edge) = self.park_at {
+            ensure!(line.as_deref() == Some(PARKED), "the relay ended before it reached {edge}");
+        } else {
+            let status = child.0.wait()?;
+            ensure!(status.success(), "the relay ended with {status}");
+        }
+        Ok(())
+    }
+}
+
+/// A child that gets SIGKILL when it is dropped.
+pub struct Killed(pub Child);
+
+impl Drop for Killed {
+    fn drop(&mut self) {
+        self.0.kill().ok();
+        self.0.wait().ok();
+    }
+}
