@@ -57,7 +57,7 @@ impl Victim {
         );
         app::main(
             &cli,
-            Ports { dial: gate.wrap(dial), sink: bugs::plant(self.bug, gate.wrap(sink)), store },
+            Ports { dial: gate.wrap(dial), sink: gate.wrap(bugs::plant(self.bug, sink)), store },
         )
     }
 

@@ -21,6 +21,10 @@ const LEVELS: &[(&str, Level)] = &[
     ("debug", Level::DEBUG),
 ];
 
+/// The value of a setting that has one choice. It cannot be `()`, which clap takes for no flag.
+#[derive(Clone, Copy, Debug)]
+struct OnlyChoice;
+
 const EXAMPLE: &str = "Example:
   booblik-relay --direction booblik-to-kafka --booblik-topic orders \\
     --kafka-bootstrap localhost:19092 --kafka-topic orders --state-dir state";
@@ -31,8 +35,8 @@ const EXAMPLE: &str = "Example:
 #[expect(clippy::struct_excessive_bools, reason = "they are the flags")]
 pub struct Cli {
     /// booblik-to-kafka (required)
-    #[arg(long, env = "RELAY_DIRECTION", value_parser = word(&[("booblik-to-kafka", ())], &["kafka-to-booblik"]))]
-    direction: (),
+    #[arg(long, env = "RELAY_DIRECTION", value_parser = word(&[("booblik-to-kafka", OnlyChoice)], &["kafka-to-booblik"]))]
+    direction: OnlyChoice,
     /// The topic to read (required)
     #[arg(long, env = "BOOBLIK_TOPIC", value_parser = topic(check_booblik_topic))]
     booblik_topic: String,
@@ -107,8 +111,8 @@ pub struct Cli {
     #[arg(long, env = "KAFKA_GROUP", hide = true)]
     kafka_group: Option<OsString>,
     /// Read so that `kafka` is refused and not ignored.
-    #[arg(long, env = "RELAY_STATE", default_value = "file", hide = true, value_parser = word(&[("file", ())], &["kafka"]))]
-    state: (),
+    #[arg(long, env = "RELAY_STATE", default_value = "file", hide = true, value_parser = word(&[("file", OnlyChoice)], &["kafka"]))]
+    state: OnlyChoice,
 }
 
 impl Cli {

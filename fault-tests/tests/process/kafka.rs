@@ -1,0 +1,144 @@
+//! What Kafka can do to a writer, as far as librdkafka's mock cluster can act it out.
+
+use rdkafka::types::RDKafkaApiKey::Produce;
+use rdkafka::types::RDKafkaRespErr::{
+    RD_KAFKA_RESP_ERR_INVALID_RECORD as INVALID_RECORD,
+    RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE as TOO_LARGE, RD_KAFKA_RESP_ERR_NO_ERROR as NO_ERROR,
+    RD_KAFKA_RESP_ERR_NOT_ENOUGH_REPLICAS as NOT_ENOUGH_REPLICAS,
+    RD_KAFKA_RESP_ERR_NOT_LEADER_FOR_PARTITION as NOT_LEADER,
+    RD_KAFKA_RESP_ERR_OUT_OF_ORDER_SEQUENCE_NUMBER as OUT_OF_ORDER,
+    RD_KAFKA_RESP_ERR_TOPIC_AUTHORIZATION_FAILED as NOT_AUTHORISED,
+    RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART as UNKNOWN_TOPIC,
+};
+
+use crate::rig::{Rig, assert_says, payloads};
+
+#[test]
+fn records_go_without_key_or_headers_by_default() {
+    let rig = Rig::new();
+    let every_byte: Vec<u8> = (0..=255).collect();
+    rig.log(0, |log| log.append(&[&every_byte]));
+    rig.catch_up("", 0);
+    let arrivals: Vec<_> = rig
+        .arrivals()
+        .into_iter()
+        .map(|arrival| (arrival.key, arrival.headers, arrival.payload))
+        .collect();
+    assert_eq!(arrivals, [(None, vec![], every_byte)]);
+}
+
+#[test]
+fn mirrored_partitions_wrap_around_in_order_and_headers_name_the_source() {
+    let rig = Rig::new();
+    rig.broker.set_partitions("in", 5);
+    (0..5).for_each(|partition| rig.append(partition, 500));
+    rig.catch_up("--partitioning mirror --provenance-headers --window-records 64", 0);
+    let mut next = [0; 5];
+    for arrival in rig.arrivals() {
+        let source = arrival.payload[0] - b'0';
+        let offset = next[usize::from(source)];
+        next[usize::from(source)] += 1;
+        assert_eq!(arrival.partition, i32::from(source % 3));
+        assert_eq!(arrival.payload, payloads(source.into(), offset..offset + 1)[0].as_bytes());
+        let headers = [
+            ("booblik.topic", "in".to_owned()),
+            ("booblik.partition", source.to_string()),
+            ("booblik.offset", offset.to_string()),
+        ];
+        assert_eq!(arrival.headers, headers.map(|(key, value)| (key.to_owned(), value)));
+    }
+    assert_eq!(next, [500; 5]);
+}
+
+#[test]
+fn an_outage_holds_the_position_and_then_everything_arrives() {
+    let rig = Rig::new();
+    rig.append(0, 100);
+    let relay = rig.start("--window-bytes 4096");
+    relay.checkpoints(&[100, 0, 0]);
+    rig.kafka.broker_down(1).unwrap();
+    rig.append(0, 5000);
+    relay.becomes_unready("waited over 5 s");
+    assert_eq!((relay.positions(), relay.get("/health").0), (vec![100, 0, 0], 200));
+    rig.kafka.broker_up(1).unwrap();
+    relay.checkpoints(&[5100, 0, 0]);
+    relay.becomes_ready();
+    assert_eq!(rig.arrived(), payloads(0, 0..5100));
+}
+
+#[test]
+fn a_refusal_holds_the_position_names_its_cause_and_ends_unaided() {
+    for (error, cause) in [(NOT_AUTHORISED, "allow the relay"), (INVALID_RECORD, "compacted topic")]
+    {
+        let rig = Rig::new();
+        rig.kafka.request_errors(Produce, &[error; 100]);
+        rig.append(0, 50);
+        let relay = rig.start("--on-bad-record skip");
+        relay.becomes_unready(cause);
+        assert_eq!(relay.positions(), [0, 0, 0]);
+        rig.kafka.clear_request_errors(Produce);
+        relay.checkpoints(&[50, 0, 0]);
+        assert_eq!(rig.arrived(), payloads(0, 0..50));
+    }
+}
+
+#[test]
+fn a_missing_topic_is_waited_for_and_no_record_is_called_bad() {
+    let rig = Rig::new();
+    rig.kafka.topic_error("out", UNKNOWN_TOPIC).unwrap();
+    rig.append(0, 5);
+    let relay = rig.start("--on-bad-record skip");
+    relay.becomes_unready("create the topic");
+    rig.kafka.topic_error("out", NO_ERROR).unwrap();
+    relay.checkpoints(&[5, 0, 0]);
+    assert_eq!(rig.arrived(), payloads(0, 0..5));
+}
+
+/// The first two are what makes librdkafka report a lost first batch as delivered. The last is fatal to a producer.
+#[test]
+fn errors_at_any_of_the_first_requests_lose_nothing_and_keep_the_order() {
+    for error in [NOT_LEADER, NOT_ENOUGH_REPLICAS, OUT_OF_ORDER] {
+        for errors in [&[error][..], &[NO_ERROR, error]] {
+            let rig = Rig::new();
+            rig.kafka.request_errors(Produce, errors);
+            rig.append(0, 40);
+            rig.catch_up("--partitioning mirror --window-records 8", 0);
+            let mut firsts = Vec::new();
+            for arrival in rig.arrivals() {
+                let payload = String::from_utf8(arrival.payload).unwrap();
+                if !firsts.contains(&payload) {
+                    firsts.push(payload);
+                }
+            }
+            assert_eq!(firsts, payloads(0, 0..40), "{errors:?}");
+        }
+    }
+}
+
+#[test]
+fn a_batch_that_is_too_large_gets_smaller_and_no_record_is_called_bad() {
+    let rig = Rig::new();
+    rig.kafka.request_errors(Produce, &[NO_ERROR, TOO_LARGE]);
+    rig.append(0, 1000);
+    assert_says(&rig.catch_up("--partitioning mirror", 0), &["smaller", "bytes=500000"]);
+    assert_eq!(rig.arrived(), payloads(0, 0..1000));
+}
+
+#[test]
+fn a_record_that_is_too_large_meets_the_bad_record_policy_and_is_not_counted_as_relayed() {
+    let rig = Rig::new();
+    rig.append(0, 1);
+    rig.log(0, |log| log.append(&[vec![b'x'; 1_100_000]]));
+    rig.append(0, 2);
+    rig.kafka.request_errors(Produce, &[NO_ERROR, TOO_LARGE]);
+    let halted = rig.catch_up("--partitioning mirror", 1);
+    assert_says(&halted, &["halted", "offsets 1 to 1", "1100000 bytes", "max.message.bytes"]);
+    assert_eq!(rig.arrived(), payloads(0, 0..1));
+
+    rig.kafka.request_errors(Produce, &[TOO_LARGE]);
+    assert_says(
+        &rig.catch_up("--partitioning mirror --on-bad-record skip", 0),
+        &["relayed=2 skipped=1"],
+    );
+    assert_eq!(rig.arrived(), [payloads(0, 0..1), payloads(0, 2..4)].concat());
+}

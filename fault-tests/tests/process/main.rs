@@ -1,0 +1,9 @@
+//! The relay's binary as an operator runs it: real sockets, a real state directory and librdkafka,
+//! between the simulated broker and librdkafka's mock cluster.
+#![allow(clippy::unwrap_used, clippy::panic, clippy::disallowed_types, clippy::disallowed_methods)]
+
+mod booblik;
+mod kafka;
+mod operating;
+mod rig;
+mod state;
