@@ -51,8 +51,14 @@ fn latest_is_stored_at_once_and_does_not_apply_to_an_added_partition() {
 fn a_partition_that_the_broker_lost_keeps_its_position() {
     let rig = Rig::new();
     rig.append(2, 5);
-    rig.catch_up("", 0);
+    let relay = rig.start("");
+    relay.checkpoints(&[0, 0, 5]);
     rig.broker.set_partitions("in", 2);
+    rig.server.restart();
+    relay.logs("no longer has this partition");
+    relay.becomes_ready();
+    drop(relay);
+
     let log = rig.catch_up("", 0);
     assert_says(&log, &["no longer has this partition", "partition=2"]);
     assert_eq!(log.matches("WARN").count(), 1, "{log}");
@@ -136,6 +142,16 @@ fn a_missing_booblik_topic_is_waited_for() {
     rig.broker.set_partitions("заказы", 1);
     relay.becomes_ready();
     assert!(rig.file("заказы.checkpoint").exists());
+}
+
+#[test]
+fn topics_named_like_directories_have_their_own_files() {
+    let rig = Rig::new();
+    for topic in [".", ".."] {
+        rig.broker.set_partitions(topic, 1);
+        rig.catch_up(&format!("--booblik-topic {topic}"), 0);
+        assert!(rig.file(&format!("{topic}.checkpoint")).is_file());
+    }
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! What Kafka can do to a writer, as far as librdkafka's mock cluster can act it out.
 
-use rdkafka::types::RDKafkaApiKey::Produce;
+use rdkafka::types::RDKafkaApiKey::{InitProducerId, Produce};
 use rdkafka::types::RDKafkaRespErr::{
+    RD_KAFKA_RESP_ERR_CLUSTER_AUTHORIZATION_FAILED as CLUSTER_NOT_AUTHORISED,
     RD_KAFKA_RESP_ERR_INVALID_RECORD as INVALID_RECORD,
     RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE as TOO_LARGE, RD_KAFKA_RESP_ERR_NO_ERROR as NO_ERROR,
     RD_KAFKA_RESP_ERR_NOT_ENOUGH_REPLICAS as NOT_ENOUGH_REPLICAS,
@@ -68,15 +69,18 @@ fn an_outage_holds_the_position_and_then_everything_arrives() {
 
 #[test]
 fn a_refusal_holds_the_position_names_its_cause_and_ends_unaided() {
-    for (error, cause) in [(NOT_AUTHORISED, "allow the relay"), (INVALID_RECORD, "compacted topic")]
-    {
+    for (request, error, cause) in [
+        (Produce, NOT_AUTHORISED, "allow the relay"),
+        (InitProducerId, CLUSTER_NOT_AUTHORISED, "allow the relay"),
+        (Produce, INVALID_RECORD, "compacted topic"),
+    ] {
         let rig = Rig::new();
-        rig.kafka.request_errors(Produce, &[error; 100]);
+        rig.kafka.request_errors(request, &[error; 100]);
         rig.append(0, 50);
         let relay = rig.start("--on-bad-record skip");
         relay.becomes_unready(cause);
         assert_eq!(relay.positions(), [0, 0, 0]);
-        rig.kafka.clear_request_errors(Produce);
+        rig.kafka.clear_request_errors(request);
         relay.checkpoints(&[50, 0, 0]);
         assert_eq!(rig.arrived(), payloads(0, 0..50));
     }
@@ -122,6 +126,21 @@ fn a_batch_that_is_too_large_gets_smaller_and_no_record_is_called_bad() {
     rig.append(0, 1000);
     assert_says(&rig.catch_up("--partitioning mirror", 0), &["smaller", "bytes=500000"]);
     assert_eq!(rig.arrived(), payloads(0, 0..1000));
+}
+
+/// Kafka answers the batch behind a refused one as out of order, and librdkafka then queues it
+/// again on a producer that is already dead.
+#[test]
+fn records_in_flight_behind_a_refused_one_are_not_stranded() {
+    let rig = Rig::new();
+    rig.kafka.broker_round_trip_time(1, std::time::Duration::from_millis(100)).unwrap();
+    rig.append(0, 1);
+    rig.log(0, |log| log.append(&[vec![b'x'; 1_000_000]]));
+    rig.append(0, 2);
+    rig.kafka.request_errors(Produce, &[NO_ERROR, TOO_LARGE, OUT_OF_ORDER]);
+    let log = rig.catch_up("--partitioning mirror --on-bad-record skip", 0);
+    assert_says(&log, &["relayed=3 skipped=1"]);
+    assert!(!log.contains("retrying"), "{log}");
 }
 
 #[test]

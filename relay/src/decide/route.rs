@@ -14,15 +14,15 @@ pub struct Route {
 }
 
 impl Route {
-    /// The checkpoint's file name. A topic name can outgrow a file name; it is then cut and
+    /// The name of a state file. A topic name can outgrow a file name; it is then cut and
     /// marked with its checksum after a `~`, which no topic name contains.
-    pub fn checkpoint_name(&self) -> String {
+    pub fn file_name(&self, extension: &str) -> String {
         let topic = &self.booblik_topic;
         if topic.len() <= MAX_STEM_BYTES {
-            return format!("{topic}.checkpoint");
+            return format!("{topic}.{extension}");
         }
         let head: String = topic.chars().take(64).collect();
-        format!("{head}~{:08x}.checkpoint", crc32c::crc32c(topic.as_bytes()))
+        format!("{head}~{:08x}.{extension}", crc32c::crc32c(topic.as_bytes()))
     }
 }
 
@@ -49,7 +49,7 @@ mod tests {
     use super::*;
 
     fn file(topic: &str) -> String {
-        Route { booblik_topic: topic.into(), kafka_topic: "k".into() }.checkpoint_name()
+        Route { booblik_topic: topic.into(), kafka_topic: "k".into() }.file_name("checkpoint")
     }
 
     #[test]

@@ -26,6 +26,7 @@ use crate::pipeline::ports::{Producer, Sink};
 use crate::pipeline::settings::Settings;
 
 const METADATA_DEADLINE: Duration = Duration::from_secs(4);
+const FATAL_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// Closing a client takes a while on a thread of its own. This many may exist at once.
 const MAX_CLIENTS: usize = 3;
 
@@ -89,12 +90,11 @@ impl Sink for KafkaSink {
                 .map_err(|error| format!("cannot start Kafka's client: {error}"))?;
             let client = Arc::new(Client { producer, options, route, _slot: slot });
             let partitions = client.count_partitions()?;
-            let ((closer, released), last) = (mpsc::channel(), client.clone());
-            let close = move || drop((released.recv(), last));
+            let ((keeper, released), kept) = (mpsc::channel(), client.clone());
             thread::Builder::new()
-                .spawn(close)
+                .spawn(move || kept.keep(&released))
                 .map_err(|error| format!("cannot start a thread: {error}"))?;
-            Ok(KafkaProducer { client, partitions, _closer: closer })
+            Ok(KafkaProducer { client, partitions, _keeper: keeper })
         };
         spawn_blocking(connect).await.map_err(|error| error.to_string())?
     }
@@ -108,6 +108,26 @@ struct Client {
 }
 
 impl Client {
+    /// Looks after the client until it is released. On a fatal error librdkafka purges its queue once,
+    /// but a batch that was in flight can be queued again after that, never to be sent or reported.
+    fn keep(&self, released: &mpsc::Receiver<()>) {
+        while released.recv_timeout(FATAL_CHECK_INTERVAL) == Err(mpsc::RecvTimeoutError::Timeout) {
+            if self.producer.client().fatal_error().is_some() {
+                self.producer.purge(PurgeConfig::default().queue().non_blocking());
+            }
+        }
+    }
+
+    /// A fatal error fails records without saying why, unless a refused batch was its cause.
+    fn add_fatal_cause(&self, report: &mut Report) {
+        if let Some(failure) = report.values_mut().find(|failure| **failure == Failure::Abandoned)
+            && let Some((code, _)) = self.producer.client().fatal_error()
+            && code != RDKafkaErrorCode::GaplessGuarantee
+        {
+            *failure = Failure::Refused(explain(code, &self.route.kafka_topic));
+        }
+    }
+
     /// Blocks until Kafka answers.
     fn count_partitions(&self) -> Result<u32, String> {
         let (bootstrap, topic) = (&self.options.bootstrap, &self.route.kafka_topic);
@@ -132,7 +152,7 @@ pub struct KafkaProducer {
     partitions: u32,
     /// Closing a client blocks for 100 ms or more. So a thread keeps a reference to it until this
     /// is dropped, which is after `client` is, and the closing falls to that thread.
-    _closer: mpsc::Sender<()>,
+    _keeper: mpsc::Sender<()>,
 }
 
 impl KafkaProducer {
@@ -178,9 +198,10 @@ impl Producer for KafkaProducer {
         }
         let count = batch.count();
         async move {
+            let abandoned = |_| (0..count).map(|index| (index, Failure::Abandoned)).collect();
+            let mut report = report.await.unwrap_or_else(abandoned);
+            self.client.add_fatal_cause(&mut report);
             report
-                .await
-                .unwrap_or_else(|_| (0..count).map(|index| (index, Failure::Abandoned)).collect())
         }
     }
 

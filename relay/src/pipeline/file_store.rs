@@ -24,13 +24,13 @@ pub struct FileOffsetStore<D: Disk> {
 impl<D: Disk> FileOffsetStore<D> {
     /// `dir` is absolute. Nothing is touched until the first load.
     pub fn new(disk: D, dir: PathBuf, route: Route) -> Self {
-        let path = dir.join(route.checkpoint_name());
+        let path = dir.join(route.file_name("checkpoint"));
         Self { disk, route, dir, path, lock: None }
     }
 
     async fn acquire(&self) -> Result<D::Lock, StoreError> {
         self.disk.create_dir_all(&self.dir).await.map_err(self.cannot("create", &self.dir))?;
-        let path = self.path.with_extension("lock");
+        let path = self.dir.join(self.route.file_name("lock"));
         self.disk.lock(&path).await.map_err(|error| match error.kind() {
             ErrorKind::WouldBlock => StoreError::Refused(format!(
                 "another relay holds {}; stop it first, or give this relay its own STATE_DIR",
@@ -146,8 +146,10 @@ impl<D: Disk> OffsetStore for FileOffsetStore<D> {
     }
 
     async fn save(&mut self, positions: &Positions) -> Result<(), StoreError> {
-        let (text, temporary) =
-            (checkpoint::encode(&self.route, positions), self.path.with_extension("tmp"));
+        let (text, temporary) = (
+            checkpoint::encode(&self.route, positions),
+            self.dir.join(self.route.file_name("tmp")),
+        );
         let file = self.disk.create(&temporary).await.map_err(self.cannot("create", &temporary))?;
         self.disk.write(&file, text.as_bytes()).await.map_err(self.cannot("write", &temporary))?;
         self.disk.fsync(&file).await.map_err(self.cannot("sync", &temporary))?;

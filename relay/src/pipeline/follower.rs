@@ -67,8 +67,21 @@ impl<'a> Follower<'a> {
     /// Ends when the partition halts or reaches its target.
     pub(super) async fn run(mut self, dial: &impl Dial) {
         let part = Part::Partition(self.partition);
+        let mut has_warned = false;
         while let Err(error) = self.follow(dial).await {
-            self.shared.trouble(part, error);
+            if self.shared.listed.borrow().contains(&self.partition) {
+                has_warned = false;
+                self.shared.trouble(part, error);
+            } else {
+                // The broker was restarted with fewer partitions. Another restart may bring this one back.
+                if !std::mem::replace(&mut has_warned, true) {
+                    self.shared.emit(Event::Unlisted { partition: self.partition });
+                }
+                self.shared.working(part);
+                if self.target.is_some() {
+                    break;
+                }
+            }
             sleep(self.backoff.delay()).await;
         }
         self.shared.working(part);
@@ -215,14 +228,18 @@ impl<'a> Follower<'a> {
         client: &mut Client<'_, impl Socket>,
         bounds: Bounds,
     ) -> Result<u64, ClientError> {
-        let mut end = bounds.end;
-        for _ in 0..2 {
-            end = client
-                .first_in_range(self.partition, self.position.next..end)
-                .await?
-                .unwrap_or(end);
-        }
-        Ok(end)
+        let search = async {
+            let mut end = bounds.end;
+            for _ in 0..2 {
+                end = client
+                    .first_in_range(self.partition, self.position.next..end)
+                    .await?
+                    .unwrap_or(end);
+            }
+            Ok(end)
+        };
+        let reason = "booblik's log has a hole here; searching for its end";
+        self.shared.unready_if_slow(Part::Partition(self.partition), reason, search).await
     }
 
     /// Passes over the records from the position up to `end`, if the policy allows it.

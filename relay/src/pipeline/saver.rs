@@ -4,10 +4,9 @@
 //! take the position back. Meanwhile the window fills, and sending stops.
 
 use std::convert::Infallible;
-use std::pin::pin;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::ports::{OffsetStore, StoreError};
 use super::shared::Shared;
@@ -16,7 +15,6 @@ use crate::decide::event::{Event, Origin, Part};
 
 /// The least time between saves while nothing waits for one. It spares the disk under a trickle.
 const PACE: Duration = Duration::from_millis(50);
-const SLOW: Duration = Duration::from_secs(5);
 
 pub(super) struct Saver<'a, S> {
     shared: &'a Shared<'a>,
@@ -82,15 +80,9 @@ async fn watched<T>(
     shared: &Shared<'_>,
     call: impl Future<Output = Result<T, StoreError>>,
 ) -> Result<T, StoreError> {
-    let mut call = pin!(call);
-    let answer = if let Ok(answer) = timeout(SLOW, &mut call).await {
-        answer
-    } else {
-        shared.trouble(
-            Part::Checkpoint,
-            "the state directory has not answered for 5 s; check its disk",
-        );
-        call.await
-    };
-    answer.inspect(|_| shared.working(Part::Checkpoint))
+    let reason = "the state directory has not answered for 5 s; check its disk";
+    shared
+        .unready_if_slow(Part::Checkpoint, reason, call)
+        .await
+        .inspect(|_| shared.working(Part::Checkpoint))
 }

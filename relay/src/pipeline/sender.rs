@@ -4,6 +4,7 @@
 //! dropped, and a new one is given whatever is still unsettled. A dropped producer's reports die
 //! with it, so a late one can never settle anything.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::pin::pin;
@@ -14,7 +15,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::ports::{Producer, Sink};
 use super::settings::OnLoss;
-use super::shared::Shared;
+use super::shared::{STALL, Shared};
 use crate::decide::delivery::{Failure, Fate, Report, judge};
 use crate::decide::event::{Cause, Event, Halt, Loss, Part};
 use crate::decide::window::{Chunk, Window};
@@ -24,8 +25,6 @@ const FIRST_BATCH_BYTES: usize = 1_000_000;
 /// For a new producer, for a check, and for the last reports of a producer that has failed.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(10);
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
-/// A record that waits this long for its report makes the relay not ready.
-const STALL: Duration = Duration::from_secs(5);
 /// A producer that reports nothing for this long is replaced. The time doubles with each such
 /// producer, so that a link which is merely slow gets long enough in the end.
 const FIRST_PATIENCE: Duration = Duration::from_secs(60);
@@ -42,7 +41,8 @@ enum End {
 }
 
 pub(super) async fn run(shared: &Shared<'_>, sink: &impl Sink) -> Infallible {
-    let mut sender = Sender { shared, batch_bytes: FIRST_BATCH_BYTES, patience: FIRST_PATIENCE };
+    let mut sender =
+        Sender { shared, batch_bytes: FIRST_BATCH_BYTES, patience: Cell::new(FIRST_PATIENCE) };
     let mut backoff = shared.backoff();
     loop {
         if let Some(producer) = sender.ask(sink.connect(sender.batch_bytes)).await {
@@ -65,7 +65,7 @@ pub(super) async fn run(shared: &Shared<'_>, sink: &impl Sink) -> Infallible {
 struct Sender<'a> {
     shared: &'a Shared<'a>,
     batch_bytes: usize,
-    patience: Duration,
+    patience: Cell<Duration>,
 }
 
 impl Sender<'_> {
@@ -83,12 +83,18 @@ impl Sender<'_> {
                 flushes.push(async move { (tickets, chunk, flush.await) });
             }
             let oldest = sent_at.values().next().copied().unwrap_or_else(Instant::now);
-            let alarm =
-                if is_stalled { heard_at.max(oldest) + self.patience } else { oldest + STALL };
+            let alarm = if is_stalled {
+                heard_at.max(oldest) + self.patience.get()
+            } else {
+                oldest + STALL
+            };
             tokio::select! {
                 biased;
                 Some((ticket, chunk, report)) = flushes.next() => {
-                    sent_at.remove(&ticket);
+                    // A new producer's first record says nothing about the link.
+                    if sent_at.remove(&ticket).is_some_and(|at| at.elapsed() < STALL) && chunk.batch.count() > 1 {
+                        self.patience.set(FIRST_PATIENCE);
+                    }
                     heard_at = Instant::now();
                     if let Some(end) = self.settle(chunk, &report) {
                         break end;
@@ -169,7 +175,7 @@ impl Sender<'_> {
                 return false;
             }
             End::Silent => {
-                self.patience = (self.patience * 2).min(MAX_PATIENCE);
+                self.patience.update(|patience| (patience * 2).min(MAX_PATIENCE));
                 "Kafka acknowledges nothing; starting a new producer".to_owned()
             }
             End::Abandoned => Failure::Abandoned.to_string(),

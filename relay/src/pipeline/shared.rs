@@ -1,10 +1,14 @@
 //! What the parts of the pipeline have in common: the window, its memory limit and the observer.
 
 use std::cell::{Cell, Ref, RefCell};
+use std::collections::BTreeSet;
 use std::fmt::Display;
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
 
 use super::ports::Observer;
 use super::settings::Settings;
@@ -15,6 +19,9 @@ use crate::decide::window::{Chunk, Window};
 /// Charged for each entry beside its records, so that many tiny ones cannot outgrow the limit.
 const ENTRY_BYTES: usize = 512;
 
+/// Work that takes this long makes the relay not ready.
+pub(super) const STALL: Duration = Duration::from_secs(5);
+
 /// A share of the window's bytes.
 pub(super) type Hold = Option<OwnedSemaphorePermit>;
 
@@ -24,6 +31,8 @@ pub(super) struct Shared<'a> {
     window: RefCell<Window<Hold>>,
     memory: Arc<Semaphore>,
     seeds: RefCell<fastrand::Rng>,
+    /// The partitions that the broker named last.
+    pub(super) listed: RefCell<BTreeSet<u32>>,
     has_halted: Cell<bool>,
     is_draining: Cell<bool>,
     // Each has one waiter, so a notification that comes before the wait is kept for it.
@@ -40,6 +49,7 @@ impl<'a> Shared<'a> {
             window: RefCell::new(Window::new(settings.window_records.into())),
             memory: Arc::new(Semaphore::new(settings.window_bytes as usize)),
             seeds: RefCell::new(fastrand::Rng::with_seed(settings.seed)),
+            listed: RefCell::default(),
             has_halted: Cell::new(false),
             is_draining: Cell::new(false),
             wake_sender: Notify::new(),
@@ -102,6 +112,21 @@ impl<'a> Shared<'a> {
 
     pub(super) fn trouble(&self, part: Part, reason: impl Display) {
         self.emit(Event::Trouble { part, reason: reason.to_string() });
+    }
+
+    /// Waits for `work` however long it takes, and reports it as a trouble once it is late.
+    pub(super) async fn unready_if_slow<T>(
+        &self,
+        part: Part,
+        reason: &str,
+        work: impl Future<Output = T>,
+    ) -> T {
+        let mut work = pin!(work);
+        if let Ok(result) = timeout(STALL, &mut work).await {
+            return result;
+        }
+        self.trouble(part, reason);
+        work.await
     }
 
     pub(super) fn working(&self, part: Part) {

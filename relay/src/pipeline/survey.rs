@@ -55,27 +55,19 @@ impl<'a, D: Dial> Survey<'a, D> {
         let (shared, dial) = (self.shared, self.dial);
         let until_caught_up = shared.settings.until_caught_up;
         let mut followed = BTreeSet::new();
-        let mut to_follow = |partitions: BTreeMap<u32, Bounds>| -> Vec<_> {
-            let new = partitions.into_iter().filter(|(partition, _)| followed.insert(*partition));
-            new.map(|(partition, bounds)| {
+        let mut to_follow = |listed: BTreeMap<u32, Bounds>| -> Vec<_> {
+            let stored: Vec<_> = shared.window().partitions().collect();
+            let all = listed.keys().copied().chain(stored);
+            let follow = |partition| {
                 // A partition that appears later is read whole: none of it was there at the start.
                 let position = shared.change(|window| window.open(partition, Position::bare(0)));
-                Follower::new(shared, partition, position, until_caught_up.then_some(bounds.end))
-                    .run(dial)
-            })
-            .collect()
+                let end = listed.get(&partition).map_or(0, |bounds| bounds.end);
+                Follower::new(shared, partition, position, until_caught_up.then_some(end)).run(dial)
+            };
+            all.filter(|&partition| followed.insert(partition)).map(follow).collect()
         };
 
-        let first = self.describe().await;
-        let unlisted: Vec<_> = shared
-            .window()
-            .partitions()
-            .filter(|partition| !first.contains_key(partition))
-            .collect();
-        for partition in unlisted {
-            shared.emit(Event::Unlisted { partition });
-        }
-        let mut followers = FuturesUnordered::from_iter(to_follow(first));
+        let mut followers = FuturesUnordered::from_iter(to_follow(self.describe().await));
         let mut later = pin!(stream::unfold(self, async |survey| {
             sleep(INTERVAL).await;
             Some((survey.describe().await, survey))
@@ -93,6 +85,7 @@ impl<'a, D: Dial> Survey<'a, D> {
 
     async fn describe(&mut self) -> BTreeMap<u32, Bounds> {
         let partitions = self.ask(async |client| client.describe().await).await;
+        self.shared.listed.replace(partitions.keys().copied().collect());
         for (&partition, bounds) in &partitions {
             self.shared.emit(Event::EndSeen { partition, end: bounds.end });
         }
