@@ -137,7 +137,10 @@ impl<P: Producer> Producer for Lying<P> {
                 Some(Bug::TrustedReportWithoutOffset) => {
                     report.retain(|_, failure| *failure != Failure::Unconfirmed)
                 }
-                Some(Bug::PanicOnFailure) => assert!(report.is_empty(), "a planted panic"),
+                // Unlike `panic!`, this prints nothing, however often the plan is shrunk.
+                Some(Bug::PanicOnFailure) if !report.is_empty() => {
+                    std::panic::resume_unwind(Box::new("a planted panic"))
+                }
                 _ => {}
             }
             report

@@ -2,11 +2,24 @@
 //!
 //! **Every Rust item here is internal to this workspace** and may change in any release. The
 //! stable interface is the `booblik-sim` command and its saved plans.
+//!
+//! A seed becomes a [`plan`] in [`generate`], the [`world`] plays it and records a [`history`], and
+//! the [`checker`] judges that. [`sweep`] and [`explore`] do so many times.
 
 pub mod broker;
 pub mod bugs;
+pub mod checker;
 pub mod demo;
 pub mod edges;
+pub mod explore;
+pub mod generate;
 pub mod guarantee;
+pub mod history;
+mod model;
+pub mod plan;
+mod process;
 pub mod read_back;
+pub mod sweep;
+pub mod timeline;
 pub mod victim;
+pub mod world;

@@ -1,23 +1,56 @@
+mod commands;
+
+use std::ops::Range;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Context;
-use booblik_sim::broker::{Broker, DEFAULT_SEGMENT_BYTES, Server, is_topic_name};
+use booblik_sim::broker::{Broker, DEFAULT_SEGMENT_BYTES, is_topic_name};
 use booblik_sim::bugs::Bug;
 use booblik_sim::demo;
+use booblik_sim::generate::Generated;
+use booblik_sim::plan::Plan;
 use booblik_sim::victim::Victim;
-use clap::Parser;
 use clap::builder::RangedU64ValueParser;
+use clap::{Args, Parser};
 
-/// Shows that booblik-relay loses nothing. Exits 1 when a guarantee is broken.
+/// Shows that booblik-relay loses nothing. Exits 1 when a guarantee is broken, and 2 on bad usage.
 #[derive(Parser)]
 #[command(name = "booblik-sim", version)]
 enum Command {
     /// Kill the real relay between flush and checkpoint, restart it, and count what arrived
-    Demo {
-        /// Plant a bug in the relay
-        #[arg(long)]
-        bug: Option<Bug>,
+    Demo(Planted),
+    /// Play the random plan of each seed, and shrink the first that fails
+    Run {
+        /// From A up to, and not including, B
+        #[arg(long, value_name = "A..B", default_value = "0..1000", value_parser = seeds)]
+        seeds: Range<u64>,
+        #[command(flatten)]
+        planted: Planted,
     },
+    /// Crash small workloads at every edge, and again at every edge of each recovery
+    Explore {
+        /// Leave out the second crashes, which take minutes
+        #[arg(long)]
+        singles: bool,
+        #[command(flatten)]
+        planted: Planted,
+    },
+    /// Print the trace of one seed or saved plan
+    Replay {
+        /// A saved plan
+        #[arg(value_name = "PLAN.json", required_unless_present = "seed", conflicts_with = "seed")]
+        plan: Option<PathBuf>,
+        /// The seed whose plan to play
+        #[arg(long)]
+        seed: Option<u64>,
+        /// Also write a page with a timeline for each partition
+        #[arg(long, value_name = "FILE")]
+        html: Option<PathBuf>,
+        #[command(flatten)]
+        planted: Planted,
+    },
+    /// List the bugs that can be planted, and the guarantee that each breaks
+    Bugs,
     /// Serve a booblik broker that keeps its records in memory
     Broker {
         /// The address to listen on; port 0 takes any free one
@@ -38,6 +71,31 @@ enum Command {
     Victim(Victim),
 }
 
+#[derive(Args)]
+struct Planted {
+    /// Plant a bug in the relay; `bugs` lists them
+    #[arg(long, value_name = "NAME", value_parser = bug)]
+    bug: Option<Bug>,
+}
+
+fn bug(name: &str) -> Result<Bug, &'static str> {
+    name.trim()
+        .to_lowercase()
+        .replace('_', "-")
+        .parse()
+        .map_err(|_| "`booblik-sim bugs` lists the names")
+}
+
+fn seeds(text: &str) -> Result<Range<u64>, &'static str> {
+    let range = || {
+        text.split_once("..")
+            .and_then(|(from, to)| Some(from.trim().parse().ok()?..to.trim().parse().ok()?))
+    };
+    range()
+        .filter(|range| !range.is_empty())
+        .ok_or("write two whole numbers, the smaller first, such as 0..1000")
+}
+
 fn topic(text: &str) -> Result<(String, u16), &'static str> {
     let (name, count) = text.split_once(':').unwrap_or((text, "1"));
     if !is_topic_name(name.trim()) {
@@ -50,28 +108,27 @@ fn topic(text: &str) -> Result<(String, u16), &'static str> {
 fn main() -> ExitCode {
     let holds = match Command::parse() {
         Command::Victim(victim) => return victim.main(),
-        Command::Demo { bug } => demo::run(bug),
+        Command::Demo(planted) => demo::run(planted.bug),
+        Command::Run { seeds, planted } => commands::run(seeds, planted.bug),
+        Command::Explore { singles, planted } => commands::explore(planted.bug, !singles),
+        Command::Replay { plan, seed, html, planted } => match plan.map_or_else(
+            || Ok(Generated::new(seed.unwrap_or(0), None).plan()),
+            |path| Plan::read(&path),
+        ) {
+            Ok(plan) => {
+                commands::replay(&Plan { bug: planted.bug.or(plan.bug), ..plan }, html.as_deref())
+            }
+            Err(error) => return failure(&error, 2),
+        },
+        Command::Bugs => commands::bugs(),
         Command::Broker { listen, topics, segment_bytes, retention_bytes } => {
-            serve(Broker::new(segment_bytes, retention_bytes), &topics, &listen)
+            commands::broker(Broker::new(segment_bytes, retention_bytes), &topics, &listen)
         }
     };
-    match holds {
-        Ok(true) => ExitCode::SUCCESS,
-        Ok(false) => ExitCode::FAILURE,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    holds.map_or_else(|error| failure(&error, 1), |holds| ExitCode::from(u8::from(!holds)))
 }
 
-fn serve(broker: Broker, topics: &[(String, u16)], address: &str) -> anyhow::Result<bool> {
-    for (name, partitions) in topics {
-        broker.set_partitions(name, (*partitions).into());
-    }
-    let server = Server::start(broker, address)
-        .with_context(|| format!("cannot listen on {address:?}; give --listen a free HOST:PORT"))?;
-    println!("listening on {}", server.address());
-    server.wait().context("cannot accept a connection")?;
-    Ok(true)
+fn failure(error: &anyhow::Error, status: u8) -> ExitCode {
+    eprintln!("error: {}", format!("{error:#}").replace(char::is_control, " "));
+    ExitCode::from(status)
 }

@@ -1,12 +1,18 @@
 //! `booblik-sim` as a user runs it.
 #![allow(clippy::unwrap_used)]
 
+use std::path::Path;
 use std::process::Command;
 
 /// The exit status, and standard output followed by standard error.
 fn sim(arguments: &str) -> (i32, String) {
+    sim_in(Path::new("."), arguments)
+}
+
+fn sim_in(dir: &Path, arguments: &str) -> (i32, String) {
     let output = Command::new(env!("CARGO_BIN_EXE_booblik-sim"))
         .args(arguments.split(' '))
+        .current_dir(dir)
         .env("RELAY_START", "latest")
         .output()
         .unwrap();
@@ -48,5 +54,60 @@ fn the_demo_counts_a_loss_and_fails() {
 fn a_bad_topic_list_is_bad_usage() {
     for topics in ["a:0", "a:x", "a/b:1", "a:1,"] {
         assert_eq!(sim(&format!("broker --listen 127.0.0.1:0 --topics {topics}")).0, 2, "{topics}");
+    }
+}
+
+#[test]
+fn a_failing_run_prints_a_command_that_replays_the_same_violation() {
+    let dir = tempfile::tempdir().unwrap();
+    let (status, output) = sim_in(dir.path(), "run --seeds 0..1000 --bug NO_DIRECTORY_FSYNC");
+    let violation =
+        output.lines().find(|line| line.starts_with("no-truncated-replay is broken")).unwrap();
+    let command =
+        output.lines().find_map(|line| line.strip_prefix("Replay it: booblik-sim ")).unwrap();
+    let (replayed, trace) = sim_in(dir.path(), command);
+    assert_eq!((status, replayed, trace.contains(violation)), (1, 1, true), "{trace}");
+    assert!(std::fs::read_to_string(dir.path().join("timeline.html")).unwrap().contains(violation));
+}
+
+#[test]
+fn a_passing_run_counts_its_seeds_and_faults() {
+    let (status, output) = sim("run --seeds 10..30");
+    assert_eq!((status, figure(&output, "Every guarantee held in")), (0, 20));
+    assert!(output.contains("power-cut") && output.contains("after-flush"), "{output}");
+}
+
+#[test]
+fn a_trace_is_the_same_in_every_process() {
+    for seed in 0..10 {
+        let arguments = format!("replay --seed {seed}");
+        let first = sim(&arguments);
+        assert!(
+            first.0 == 0 && first.1.contains("saved") && first == sim(&arguments),
+            "seed {seed}"
+        );
+    }
+}
+
+#[test]
+fn bugs_are_listed_with_the_name_first() {
+    let (_, output) = sim("bugs");
+    assert!(output.lines().count() >= 10);
+    for name in output.lines().filter_map(|line| line.split(' ').next()) {
+        assert!(sim(&format!("replay --seed 0 --bug {name}")).0 < 2, "{name}");
+    }
+}
+
+#[test]
+fn bad_seeds_bugs_and_plans_are_bad_usage() {
+    for arguments in [
+        "run --seeds 5..5",
+        "run --seeds 9",
+        "run --bug nothing",
+        "replay",
+        "replay missing.json",
+        "replay Cargo.toml",
+    ] {
+        assert_eq!(sim(arguments).0, 2, "{arguments}");
     }
 }

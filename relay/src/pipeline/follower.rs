@@ -260,7 +260,9 @@ impl<'a> Follower<'a> {
             OnRewind::Halt => self.halt(Halt::Rewind(rewind)),
             OnRewind::Replay => {
                 let event = Event::Replaying { partition: self.partition, rewind };
-                self.jump(Position::bare(bounds.start), Some(event)).await
+                // A replay never goes forward: what retention took beyond the position is a gap.
+                let start = bounds.start.min(self.position.next);
+                self.jump(Position::bare(start), Some(event)).await
             }
         }
     }

@@ -9,6 +9,7 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
@@ -21,7 +22,8 @@ use self::wire::{Body, Code, Fetch, Request};
 pub const DEFAULT_SEGMENT_BYTES: usize = 512 << 20;
 
 /// A wrong answer to one fetch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::VariantArray)]
+#[serde(rename_all = "kebab-case")]
 pub enum Quirk {
     /// Error 2 for an offset that is in range.
     OutOfRange,

@@ -1,0 +1,108 @@
+//! The harness itself: it finds planted bugs, repeats exactly, and keeps its plans readable.
+
+use std::collections::BTreeSet;
+
+use booblik_sim::bugs::Bug;
+use booblik_sim::checker::check;
+use booblik_sim::explore::{explore, workloads};
+use booblik_sim::generate::Generated;
+use booblik_sim::guarantee::Guarantee;
+use booblik_sim::history::{Entry, Fact, Fault};
+use booblik_sim::plan::{Action, Plan, Setup};
+use booblik_sim::sweep::Sweep;
+use booblik_sim::{timeline, world};
+use indicatif::ProgressBar;
+use strum::VariantArray;
+
+use crate::holds;
+
+const V1: &str = include_str!("../fixtures/v1.plan.json");
+
+#[test]
+fn each_planted_bug_is_caught_as_its_guarantee_and_shrinks_to_a_few_steps() {
+    let mut caught = BTreeSet::new();
+    for &bug in Bug::VARIANTS {
+        for from in [0, 1 << 40] {
+            let failure =
+                Sweep::seeds(from..from + 1000, Some(bug), &ProgressBar::hidden()).failure;
+            let failure = failure.unwrap_or_else(|| panic!("{bug} was not caught"));
+            assert_eq!(failure.violation.guarantee, bug.describe().0, "{bug}");
+            assert!(failure.plan.steps.len() <= 5, "{}", failure.plan.to_json());
+            holds(&Plan { bug: None, ..failure.plan });
+            caught.insert(failure.violation.guarantee);
+        }
+    }
+    assert_eq!(Vec::from_iter(caught), Guarantee::VARIANTS);
+}
+
+#[test]
+fn exploring_finds_the_bugs_that_need_only_a_crash() {
+    for bug in [Bug::NoFileFsync, Bug::NoDirectoryFsync, Bug::InPlaceCheckpoint] {
+        let failure =
+            explore(&workloads()[1].1, Some(bug), false, &ProgressBar::hidden()).sweep.failure;
+        assert_eq!(
+            failure.map(|failure| failure.violation.guarantee),
+            Some(bug.describe().0),
+            "{bug}"
+        );
+    }
+}
+
+#[test]
+fn a_seed_repeats_exactly_and_so_does_its_saved_plan() {
+    let mut traces = BTreeSet::new();
+    for seed in 0..100 {
+        let plan = Generated::new(seed, None).plan();
+        let saved = Plan::from_json(&Generated::new(seed, None).plan().to_json()).unwrap();
+        let history = world::play(&plan);
+        assert!(saved == plan && world::play(&saved) == history, "seed {seed}");
+        traces.insert(timeline::trace(&history, &[]));
+    }
+    assert_eq!(traces.len(), 100);
+}
+
+#[test]
+fn the_sample_of_plan_version_1_opens_whole_however_it_was_saved() {
+    for copy in [V1.to_owned(), format!("\u{feff}{}", V1.replace('\n', "\r\n"))] {
+        assert_eq!(Plan::from_json(&copy).unwrap().to_json(), V1);
+    }
+    holds(&Plan { bug: None, ..Plan::from_json(V1).unwrap() });
+}
+
+#[test]
+fn a_plan_that_cannot_be_played_says_why() {
+    for (json, cause) in [
+        (r#"{"version":2,"other":1}"#, "it has version 2"),
+        (r#"{"steps":[]}"#, "missing field `version`"),
+        (r#"{"version":1,"steps":[{"do":"explode"}]}"#, "unknown variant `explode`"),
+        (r#"{"version":1,"steps":[{"wait":1,"do":"wait"}]}"#, "unknown field `wait`"),
+        (r#"{"version":1,"steps":[],"setup":{"partitions":0}}"#, "from 1 to 8"),
+        (r#"{"version":1,"steps":[],"setup":{"segment_bytes":263}}"#, "at least 264"),
+        (r#"{"version":1,"steps":[],"setup":{"window_records":0}}"#, "at least 1"),
+    ] {
+        let error = Plan::from_json(json).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn the_page_shows_each_partition_its_repeats_and_the_violation_and_keeps_text_as_text() {
+    let plan = Plan {
+        bug: Some(Bug::SendTwice),
+        ..Plan::new(
+            Setup { partitions: 2, backlog: 3, ..Setup::default() },
+            [(0, Action::Delay { ms: 50 })],
+        )
+    };
+    let mut history = world::play(&plan);
+    let violations = check(&plan.setup, &history);
+    history.push(Entry { at_ms: 9000, fact: Fact::Said("<script>".into()) });
+    let page = timeline::page(&plan, &history, &violations);
+    let count = |text: &str| page.matches(text).count();
+    assert_eq!(
+        (count("<h2>Partition"), count("arrived again"), count("bounded-duplicates broken")),
+        (2, 8, 2)
+    );
+    assert_eq!(count(&format!("<title>{}</title>", Fault::Delay)), 2);
+    assert_eq!((count("<script"), count("&lt;script&gt;"), count("http")), (0, 1, 0));
+}

@@ -1,0 +1,272 @@
+//! Small histories, written out, with the verdict that each must get.
+
+use std::ops::Range;
+
+use booblik_relay::decide::batch::Fingerprint;
+use booblik_relay::decide::event::Rewind;
+
+use super::*;
+
+/// Records of partition 0, from the log called `log`.
+fn records(log: char, offsets: Range<u64>) -> Records {
+    Records {
+        partition: 0,
+        first: offsets.start,
+        payloads: offsets.map(|offset| format!("{log}{offset}").into_bytes()).collect(),
+    }
+}
+
+fn at(log: char, next: u64) -> Positions {
+    let before = next.checked_sub(1).map(|offset| format!("{log}{offset}"));
+    let fingerprint =
+        |payload: String| Fingerprint::Record { size: 2, crc: crc32c::crc32c(payload.as_bytes()) };
+    [(0, Position { next, before: before.map_or(Fingerprint::Absent, fingerprint) })].into()
+}
+
+/// One fact or two for each word. `a0-3` is offsets 0..3 of log a, and `a3` the position after them.
+fn facts(line: &str) -> Vec<Fact> {
+    let (verb, argument) = line.split_once(' ').unwrap_or((line, "a0"));
+    let log = argument.chars().next().unwrap();
+    let (from, to) = argument[1..].split_once('-').unwrap_or((&argument[1..], "0"));
+    let (from, to): (u64, u64) = (from.parse().unwrap(), to.parse().unwrap());
+    let (run, position) = (|| records(log, from..to), || at(log, from));
+    let loss = |cause| Loss { offsets: from..to, cause };
+    match verb {
+        "append" => vec![Fact::Appended(run())],
+        "remove" => vec![Fact::Removed { partition: 0, offsets: from..to }],
+        "rewind" => vec![Fact::Rewound { partition: 0, end: from }],
+        "corrupt" => vec![Fact::Corrupted { partition: 0, offset: from }],
+        "oversize" => vec![Fact::Oversize(run())],
+        "land" => vec![Fact::Landed(run())],
+        "deliver" => vec![Fact::Landed(run()), Fact::Acknowledged(run())],
+        "begin" => vec![Fact::SaveBegan(position())],
+        "save" => vec![Fact::SaveBegan(position()), Fact::SaveCompleted(position())],
+        "first-start" => vec![Fact::Booted, Fact::Loaded(Positions::new())],
+        "resume" => vec![Fact::Booted, Fact::Loaded(position())],
+        "inherit" => vec![Fact::Inherited(
+            [(0, Position { next: from, before: Fingerprint::Unknown })].into(),
+        )],
+        "kill" => vec![Fact::Crashed(None), Fact::Fault(Fault::Kill)],
+        "reset" => vec![Fact::Fault(Fault::Reset)],
+        "outage" => vec![Fact::Fault(Fault::Outage)],
+        "damage" => vec![Fact::Damaged(true)],
+        "refuse" => vec![Fact::Exited(Err(RunError::Refused(String::new())))],
+        "sigterm" => vec![Fact::Stopping],
+        "exit" => vec![Fact::Exited(Ok(()))],
+        "exit-undrained" => vec![Fact::Exited(Err(RunError::Undrained(1)))],
+        "skip-gap" => vec![Fact::Skipped { partition: 0, loss: loss(Cause::Trimmed) }],
+        "skip-corrupt" => vec![Fact::Skipped { partition: 0, loss: loss(Cause::Corrupt) }],
+        "skip-large" => {
+            vec![Fact::Skipped { partition: 0, loss: loss(Cause::TooLarge { bytes: 2 }) }]
+        }
+        "halt-gap" => vec![Fact::Halted { partition: 0, halt: Halt::Loss(loss(Cause::Hole)) }],
+        "halt-rewind" => vec![Fact::Halted {
+            partition: 0,
+            halt: Halt::Rewind(Rewind { position: from, log: 0..0 }),
+        }],
+        "replay" => vec![Fact::Replaying { partition: 0 }],
+        "panic" => vec![Fact::Panicked(String::new())],
+        "wait" => vec![Fact::Healed],
+        other => panic!("{other}"),
+    }
+}
+
+/// Each story starts with records a0 to a3 in booblik, and its facts are a second apart.
+#[track_caller]
+fn judge(setup: &Setup, stories: &[(&str, &[Guarantee])]) {
+    for (story, expected) in stories {
+        let facts = ["append a0-4"]
+            .into_iter()
+            .chain(story.split(", "))
+            .flat_map(facts)
+            .chain([Fact::Ended { unready: Vec::new() }]);
+        let history: Vec<_> =
+            (0..).zip(facts).map(|(second, fact)| Entry { at_ms: 1000 * second, fact }).collect();
+        let found = check(setup, &history);
+        assert_eq!(
+            found.iter().map(|violation| violation.guarantee).collect::<Vec<_>>(),
+            *expected,
+            "{story}\n{found:#?}"
+        );
+    }
+}
+
+fn strict() -> Setup {
+    Setup { window_records: 2, ..Setup::default() }
+}
+
+fn lenient() -> Setup {
+    Setup { skip_gaps: true, skip_bad_records: true, replay_rewinds: true, ..strict() }
+}
+
+#[test]
+fn a_checkpoint_covers_only_an_unbroken_acknowledged_run() {
+    judge(
+        &strict(),
+        &[
+            ("deliver a0-4, save a4", &[]),
+            ("begin a4, deliver a0-4, save a4", &[NoEarlyCheckpoint]),
+            ("land a0-4, save a4", &[NoEarlyCheckpoint]),
+            ("deliver a0-1, deliver a2-4, save a4", &[NoEarlyCheckpoint, NoLoss]),
+            ("deliver a0-4, begin a5, save a4", &[NoEarlyCheckpoint]),
+            ("deliver a0-4, begin b4, save a4", &[NoEarlyCheckpoint]),
+        ],
+    );
+}
+
+#[test]
+fn a_restart_resumes_at_the_last_completed_save_or_a_later_one_that_began() {
+    judge(
+        &strict(),
+        &[
+            ("deliver a0-4, save a2, begin a3, kill, resume a2, save a4", &[]),
+            ("deliver a0-4, save a2, begin a3, kill, resume a3, save a4", &[]),
+            ("first-start, begin a0, kill, first-start, deliver a0-4, save a4", &[]),
+            ("deliver a0-4, save a1, save a2, kill, resume a1, save a4", &[NoTruncatedReplay]),
+            ("deliver a0-4, save a2, kill, resume a3, save a4", &[NoTruncatedReplay]),
+            ("deliver a0-4, save a2, kill, first-start, save a4", &[NoTruncatedReplay]),
+            ("deliver a0-4, resume a2, save a4", &[NoTruncatedReplay]),
+            ("deliver a0-4, save a4, damage, resume a4", &[NoTruncatedReplay]),
+            ("deliver a0-4, save a4, damage, refuse", &[]),
+            ("deliver a0-4, save a4, refuse", &[Progress]),
+        ],
+    );
+}
+
+#[test]
+fn only_the_start_that_was_chosen_excuses_earlier_records() {
+    judge(
+        &Setup { start_latest: true, ..strict() },
+        &[
+            ("first-start, save a4", &[]),
+            ("first-start, save a2, save a4", &[NoEarlyCheckpoint, NoLoss]),
+        ],
+    );
+    judge(
+        &strict(),
+        &[
+            ("first-start, save a4", &[NoEarlyCheckpoint, NoLoss]),
+            ("remove a0-2, first-start, save a2, deliver a2-4, save a4", &[]),
+            ("inherit a3, resume a3, deliver a3-4, save a4", &[]),
+        ],
+    );
+}
+
+#[test]
+fn a_crash_or_a_kafka_fault_allows_one_window_of_repeats_and_nothing_else_allows_any() {
+    judge(
+        &strict(),
+        &[
+            ("deliver a0-4, kill, deliver a2-4, save a4", &[]),
+            ("deliver a0-4, kill, outage, deliver a0-4, save a4", &[]),
+            ("deliver a0-4, kill, deliver a1-4, save a4", &[BoundedDuplicates]),
+            ("deliver a0-4, reset, land a3-4, save a4", &[BoundedDuplicates]),
+            ("deliver a0-4, sigterm, exit, land a3-4, save a4", &[BoundedDuplicates]),
+        ],
+    );
+}
+
+#[test]
+fn a_foreign_payload_is_an_invention() {
+    judge(&strict(), &[("deliver a0-4, land z0-1, save a4", &[NoInvention])]);
+}
+
+#[test]
+fn order_binds_first_deliveries_with_mirrored_partitions() {
+    let swapped = "deliver a2-4, deliver a0-2, save a4";
+    judge(&strict(), &[(swapped, &[])]);
+    judge(
+        &Setup { mirror: true, ..strict() },
+        &[(swapped, &[Order]), ("deliver a0-4, kill, land a0-1, save a4", &[])],
+    );
+}
+
+#[test]
+fn a_skip_needs_its_policy_and_a_cause_for_each_offset() {
+    let gap = "remove a0-2, skip-gap a0-2, deliver a2-4, save a4";
+    judge(
+        &lenient(),
+        &[
+            (gap, &[]),
+            (
+                "corrupt a0, skip-corrupt a0-1, oversize a1-2, skip-large a1-2, deliver a2-4, save a4",
+                &[],
+            ),
+            ("remove a0-2, deliver a2-4, save a4", &[NoSilentSkip, NoLoss]),
+            ("remove a0-2, skip-gap a0-3, deliver a3-4, save a4", &[NoLoss, NoSilentSkip]),
+            ("corrupt a0, skip-large a0-1, deliver a1-4, save a4", &[NoLoss, NoEarlyCheckpoint]),
+        ],
+    );
+    judge(&strict(), &[(gap, &[NoLoss, NoSilentSkip])]);
+}
+
+#[test]
+fn a_rewind_must_be_noticed_wherever_a_fingerprint_can_show_it() {
+    judge(
+        &lenient(),
+        &[
+            (
+                "deliver a0-4, save a4, rewind a2, append b2-5, replay, save a0, deliver a0-2, deliver b2-5, save b5",
+                &[],
+            ),
+            (
+                "deliver a0-4, save a4, rewind a2, append b2-5, deliver b4-5, save b5",
+                &[NoSilentSkip, NoLoss],
+            ),
+            (
+                "deliver a0-4, save a4, rewind a2, append b2-5, remove b0-4, deliver b4-5, save b5",
+                &[],
+            ),
+            (
+                "deliver a0-4, save a4, rewind a2, append b2-5, remove b0-3, deliver b4-5, save b5",
+                &[NoSilentSkip, NoLoss],
+            ),
+            ("inherit a4, rewind a2, append b2-5, deliver b4-5, save b5", &[]),
+            ("deliver a0-4, replay, save a4", &[BoundedDuplicates]),
+        ],
+    );
+}
+
+#[test]
+fn progress_is_catching_up_or_halting_with_cause_at_the_right_place() {
+    judge(
+        &strict(),
+        &[
+            ("deliver a0-4, save a3", &[Progress]),
+            ("deliver a0-4, save a4, rewind a3, append b3-4", &[NoLoss, Progress]),
+            ("deliver a0-2, remove a2-3, halt-gap a2-3, save a2", &[]),
+            ("deliver a0-2, remove a2-3, halt-gap a2-3, save a1", &[Progress]),
+            ("deliver a0-2, remove a2-3, halt-gap a2-3, save a2, kill, resume a2", &[Progress]),
+            ("deliver a0-2, halt-gap a2-3, save a2", &[Progress]),
+            ("deliver a0-4, save a4, rewind a2, append b2-5, halt-rewind a4", &[]),
+            ("deliver a0-4, save a4, halt-rewind a4", &[Progress]),
+            ("deliver a0-4, save a4, panic", &[Progress]),
+        ],
+    );
+    judge(&lenient(), &[("deliver a0-2, remove a2-3, halt-gap a2-3, save a2", &[Progress])]);
+    for history in
+        [vec![], vec![Entry { at_ms: 0, fact: Fact::Ended { unready: vec!["kafka".into()] } }]]
+    {
+        assert_eq!(check(&strict(), &history)[0].guarantee, Progress);
+    }
+}
+
+#[test]
+fn an_exit_needs_its_cause_and_keeps_its_deadline() {
+    judge(
+        &strict(),
+        &[
+            ("deliver a0-4, save a4, exit", &[Progress]),
+            ("deliver a0-4, save a4, sigterm, exit-undrained", &[Progress]),
+            ("deliver a0-4, save a4, outage, sigterm, exit-undrained", &[]),
+            (&format!("deliver a0-4, save a4, sigterm, {}exit", "wait, ".repeat(8)), &[Progress]),
+        ],
+    );
+    judge(
+        &Setup { until_caught_up: true, ..strict() },
+        &[
+            ("first-start, deliver a0-4, append a4-5, save a4, exit, deliver a4-5, save a5", &[]),
+            ("first-start, deliver a0-3, save a3, exit, deliver a3-4, save a4", &[Progress]),
+        ],
+    );
+}

@@ -1,0 +1,123 @@
+//! What the simulator's commands print. Each returns whether every guarantee held.
+
+use std::io::{self, ErrorKind, Write};
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::Context;
+use booblik_sim::broker::{Broker, Server};
+use booblik_sim::bugs::Bug;
+use booblik_sim::checker::check;
+use booblik_sim::explore::workloads;
+use booblik_sim::plan::Plan;
+use booblik_sim::sweep::{Failure, Sweep};
+use booblik_sim::{timeline, world};
+use indicatif::{ProgressBar, ProgressStyle};
+use strum::VariantArray;
+
+/// A reader that has seen enough, such as `head`, is no error.
+fn print(text: impl std::fmt::Display) -> io::Result<()> {
+    writeln!(io::stdout(), "{text}")
+        .or_else(|error| if error.kind() == ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
+}
+
+/// Drawn only on a terminal.
+fn progress(length: u64) -> anyhow::Result<ProgressBar> {
+    Ok(ProgressBar::new(length)
+        .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len}, {eta} left {msg}")?))
+}
+
+pub(crate) fn broker(
+    broker: Broker,
+    topics: &[(String, u16)],
+    address: &str,
+) -> anyhow::Result<bool> {
+    for (name, partitions) in topics {
+        broker.set_partitions(name, (*partitions).into());
+    }
+    let server = Server::start(broker, address)
+        .with_context(|| format!("cannot listen on {address:?}; give --listen a free HOST:PORT"))?;
+    print(format!("listening on {}", server.address()))?;
+    server.wait().context("cannot accept a connection")?;
+    Ok(true)
+}
+
+pub(crate) fn run(seeds: Range<u64>, bug: Option<Bug>) -> anyhow::Result<bool> {
+    let progress = progress(seeds.end - seeds.start)?;
+    let Sweep { coverage, failure } = Sweep::seeds(seeds, bug, &progress);
+    progress.finish_and_clear();
+    print(&coverage)?;
+    let Some(failure) = failure else {
+        let (runs, millis) = (coverage.runs, progress.elapsed().as_millis().max(1));
+        print(format!(
+            "Every guarantee held in {runs} seeds ({} a second).",
+            u128::from(runs) * 1000 / millis
+        ))?;
+        return Ok(true);
+    };
+    let (seed, bug) = (failure.number, bug.map(|bug| format!(" --bug {bug}")).unwrap_or_default());
+    print(format!("Seed {seed} fails. Its plan, shrunk:"))?;
+    report(&failure, &format!("seed-{seed}.plan.json"))?;
+    print(format!("Before shrinking: booblik-sim replay --seed {seed}{bug}"))?;
+    Ok(false)
+}
+
+pub(crate) fn explore(bug: Option<Bug>, with_pairs: bool) -> anyhow::Result<bool> {
+    let (mut singles, mut pairs) = (0, 0);
+    print(format!("{:<38}{:>7}{:>16}{:>9}", "workload", "edges", "single crashes", "pairs"))?;
+    for (name, workload) in workloads() {
+        let progress = progress(0)?.with_message(name);
+        let explored = booblik_sim::explore::explore(&workload, bug, with_pairs, &progress);
+        progress.finish_and_clear();
+        print(format!(
+            "{name:<38}{:>7}{:>16}{:>9}",
+            explored.edges, explored.singles, explored.pairs
+        ))?;
+        if let Some(failure) = explored.sweep.failure {
+            print("\nThis plan fails:")?;
+            report(&failure, "explore.plan.json")?;
+            return Ok(false);
+        }
+        (singles, pairs) = (singles + explored.singles, pairs + explored.pairs);
+    }
+    print(format!("\nEvery guarantee held in {singles} single crashes and {pairs} pairs."))?;
+    Ok(true)
+}
+
+/// Saves the plan in the current directory, beside any other plan of that name and not over it.
+fn report(Failure { plan, violation, .. }: &Failure, name: &str) -> anyhow::Result<()> {
+    let json = plan.to_json();
+    print(format!("\n{json}\n{violation}\n"))?;
+    let mut names = std::iter::once(name.to_owned())
+        .chain((2..1000).map(|copy| name.replace(".plan", &format!("-{copy}.plan"))));
+    let name = names.find(|name| {
+        !Path::new(name).exists() || std::fs::read(name).is_ok_and(|saved| saved == json.as_bytes())
+    });
+    let name = name.context("cannot save the plan: remove some *.plan.json files")?;
+    std::fs::write(&name, json)
+        .with_context(|| format!("cannot save the plan as {name}; copy it from above"))?;
+    Ok(print(format!("Replay it: booblik-sim replay {name} --html timeline.html"))?)
+}
+
+pub(crate) fn replay(plan: &Plan, html: Option<&Path>) -> anyhow::Result<bool> {
+    let history = world::play(plan);
+    let violations = check(&plan.setup, &history);
+    if let Some(path) = html {
+        std::fs::write(path, timeline::page(plan, &history, &violations))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    print(timeline::trace(&history, &violations))?;
+    violations.iter().try_for_each(print)?;
+    if violations.is_empty() {
+        print("Every guarantee holds.")?;
+    }
+    Ok(violations.is_empty())
+}
+
+pub(crate) fn bugs() -> anyhow::Result<bool> {
+    for bug in Bug::VARIANTS {
+        let (guarantee, how) = bug.describe();
+        print(format!("{:<32}{:<21}{how}", bug.to_string(), guarantee.to_string()))?;
+    }
+    Ok(true)
+}

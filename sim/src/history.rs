@@ -1,0 +1,254 @@
+//! What happened in a run, in order. The checker, the trace and the timeline read nothing else.
+//!
+//! What booblik held and what Kafka took come from the models, not from the relay's word for it.
+
+use std::cell::{Cell, RefCell};
+use std::fmt;
+use std::ops::Range;
+use std::rc::Rc;
+
+use booblik_relay::decide::checkpoint::Positions;
+use booblik_relay::decide::event::{Halt, Loss};
+use booblik_relay::pipeline::RunError;
+
+use crate::edges::Edge;
+use crate::plan::{Action, json};
+
+/// A fault that really took effect, which a planned one may not.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::VariantArray,
+)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Fault {
+    Kill,
+    PowerCut,
+    CrashDuringRecovery,
+    CleanStop,
+
+    DataLost,
+    DataCutToPrefix,
+    DataTorn,
+    DataZeroed,
+    NameBeforeData,
+    NameLost,
+    DiskFull,
+    DiskIoError,
+    FsyncFailed,
+    SlowDisk,
+    DamageAtRest,
+
+    Delay,
+    SplitFrame,
+    Reset,
+    Silence,
+    RefusedConnect,
+
+    BooblikRestart,
+    Retention,
+    Hole,
+    LostTail,
+    WipedLog,
+    BadChecksum,
+    GarbledReply,
+    BeyondWatermark,
+    SpuriousOutOfRange,
+    PartitionUnavailable,
+    AddedPartition,
+
+    SlowAck,
+    ReorderedAck,
+    UnacknowledgedWrite,
+    PartialFailure,
+    FullQueue,
+    Outage,
+    OversizeBatch,
+    OversizeRecord,
+    FatalError,
+    ReportWithoutOffset,
+    SilentProducer,
+    LandedAfterDeath,
+}
+
+/// Consecutive records of a booblik partition. No two records of a run have the same payload.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Records {
+    pub partition: u32,
+    pub first: u64,
+    pub payloads: Vec<Vec<u8>>,
+}
+
+impl Records {
+    pub fn offsets(&self) -> Range<u64> {
+        self.first..self.first + self.payloads.len() as u64
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Fact {
+    Step(Action),
+    Fault(Fault),
+    /// No fault comes after this.
+    Healed,
+    /// The relay has caught up and stopped, or has run out of time. `unready` leaves halts out.
+    Ended {
+        unready: Vec<String>,
+    },
+    Panicked(String),
+
+    Appended(Records),
+    /// By retention or by a hole.
+    Removed {
+        partition: u32,
+        offsets: Range<u64>,
+    },
+    Rewound {
+        partition: u32,
+        end: u64,
+    },
+    Corrupted {
+        partition: u32,
+        offset: u64,
+    },
+
+    /// Written to Kafka.
+    Landed(Records),
+    /// Written, and reported so with an offset.
+    Acknowledged(Records),
+    /// Refused for its size, in a batch of its own.
+    Oversize(Records),
+
+    /// The original relay left these.
+    Inherited(Positions),
+    /// Whether the stored checkpoint is damaged from now on.
+    Damaged(bool),
+    /// Empty on a first start.
+    Loaded(Positions),
+    SaveBegan(Positions),
+    SaveCompleted(Positions),
+
+    Booted,
+    Crashed(Option<Edge>),
+    Stopping,
+    Exited(Result<(), RunError>),
+    Fetched {
+        partition: u32,
+        offsets: Range<u64>,
+    },
+    Skipped {
+        partition: u32,
+        loss: Loss,
+    },
+    Replaying {
+        partition: u32,
+    },
+    Halted {
+        partition: u32,
+        halt: Halt,
+    },
+    /// A log line that matters only to the reader of a trace.
+    Said(String),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub at_ms: u64,
+    pub fact: Fact,
+}
+
+/// The history being written, and its clock.
+#[derive(Clone, Default)]
+pub struct Recorder(Rc<(Cell<u64>, RefCell<Vec<Entry>>)>);
+
+impl Recorder {
+    pub fn now_ms(&self) -> u64 {
+        self.0.0.get()
+    }
+
+    pub fn advance(&self, ms: u64) {
+        self.0.0.set(self.now_ms() + ms);
+    }
+
+    pub fn record(&self, fact: Fact) {
+        self.0.1.borrow_mut().push(Entry { at_ms: self.now_ms(), fact });
+    }
+
+    pub fn fired(&self, fault: Fault) {
+        self.record(Fact::Fault(fault));
+    }
+
+    pub fn take(&self) -> Vec<Entry> {
+        self.0.1.take()
+    }
+}
+
+impl fmt::Display for Records {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "p{} {:?}", self.partition, self.offsets())
+    }
+}
+
+pub(crate) fn show(positions: &Positions) -> String {
+    let each: Vec<_> = positions
+        .iter()
+        .map(|(partition, position)| format!("p{partition}={}", position.next))
+        .collect();
+    if each.is_empty() { "nothing".to_owned() } else { each.join(" ") }
+}
+
+impl Fact {
+    /// Who it is about, and what.
+    pub fn describe(&self) -> (&'static str, String) {
+        match self {
+            Self::Step(action) => ("plan", json(action)),
+            Self::Fault(fault) => ("FAULT", fault.to_string()),
+            Self::Healed => ("plan", "all faults healed".to_owned()),
+            Self::Ended { .. } => ("plan", "ended".to_owned()),
+            Self::Panicked(message) => ("PANIC", message.clone()),
+            Self::Appended(records) => ("booblik", format!("appended {records}")),
+            Self::Removed { partition, offsets } => {
+                ("booblik", format!("removed p{partition} {offsets:?}"))
+            }
+            Self::Rewound { partition, end } => {
+                ("booblik", format!("p{partition} now ends at {end}"))
+            }
+            Self::Corrupted { partition, offset } => {
+                ("booblik", format!("corrupted p{partition} {offset}"))
+            }
+            Self::Landed(records) => ("kafka", format!("wrote {records}")),
+            Self::Acknowledged(records) => ("kafka", format!("acknowledged {records}")),
+            Self::Oversize(records) => ("kafka", format!("refused {records} as too large")),
+            Self::Inherited(positions) => {
+                ("disk", format!("the original relay left {}", show(positions)))
+            }
+            Self::Damaged(true) => ("disk", "the checkpoint is damaged".to_owned()),
+            Self::Damaged(false) => ("disk", "the checkpoint is restored".to_owned()),
+            Self::Loaded(positions) => ("relay", format!("loaded {}", show(positions))),
+            Self::SaveBegan(positions) => ("relay", format!("saving {}", show(positions))),
+            Self::SaveCompleted(positions) => ("relay", format!("saved {}", show(positions))),
+            Self::Booted => ("relay", "started".to_owned()),
+            Self::Crashed(Some(edge)) => ("relay", format!("died at {edge}")),
+            Self::Crashed(None) => ("relay", "died".to_owned()),
+            Self::Stopping => ("relay", "got SIGTERM".to_owned()),
+            Self::Exited(Ok(())) => ("relay", "exited".to_owned()),
+            Self::Exited(Err(error)) => ("relay", format!("failed: {error}")),
+            Self::Fetched { partition, offsets } => {
+                ("relay", format!("fetched p{partition} {offsets:?}"))
+            }
+            Self::Skipped { partition, loss } => ("relay", format!("skipped p{partition}, {loss}")),
+            Self::Replaying { partition } => ("relay", format!("replays p{partition}")),
+            Self::Halted { partition, halt } => ("relay", format!("halted p{partition}, {halt}")),
+            Self::Said(line) => ("relay", line.clone()),
+        }
+    }
+}
+
+pub(crate) fn seconds(ms: u64) -> String {
+    format!("{}.{:02}", ms / 1000, ms % 1000 / 10)
+}
+
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (who, what) = self.fact.describe();
+        write!(f, "{:>7}  {who:<7}  {what}", seconds(self.at_ms))
+    }
+}

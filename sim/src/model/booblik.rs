@@ -1,0 +1,154 @@
+//! The simulated broker's topic: its writers, and what can happen to its logs.
+
+use std::ops::Range;
+
+use booblik_relay::decide::batch::{Fingerprint, Position};
+use booblik_relay::decide::checkpoint::Positions;
+
+use crate::broker::{Broker, Log, Oddity, Quirk};
+use crate::history::{Fact, Fault, Recorder, Records};
+
+pub(crate) const TOPIC: &str = "orders";
+/// A payload starts with its own number, which makes it unique.
+pub(crate) const MIN_RECORD_BYTES: u8 = 8;
+const MAX_PARTITIONS: u8 = 8;
+
+pub(crate) struct Topic {
+    pub(crate) broker: Broker,
+    history: Recorder,
+    partitions: u8,
+    pub(crate) records: u32,
+    /// The partition whose watermark trails, and until when.
+    trailing: Option<(u32, u64)>,
+}
+
+impl Topic {
+    pub(crate) fn new(history: Recorder, partitions: u8, segment_bytes: u16) -> Self {
+        let broker = Broker::new(segment_bytes.into(), None);
+        broker.set_partitions(TOPIC, partitions.into());
+        Self { broker, history, partitions, records: 0, trailing: None }
+    }
+
+    pub(crate) fn partitions(&self) -> Range<u32> {
+        0..self.partitions.into()
+    }
+
+    /// The partition that a plan's number stands for.
+    pub(crate) fn pick(&self, partition: u8) -> u32 {
+        (partition % self.partitions).into()
+    }
+
+    fn log<T: Default>(&self, partition: u32, change: impl FnOnce(&mut Log) -> T) -> T {
+        self.broker.with_log(TOPIC, partition, change).unwrap_or_default()
+    }
+
+    /// Returns the position after the last record, if there was one.
+    pub(crate) fn append(&mut self, partition: u32, count: u8, bytes: u8) -> Option<Position> {
+        let bytes = bytes.max(MIN_RECORD_BYTES);
+        let payload = |number| format!("{number:.<0$}", usize::from(bytes)).into_bytes();
+        let payloads: Vec<_> = (self.records..).take(count.into()).map(payload).collect();
+        self.records += u32::from(count);
+        let before =
+            Fingerprint::Record { size: bytes.into(), crc: crc32c::crc32c(payloads.last()?) };
+        let offsets = self.log(partition, |log| log.append(&payloads))?;
+        self.history.record(Fact::Appended(Records { partition, first: offsets.start, payloads }));
+        Some(Position { next: offsets.end, before })
+    }
+
+    pub(crate) fn add_partition(&mut self) -> u32 {
+        if self.partitions < MAX_PARTITIONS {
+            self.partitions += 1;
+            self.broker.set_partitions(TOPIC, self.partitions.into());
+            self.history.fired(Fault::AddedPartition);
+        }
+        self.partitions().end - 1
+    }
+
+    pub(crate) fn retain(&self, partition: u32, bytes: u16) {
+        self.removed(
+            Fault::Retention,
+            partition,
+            self.log(partition, |log| log.retain(bytes.into())),
+        );
+    }
+
+    pub(crate) fn punch_hole(&self, partition: u32, back: u8) {
+        let hole = self.log(partition, |log| log.punch_hole(from_end(log, back)));
+        self.removed(Fault::Hole, partition, hole.unwrap_or_default());
+    }
+
+    fn removed(&self, fault: Fault, partition: u32, offsets: Range<u64>) {
+        if !offsets.is_empty() {
+            self.history.fired(fault);
+            self.history.record(Fact::Removed { partition, offsets });
+        }
+    }
+
+    pub(crate) fn corrupt(&self, partition: u32, back: u8) {
+        if let Some(offset) = self
+            .log(partition, |log| Some(from_end(log, back)).filter(|&offset| log.corrupt(offset)))
+        {
+            self.history.record(Fact::Corrupted { partition, offset });
+        }
+    }
+
+    pub(crate) fn lose_tail(&self, partition: u32, count: u8) {
+        self.rewind(Fault::LostTail, partition, |log| {
+            log.lose_tail(log.end().saturating_sub(count.into()))
+        });
+    }
+
+    pub(crate) fn wipe(&self, partition: u32) {
+        self.rewind(Fault::WipedLog, partition, Log::wipe);
+    }
+
+    fn rewind(&self, fault: Fault, partition: u32, change: impl FnOnce(&mut Log)) {
+        let (was, (), end) = self.log(partition, |log| (log.end(), change(log), log.end()));
+        if end < was {
+            self.history.fired(fault);
+            self.history.record(Fact::Rewound { partition, end });
+        }
+    }
+
+    pub(crate) fn trail(&mut self, partition: u32, ms: u8) {
+        self.publish();
+        self.log(partition, |log| log.trail(true));
+        self.trailing = Some((partition, self.history.now_ms() + u64::from(ms)));
+    }
+
+    fn publish(&mut self) {
+        if let Some((partition, _)) = self.trailing.take() {
+            self.log(partition, |log| log.trail(false));
+        }
+    }
+
+    pub(crate) fn tick(&mut self) {
+        if self.trailing.is_some_and(|(_, until_ms)| until_ms <= self.history.now_ms()) {
+            self.publish();
+        }
+        for oddity in self.broker.take_oddities() {
+            self.history.fired(match oddity {
+                Oddity::Quirk(Quirk::OutOfRange) => Fault::SpuriousOutOfRange,
+                Oddity::Quirk(Quirk::Unavailable) => Fault::PartitionUnavailable,
+                Oddity::Quirk(Quirk::Garbled) => Fault::GarbledReply,
+                Oddity::BeyondWatermark => Fault::BeyondWatermark,
+                Oddity::BadChecksum => Fault::BadChecksum,
+            });
+        }
+    }
+
+    /// Ends every fault and gives each partition a last record. Returns the positions after those.
+    pub(crate) fn heal(&mut self) -> Positions {
+        self.publish();
+        let partitions = self.partitions();
+        let finish = |partition| {
+            self.broker.set_quirk(TOPIC, partition, None);
+            Some((partition, self.append(partition, 1, 0)?))
+        };
+        partitions.filter_map(finish).collect()
+    }
+}
+
+fn from_end(log: &Log, back: u8) -> u64 {
+    log.end().saturating_sub(u64::from(back) + 1)
+}

@@ -1,0 +1,324 @@
+//! Kafka as an idempotent producer sees it, librdkafka included.
+//!
+//! With mirrored partitions a booblik partition has one Kafka partition, so one producer's records
+//! land in order, and none lands after one that failed. Otherwise they land in any order, and any
+//! of them can fail alone. The model is moved by the simulation's clock and not by the relay's, so
+//! records that were on their way land after their sender has died.
+
+use std::cell::RefCell;
+use std::collections::{BTreeSet, VecDeque};
+use std::future::pending;
+use std::rc::Rc;
+use std::time::Duration;
+
+use booblik_relay::decide::batch::Batch;
+use booblik_relay::decide::delivery::{Failure, Report, Tally};
+use booblik_relay::pipeline::ports::{Producer, Sink};
+use tokio::sync::oneshot;
+use tokio::time::sleep;
+
+use super::booblik::MIN_RECORD_BYTES;
+use crate::history::{Fact, Fault, Recorder, Records};
+use crate::plan::KafkaFault;
+
+type Delivery = Result<i64, Failure>;
+const DELIVERED: Delivery = Ok(0);
+const NO_OFFSET: Delivery = Ok(-1001);
+
+/// A chunk on its way to Kafka, or its reports on their way back.
+struct Flight {
+    producer: usize,
+    records: Records,
+    fault: Option<KafkaFault>,
+    is_first: bool,
+    due_ms: u64,
+    /// Known once it has reached Kafka.
+    deliveries: Option<Vec<Delivery>>,
+    reply: oneshot::Sender<Report>,
+}
+
+#[derive(Default)]
+struct Client {
+    batch_bytes: usize,
+    used: BTreeSet<u32>,
+    /// Partitions in which a record has failed.
+    broken: BTreeSet<u32>,
+    is_fatal: bool,
+    is_silent: bool,
+    is_gone: bool,
+}
+
+pub(crate) struct Cluster {
+    history: Recorder,
+    rng: fastrand::Rng,
+    mirror: bool,
+    clients: Vec<Client>,
+    flights: Vec<Flight>,
+    pub(crate) faults: VecDeque<KafkaFault>,
+    pub(crate) down_until_ms: u64,
+    pub(crate) size_limit: usize,
+}
+
+impl Cluster {
+    pub(crate) fn is_idle(&self) -> bool {
+        self.flights.is_empty()
+    }
+
+    fn is_down(&self) -> bool {
+        self.history.now_ms() < self.down_until_ms
+    }
+
+    pub(crate) fn tick(&mut self) {
+        if self.is_down() {
+            return;
+        }
+        let (now_ms, mut waiting) = (self.history.now_ms(), Vec::<Flight>::new());
+        let mut flights = VecDeque::from(std::mem::take(&mut self.flights));
+        while let Some(mut flight) = flights.pop_front() {
+            let lane = (flight.producer, flight.records.partition);
+            let same_lane = |other: &&Flight| (other.producer, other.records.partition) == lane;
+            let is_behind = self.mirror
+                && waiting.iter().filter(same_lane).any(|earlier| earlier.deliveries.is_none());
+            if flight.due_ms <= now_ms && flight.deliveries.is_none() && !is_behind {
+                flight.deliveries = Some(self.land(&flight));
+                flight.due_ms = now_ms + self.rng.u64(0..20);
+                if let Some(KafkaFault::SlowAck { ms }) = flight.fault {
+                    flight.due_ms += u64::from(ms);
+                }
+            }
+            match flight.deliveries.take_if(|_| flight.due_ms <= now_ms) {
+                Some(deliveries) => self.report(
+                    flight,
+                    deliveries,
+                    waiting.iter().any(|earlier| same_lane(&earlier)),
+                ),
+                None => waiting.push(flight),
+            }
+        }
+        self.flights = waiting;
+    }
+
+    /// Writes what can be written, and decides each record's report.
+    fn land(&mut self, flight: &Flight) -> Vec<Delivery> {
+        let (Flight { records, fault, .. }, count) = (flight, flight.records.payloads.len());
+        let too_large = self.too_large(flight);
+        let client = &mut self.clients[flight.producer];
+        client.is_fatal |= *fault == Some(KafkaFault::Fatal);
+        client.is_silent |= *fault == Some(KafkaFault::Silent);
+        let refused = |text: &str| Err(Failure::Refused(text.to_owned()));
+        let (mut deliveries, mut written) = (Vec::new(), Vec::new());
+        for (index, is_too_large) in too_large.into_iter().enumerate() {
+            let is_behind_failure =
+                client.broken.contains(&records.partition) && (self.mirror || self.rng.bool());
+            let (is_written, delivery) = match *fault {
+                _ if is_behind_failure => (false, Err(Failure::Abandoned)),
+                _ if is_too_large => (false, Err(Failure::TooLarge)),
+                _ if client.is_fatal => (self.rng.u8(0..4) > 0, Err(Failure::Abandoned)),
+                Some(KafkaFault::Unacknowledged) => (true, refused("the request timed out")),
+                Some(KafkaFault::Partial { at }) if index == usize::from(at) % count => {
+                    (false, refused("not authorised"))
+                }
+                Some(KafkaFault::FullQueue { at }) if index >= usize::from(at) % count => {
+                    (false, refused("the queue is full"))
+                }
+                // The producer does not know of this loss, so what follows is written.
+                Some(KafkaFault::NoOffset) => (!flight.is_first, NO_OFFSET),
+                _ => (true, DELIVERED),
+            };
+            if !is_written && delivery.is_err() {
+                client.broken.insert(records.partition);
+            }
+            if delivery == Err(Failure::TooLarge) {
+                let is_alone =
+                    records.payloads[index].len() > self.size_limit.max(MIN_RECORD_BYTES.into());
+                self.history.fired(if is_alone {
+                    Fault::OversizeRecord
+                } else {
+                    Fault::OversizeBatch
+                });
+                runs(records, (0..count).map(|other| is_alone && other == index))
+                    .for_each(|run| self.history.record(Fact::Oversize(run)));
+            }
+            deliveries.push(delivery);
+            written.push(is_written);
+        }
+        if let Some(fault) = fault {
+            self.history.fired(fault.kind());
+        }
+        if client.is_gone && written.contains(&true) {
+            self.history.fired(Fault::LandedAfterDeath);
+        }
+        runs(records, written).for_each(|run| self.history.record(Fact::Landed(run)));
+        deliveries
+    }
+
+    /// For each record, whether the batch that the producer puts it into is over the limit.
+    fn too_large(&self, flight: &Flight) -> Vec<bool> {
+        let (batch_bytes, mut batches) =
+            (self.clients[flight.producer].batch_bytes, Vec::<(usize, usize)>::new());
+        for bytes in flight.records.payloads.iter().map(Vec::len) {
+            match batches.last_mut() {
+                Some((count, total)) if *total + bytes <= batch_bytes => {
+                    (*count, *total) = (*count + 1, *total + bytes)
+                }
+                _ => batches.push((1, bytes)),
+            }
+        }
+        let limit = self.size_limit.max(MIN_RECORD_BYTES.into());
+        batches
+            .into_iter()
+            .flat_map(|(count, total)| std::iter::repeat_n(total > limit, count))
+            .collect()
+    }
+
+    fn report(&mut self, flight: Flight, deliveries: Vec<Delivery>, overtakes: bool) {
+        let client = &self.clients[flight.producer];
+        if client.is_gone || client.is_silent {
+            return;
+        }
+        if overtakes {
+            self.history.fired(Fault::ReorderedAck);
+        }
+        let acknowledged = deliveries.iter().map(|delivery| *delivery == DELIVERED);
+        runs(&flight.records, acknowledged)
+            .for_each(|run| self.history.record(Fact::Acknowledged(run)));
+        let (mut tally, mut reports) =
+            (Tally::new(deliveries.len() as u64), (0..).zip(deliveries).collect::<Vec<_>>());
+        self.rng.shuffle(&mut reports);
+        if let Some(report) =
+            reports.into_iter().find_map(|(index, delivery)| tally.add(index, delivery))
+        {
+            flight.reply.send(report).ok();
+        }
+    }
+
+    /// Of each partition's queue, a first part was already on the wire and lands up to a second later.
+    fn lose_client(&mut self, producer: usize) {
+        self.clients[producer].is_gone = true;
+        let mut discarding = BTreeSet::new();
+        self.flights.retain_mut(|flight| {
+            if flight.producer != producer || flight.deliveries.is_some() {
+                return flight.producer != producer;
+            }
+            if self.rng.u8(0..3) == 0 {
+                discarding.insert(flight.records.partition);
+            }
+            flight.due_ms += self.rng.u64(0..1000) * self.rng.u64(0..2);
+            !discarding.contains(&flight.records.partition)
+        });
+    }
+}
+
+impl KafkaFault {
+    fn kind(self) -> Fault {
+        match self {
+            Self::SlowAck { .. } => Fault::SlowAck,
+            Self::Unacknowledged => Fault::UnacknowledgedWrite,
+            Self::Partial { .. } => Fault::PartialFailure,
+            Self::FullQueue { .. } => Fault::FullQueue,
+            Self::Fatal => Fault::FatalError,
+            Self::NoOffset => Fault::ReportWithoutOffset,
+            Self::Silent => Fault::SilentProducer,
+        }
+    }
+}
+
+/// The unbroken runs of the chosen records.
+fn runs(
+    records: &Records,
+    chosen: impl IntoIterator<Item = bool>,
+) -> impl Iterator<Item = Records> {
+    let mut runs: Vec<Records> = Vec::new();
+    for ((offset, payload), _) in
+        records.offsets().zip(&records.payloads).zip(chosen).filter(|(_, chosen)| *chosen)
+    {
+        match runs.last_mut() {
+            Some(run) if run.offsets().end == offset => run.payloads.push(payload.clone()),
+            _ => runs.push(Records {
+                partition: records.partition,
+                first: offset,
+                payloads: vec![payload.clone()],
+            }),
+        }
+    }
+    runs.into_iter()
+}
+
+#[derive(Clone)]
+pub(crate) struct SimKafka(pub(crate) Rc<RefCell<Cluster>>);
+
+impl SimKafka {
+    pub(crate) fn new(history: Recorder, seed: u64, mirror: bool) -> Self {
+        Self(Rc::new(RefCell::new(Cluster {
+            history,
+            rng: fastrand::Rng::with_seed(seed),
+            mirror,
+            clients: Vec::new(),
+            flights: Vec::new(),
+            faults: VecDeque::new(),
+            down_until_ms: 0,
+            size_limit: usize::MAX,
+        })))
+    }
+
+    /// During an outage a request is refused, or never answered.
+    async fn ask(&self) -> Result<(), String> {
+        sleep(Duration::from_millis(5)).await;
+        if !self.0.borrow().is_down() {
+            return Ok(());
+        }
+        let hangs = self.0.borrow_mut().rng.u8(0..8) == 0;
+        if hangs { pending().await } else { Err("Kafka does not answer".to_owned()) }
+    }
+}
+
+impl Sink for SimKafka {
+    type Producer = SimProducer;
+
+    async fn connect(&self, batch_bytes: usize) -> Result<SimProducer, String> {
+        self.ask().await?;
+        let clients = &mut self.0.borrow_mut().clients;
+        clients.push(Client { batch_bytes, ..Client::default() });
+        Ok(SimProducer { kafka: self.clone(), number: clients.len() - 1 })
+    }
+}
+
+pub(crate) struct SimProducer {
+    kafka: SimKafka,
+    number: usize,
+}
+
+impl Producer for SimProducer {
+    fn send(&self, partition: u32, batch: Batch) -> impl Future<Output = Report> {
+        let (cluster, (reply, report)) = (&mut *self.kafka.0.borrow_mut(), oneshot::channel());
+        let payloads = batch.records().map(|(_, payload)| payload.to_vec()).collect();
+        cluster.flights.push(Flight {
+            producer: self.number,
+            records: Records { partition, first: batch.first(), payloads },
+            fault: cluster.faults.pop_front(),
+            is_first: cluster.clients[self.number].used.insert(partition),
+            due_ms: cluster.history.now_ms() + cluster.rng.u64(0..20),
+            deliveries: None,
+            reply,
+        });
+        async move {
+            match report.await {
+                Ok(report) => report,
+                Err(_) => pending().await,
+            }
+        }
+    }
+
+    async fn check(&self) -> Result<(), String> {
+        self.kafka.ask().await
+    }
+}
+
+impl Drop for SimProducer {
+    fn drop(&mut self) {
+        // While a panic unwinds, the cluster may be borrowed, and the run is over anyway.
+        if let Ok(mut cluster) = self.kafka.0.try_borrow_mut() {
+            cluster.lose_client(self.number);
+        }
+    }
+}

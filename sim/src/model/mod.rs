@@ -1,0 +1,6 @@
+//! What the relay's ports are plugged into under simulation. Each model records what it really did.
+
+pub(crate) mod booblik;
+pub(crate) mod disk;
+pub(crate) mod kafka;
+pub(crate) mod network;

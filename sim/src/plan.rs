@@ -1,0 +1,333 @@
+//! A run as data: the relay's settings, a workload and faults. `docs/simulator.md` describes the format.
+//!
+//! Numbers are narrow on purpose: their types are their limits. A partition number counts modulo
+//! the partitions there are, so that a plan still makes sense while it shrinks.
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use booblik_relay::decide::trim;
+use serde::{Deserialize, Serialize};
+
+use crate::broker::Quirk;
+use crate::bugs::Bug;
+use crate::edges::Edge;
+
+pub const VERSION: u32 = 1;
+const MAX_FILE_BYTES: u64 = 1 << 20;
+const MAX_STEPS: usize = 1000;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Plan {
+    pub version: u32,
+    /// Decides what the steps leave open, such as latencies.
+    #[serde(default)]
+    pub seed: u64,
+    pub bug: Option<Bug>,
+    #[serde(default)]
+    pub setup: Setup,
+    pub steps: Vec<Step>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[expect(clippy::struct_excessive_bools, reason = "they are the relay's switches")]
+pub struct Setup {
+    pub partitions: u8,
+    pub segment_bytes: u16,
+    /// Records in each partition before the relay first starts.
+    pub backlog: u8,
+    /// The original relay's position in each partition, if it left `.offset` files.
+    pub imported: Option<u8>,
+    pub start_latest: bool,
+    pub mirror: bool,
+    pub skip_gaps: bool,
+    pub replay_rewinds: bool,
+    pub skip_bad_records: bool,
+    /// The relay exits when it has caught up, and is started again each time.
+    pub until_caught_up: bool,
+    pub window_bytes: u16,
+    pub window_records: u16,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            partitions: 1,
+            segment_bytes: 512,
+            backlog: 0,
+            imported: None,
+            start_latest: false,
+            mirror: false,
+            skip_gaps: false,
+            replay_rewinds: false,
+            skip_bad_records: false,
+            until_caught_up: false,
+            window_bytes: 4096,
+            window_records: 16,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Step {
+    /// Simulated time since the step before.
+    #[serde(default)]
+    pub wait_ms: u16,
+    #[serde(rename = "do")]
+    pub action: Action,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, strum::EnumDiscriminants)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+pub enum Action {
+    Wait,
+    Append {
+        partition: u8,
+        count: u8,
+        bytes: u8,
+    },
+
+    /// Each crash is armed when the one before it has happened.
+    Crash(Vec<Crash>),
+    /// SIGTERM.
+    Stop {
+        down_ms: u16,
+    },
+
+    /// `applied` calls take effect although they report the error.
+    DiskError {
+        call: Option<DiskCall>,
+        full: bool,
+        applied: bool,
+        times: u8,
+    },
+    SlowDisk {
+        ms: u16,
+    },
+    /// The machine is off meanwhile. Once the relay has refused the file, it is restored.
+    DamageCheckpoint {
+        how: Damage,
+        at: u16,
+    },
+
+    Delay {
+        ms: u16,
+    },
+    /// From now on, reads and writes move at most this many bytes.
+    SplitFrames {
+        bytes: u8,
+    },
+    Reset {
+        after_bytes: u8,
+    },
+    Silence {
+        after_bytes: u8,
+    },
+    RefuseConnects {
+        times: u8,
+    },
+
+    RestartBooblik {
+        down_ms: u16,
+    },
+    /// `append` records come first in this and the next three, so that the fault finds unread ones.
+    Retention {
+        partition: u8,
+        append: u8,
+        keep_bytes: u16,
+    },
+    Hole {
+        partition: u8,
+        append: u8,
+        back: u8,
+    },
+    Corrupt {
+        partition: u8,
+        append: u8,
+        back: u8,
+    },
+    TrailWatermark {
+        partition: u8,
+        append: u8,
+        ms: u8,
+    },
+    LoseTail {
+        partition: u8,
+        count: u8,
+        refill: u8,
+    },
+    Wipe {
+        partition: u8,
+        refill: u8,
+    },
+    Quirk {
+        partition: u8,
+        quirk: Quirk,
+    },
+    AddPartition {
+        append: u8,
+    },
+
+    /// Applies to the next batch that is sent.
+    Kafka(KafkaFault),
+    Outage {
+        ms: u16,
+    },
+    /// The topic's largest batch from now on. It is never below the smallest record.
+    SizeLimit {
+        bytes: u16,
+    },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Crash {
+    /// Any edge counts if none is named.
+    pub at: Option<Edge>,
+    /// How many such edges to pass first.
+    pub skip: u16,
+    /// Without one it is a kill, which keeps the page cache.
+    pub power_cut: Option<PowerCut>,
+    pub down_ms: u16,
+}
+
+/// What a power cut leaves of everything that was not synced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PowerCut {
+    pub names: Names,
+    pub data: Data,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::VariantArray)]
+#[serde(rename_all = "kebab-case")]
+pub enum Names {
+    Lost,
+    /// The earlier half of the changes to the directory.
+    Partly,
+    Kept,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::VariantArray)]
+#[serde(rename_all = "kebab-case")]
+pub enum Data {
+    Lost,
+    /// The first half is there.
+    Prefix,
+    /// The second half is there, after old bytes or zeros.
+    Torn,
+    Zeros,
+    Kept,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::VariantArray,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum DiskCall {
+    Mkdir,
+    Lock,
+    List,
+    Read,
+    Create,
+    Write,
+    Fsync,
+    Rename,
+    DirFsync,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::VariantArray)]
+#[serde(rename_all = "kebab-case")]
+pub enum Damage {
+    Prefix,
+    BitFlip,
+    Zeros,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+pub enum KafkaFault {
+    SlowAck {
+        ms: u16,
+    },
+    /// Written, and reported as failed.
+    Unacknowledged,
+    /// One record fails. With mirrored partitions, so does all that follows it.
+    Partial {
+        at: u8,
+    },
+    FullQueue {
+        at: u8,
+    },
+    /// Everything outstanding fails, written or not.
+    Fatal,
+    /// Reported as delivered, without an offset. A producer's first batch is then not written.
+    NoOffset,
+    /// The producer goes on writing and never reports again.
+    Silent,
+}
+
+impl Plan {
+    pub fn new(setup: Setup, steps: impl IntoIterator<Item = (u16, Action)>) -> Self {
+        let steps = steps.into_iter().map(|(wait_ms, action)| Step { wait_ms, action }).collect();
+        Self { version: VERSION, seed: 0, bug: None, setup, steps }
+    }
+
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let read = || {
+            let mut text = String::new();
+            #[expect(clippy::disallowed_types, reason = "this is outside the simulation")]
+            let bytes = std::fs::File::open(path)?
+                .take(MAX_FILE_BYTES + 1)
+                .read_to_string(&mut text)
+                .context("it must be UTF-8 text")?;
+            ensure!(bytes as u64 <= MAX_FILE_BYTES, "a plan is at most 1 MiB");
+            Self::from_json(&text)
+        };
+        read().with_context(|| format!("cannot read the plan {}", path.display()))
+    }
+
+    pub fn from_json(text: &str) -> anyhow::Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let Versioned { version } = serde_json::from_str(trim(text))?;
+        ensure!(
+            version == VERSION,
+            "it has version {version}, and this booblik-sim reads version {VERSION}; use the one that saved it"
+        );
+        let plan: Self = serde_json::from_str(trim(text))?;
+        let Setup { partitions, segment_bytes, window_bytes, window_records, .. } = plan.setup;
+        ensure!((1..=8).contains(&partitions), "partitions must be from 1 to 8");
+        ensure!(
+            segment_bytes >= 264,
+            "segment_bytes must be at least 264, to hold the largest record"
+        );
+        ensure!(
+            window_bytes > 0 && window_records > 0,
+            "window_bytes and window_records must be at least 1"
+        );
+        ensure!(plan.steps.len() <= MAX_STEPS, "a plan has at most {MAX_STEPS} steps");
+        Ok(plan)
+    }
+
+    /// One line for each step.
+    pub fn to_json(&self) -> String {
+        let steps: Vec<_> = self.steps.iter().map(|step| format!("\n  {}", json(step))).collect();
+        let (Self { version, seed, .. }, bug, setup) = (self, json(&self.bug), json(&self.setup));
+        format!(
+            "{{\"version\":{version},\"seed\":{seed},\"bug\":{bug},\n \"setup\":{setup},\n \"steps\":[{}\n]}}\n",
+            steps.join(",")
+        )
+    }
+}
+
+pub(crate) fn json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).unwrap_or_else(|error| error.to_string())
+}

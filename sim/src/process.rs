@@ -1,0 +1,220 @@
+//! The relay's process under simulation: the production pipeline and file store on modelled ports,
+//! with a gate that crashes it and a recorder that watches it.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+use std::time::Duration;
+
+use booblik_relay::decide::checkpoint::Positions;
+use booblik_relay::decide::event::{Event, Halt, Origin};
+use booblik_relay::decide::route::Route;
+use booblik_relay::decide::status::Status;
+use booblik_relay::pipeline::ports::{Observer, OffsetStore, Ports, StoreError};
+use booblik_relay::pipeline::settings::{OnLoss, OnRewind, Settings, Start};
+use booblik_relay::pipeline::{self, RunError};
+use tokio::sync::Notify;
+
+use crate::bugs::{self, LyingStore};
+use crate::edges::{Edge, Gate};
+use crate::history::{Fact, Fault, Recorder};
+use crate::model::booblik::TOPIC;
+use crate::model::disk::{DIR, SimDisk};
+use crate::model::kafka::SimKafka;
+use crate::model::network::Network;
+use crate::plan::{Crash, Plan, PowerCut};
+
+pub(crate) const SHUTDOWN_MS: u64 = 8000;
+
+/// An edge that the relay passed, and the power cuts that would each have left another disk there.
+pub(crate) type Passage = (Edge, Vec<PowerCut>);
+
+pub(crate) enum End {
+    Crashed { down_ms: u16 },
+    Exited { is_refusal: bool },
+}
+
+/// From a start to the next crash or exit.
+#[derive(Default)]
+pub(crate) struct Life {
+    pub(crate) status: Status,
+    /// The offset at which each halted partition stands.
+    pub(crate) halts: BTreeMap<u32, u64>,
+    pub(crate) has_started: bool,
+    pub(crate) end: Option<End>,
+    stop: Rc<Notify>,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub(crate) life: Life,
+    pub(crate) saved: Positions,
+    pub(crate) saved_ms: u64,
+    /// Chains of crashes. The first of each is armed.
+    pub(crate) crashes: Vec<VecDeque<Crash>>,
+    /// The edges of the current life, while somebody wants them.
+    pub(crate) passages: Option<Vec<Passage>>,
+    lives: u32,
+}
+
+#[derive(Clone)]
+pub(crate) struct Process {
+    pub(crate) state: Rc<RefCell<State>>,
+    pub(crate) history: Recorder,
+    pub(crate) disk: SimDisk,
+    pub(crate) kafka: SimKafka,
+    pub(crate) network: Network,
+}
+
+pub(crate) fn route() -> Route {
+    Route { booblik_topic: TOPIC.to_owned(), kafka_topic: TOPIC.to_owned() }
+}
+
+fn settings(Plan { seed, setup, .. }: &Plan) -> Settings {
+    let on_loss = |skip| if skip { OnLoss::Skip } else { OnLoss::Halt };
+    Settings {
+        route: route(),
+        start: if setup.start_latest { Start::Latest } else { Start::Earliest },
+        on_gap: on_loss(setup.skip_gaps),
+        on_rewind: if setup.replay_rewinds { OnRewind::Replay } else { OnRewind::Halt },
+        on_bad_record: on_loss(setup.skip_bad_records),
+        until_caught_up: setup.until_caught_up,
+        window_bytes: setup.window_bytes.into(),
+        window_records: setup.window_records.into(),
+        shutdown_timeout: Duration::from_millis(SHUTDOWN_MS),
+        seed: *seed,
+    }
+}
+
+impl Process {
+    /// Begins a life, and returns its `main`.
+    pub(crate) fn boot(&self, plan: &Plan) -> impl Future<Output = ()> + use<> {
+        let mut state = self.state.borrow_mut();
+        (state.life, state.lives) = (Life::default(), state.lives + 1);
+        state.passages.iter_mut().for_each(Vec::clear);
+        self.disk.freeze(false);
+        self.history.record(Fact::Booted);
+
+        let (this, stop, settings) = (self.clone(), state.life.stop.clone(), settings(plan));
+        let gate = Gate::new({
+            let this = self.clone();
+            move |edge| this.lives_past(edge)
+        });
+        let ports = Ports {
+            dial: gate.wrap(self.network.clone()),
+            sink: gate.wrap(bugs::plant(plan.bug, self.kafka.clone())),
+            store: Watched {
+                store: LyingStore::new(plan.bug, gate.wrap(self.disk.clone()), DIR.into(), route()),
+                process: self.clone(),
+            },
+        };
+        async move {
+            let result = pipeline::run(&settings, ports, &this, stop.notified()).await;
+            let is_refusal = matches!(result, Err(RunError::Refused(_)));
+            this.record(Fact::Exited(result));
+            this.state.borrow_mut().life.end.get_or_insert(End::Exited { is_refusal });
+        }
+    }
+
+    pub(crate) fn stop(&self) {
+        self.record(Fact::Stopping);
+        self.state.borrow().life.stop.notify_one();
+    }
+
+    /// From here on the process has no effect, though its futures run until the tick ends.
+    pub(crate) fn crash(&self, edge: Option<Edge>, crash: &Crash) {
+        self.record(Fact::Crashed(edge));
+        self.history.fired(if crash.power_cut.is_some() { Fault::PowerCut } else { Fault::Kill });
+        let mut state = self.state.borrow_mut();
+        if state.lives > 1 && !state.life.has_started {
+            self.history.fired(Fault::CrashDuringRecovery);
+        }
+        state.life.end = Some(End::Crashed { down_ms: crash.down_ms });
+        self.disk.freeze(true);
+        if let Some(cut) = crash.power_cut {
+            self.disk.cut_power(cut);
+        }
+    }
+
+    fn lives_past(&self, edge: Edge) -> bool {
+        let mut state = self.state.borrow_mut();
+        if state.life.end.is_some() {
+            return false;
+        }
+        if let Some(passages) = &mut state.passages {
+            passages.push((edge, self.disk.distinct_cuts()));
+        }
+        let due = state.crashes.iter_mut().find_map(|chain| {
+            let crash = chain.front_mut().filter(|crash| crash.at.is_none_or(|at| at == edge))?;
+            let Some(skip) = crash.skip.checked_sub(1) else { return chain.pop_front() };
+            crash.skip = skip;
+            None
+        });
+        drop(state);
+        due.inspect(|crash| self.crash(Some(edge), crash)).is_none()
+    }
+
+    fn record(&self, fact: Fact) {
+        if self.state.borrow().life.end.is_none() {
+            self.history.record(fact);
+        }
+    }
+}
+
+impl Observer for Process {
+    fn observe(&self, event: Event) {
+        let mut state = self.state.borrow_mut();
+        if !state.life.status.apply(&event) {
+            return;
+        }
+        let fact = match event {
+            Event::Started { .. } => return state.life.has_started = true,
+            Event::Fetched { partition, batch } => {
+                Fact::Fetched { partition, offsets: batch.first()..batch.end().next }
+            }
+            Event::Skipped { partition, loss } => Fact::Skipped { partition, loss },
+            Event::Replaying { partition, .. } => Fact::Replaying { partition },
+            Event::Halted { partition, halt } => {
+                let offset = match &halt {
+                    Halt::Loss(loss) => loss.offsets.start,
+                    Halt::Rewind(rewind) => rewind.position,
+                };
+                state.life.halts.insert(partition, offset);
+                Fact::Halted { partition, halt }
+            }
+            Event::Trouble { part, reason } => Fact::Said(format!("not ready, {part}: {reason}")),
+            Event::Working { part } => Fact::Said(format!("recovered, {part}")),
+            Event::SmallerBatches { bytes } => Fact::Said(format!("batches are now {bytes} bytes")),
+            Event::Unlisted { .. }
+            | Event::EndSeen { .. }
+            | Event::Acknowledged { .. }
+            | Event::Checkpointed { .. } => return,
+        };
+        drop(state);
+        self.record(fact);
+    }
+}
+
+/// Records what the pipeline asks of its store, and what it is told.
+struct Watched<S> {
+    store: S,
+    process: Process,
+}
+
+impl<S: OffsetStore> OffsetStore for Watched<S> {
+    async fn load(&mut self) -> Result<(Positions, Origin), StoreError> {
+        self.store
+            .load()
+            .await
+            .inspect(|(positions, _)| self.process.record(Fact::Loaded(positions.clone())))
+    }
+
+    async fn save(&mut self, positions: &Positions) -> Result<(), StoreError> {
+        self.process.record(Fact::SaveBegan(positions.clone()));
+        self.store.save(positions).await?;
+        self.process.record(Fact::SaveCompleted(positions.clone()));
+        let mut state = self.process.state.borrow_mut();
+        (state.saved, state.saved_ms) = (positions.clone(), self.process.history.now_ms());
+        Ok(())
+    }
+}

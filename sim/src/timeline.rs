@@ -1,0 +1,225 @@
+//! A run as a trace, and as one self-contained page with a timeline for each partition.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::checker::Violation;
+use crate::history::{Entry, Fact, Fault, seconds};
+use crate::plan::Plan;
+
+const LEFT: u64 = 44;
+const WIDTH: u64 = 1020;
+const TOP: u64 = 48;
+const HEIGHT: u64 = 170;
+/// Drawn in this order. The names are the style sheet's classes.
+const LINES: [&str; 4] = ["log", "fetched", "acknowledged", "checkpointed"];
+
+/// A line for each entry, with each violation under the entry that shows it.
+pub fn trace(history: &[Entry], violations: &[Violation]) -> String {
+    let lines = history.iter().enumerate().flat_map(|(index, entry)| {
+        let shown = violations.iter().filter(move |violation| violation.entry == index);
+        std::iter::once(format!("{entry}\n"))
+            .chain(shown.map(|violation| format!("    >>>  {violation}\n")))
+    });
+    lines.collect()
+}
+
+/// What is drawn for one partition. Each point is a time and an offset.
+#[derive(Default)]
+struct Chart {
+    lines: [Vec<(u64, u64)>; LINES.len()],
+    repeats: Vec<(u64, u64)>,
+}
+
+fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
+    let (mut charts, mut landed) = (BTreeMap::<u32, Chart>::new(), BTreeSet::new());
+    for &Entry { at_ms, ref fact } in history {
+        let mut plot = |partition: u32, line: usize, offset| {
+            charts.entry(partition).or_default().lines[line].push((at_ms, offset))
+        };
+        match fact {
+            Fact::Appended(records) => plot(records.partition, 0, records.offsets().end),
+            Fact::Rewound { partition, end } => plot(*partition, 0, *end),
+            Fact::Fetched { partition, offsets } => plot(*partition, 1, offsets.end),
+            Fact::Acknowledged(records) => plot(records.partition, 2, records.offsets().end),
+            Fact::SaveCompleted(positions) => positions
+                .iter()
+                .for_each(|(&partition, position)| plot(partition, 3, position.next)),
+            // A new process knows only what it has loaded.
+            Fact::Loaded(positions) => positions.iter().for_each(|(&partition, position)| {
+                (1..=3).for_each(|line| plot(partition, line, position.next))
+            }),
+            Fact::Landed(records) => {
+                let repeats = records
+                    .offsets()
+                    .zip(&records.payloads)
+                    .filter(|(_, payload)| !landed.insert(*payload));
+                charts
+                    .entry(records.partition)
+                    .or_default()
+                    .repeats
+                    .extend(repeats.map(|(offset, _)| (at_ms, offset)));
+            }
+            _ => {}
+        }
+    }
+    charts
+}
+
+/// The faults of each moment. Acknowledgements overtake each other too often to be worth a mark.
+fn marks(history: &[Entry]) -> BTreeMap<u64, Vec<String>> {
+    let mut marks = BTreeMap::<_, Vec<_>>::new();
+    for Entry { at_ms, fact } in history {
+        if matches!(fact, Fact::Crashed(Some(_)) | Fact::Fault(_))
+            && *fact != Fact::Fault(Fault::ReorderedAck)
+        {
+            marks.entry(*at_ms).or_default().push(fact.describe().1);
+        }
+    }
+    marks
+}
+
+fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+}
+
+/// Text that starts at `x`, or ends there if it would run off the right edge.
+fn label(class: &str, x: u64, y: u64, text: &str) -> String {
+    let (anchor, x) =
+        if x + 6 * text.len() as u64 > LEFT + WIDTH { ("end", x - 4) } else { ("start", x + 4) };
+    format!(
+        r#"<text class="{class}" x="{x}" y="{y}" text-anchor="{anchor}">{}</text>"#,
+        escape(text)
+    )
+}
+
+/// Every moment at which something happened gets the same width, so long waits take no room.
+fn draw(
+    chart: &Chart,
+    moments: &[u64],
+    marks: &BTreeMap<u64, Vec<String>>,
+    violations: &[Violation],
+) -> String {
+    let x = |at_ms: u64| {
+        LEFT + WIDTH * moments.partition_point(|&moment| moment < at_ms) as u64
+            / moments.len().max(1) as u64
+    };
+    let highest = chart.lines.iter().flatten().map(|&(_, offset)| offset).max().unwrap_or(0).max(1);
+    let y = |offset: u64| TOP + HEIGHT - HEIGHT * offset.min(highest) / highest;
+    let (bottom, mut parts) = (TOP + HEIGHT, Vec::new());
+
+    for offset in (0..=highest).step_by(usize::try_from(highest.div_ceil(5)).unwrap_or(1)) {
+        let y = y(offset);
+        parts.push(format!(r#"<path class="grid" d="M{LEFT} {y}h{WIDTH}"/><text x="{}" y="{}" text-anchor="end">{offset}</text>"#, LEFT - 8, y + 4));
+    }
+    for &at_ms in moments.iter().step_by(moments.len().div_ceil(12).max(1)) {
+        parts.push(format!(
+            r#"<text x="{}" y="{}" text-anchor="middle">{} s</text>"#,
+            x(at_ms),
+            bottom + 18,
+            seconds(at_ms)
+        ));
+    }
+    for (class, points) in LINES.iter().zip(&chart.lines) {
+        let steps: Vec<_> =
+            points.iter().map(|&(at_ms, offset)| format!("H{}V{}", x(at_ms), y(offset))).collect();
+        parts.push(format!(
+            r#"<path class="{class}" d="M{LEFT} {bottom}{}H{}"/>"#,
+            steps.concat(),
+            LEFT + WIDTH
+        ));
+    }
+    for &(at_ms, offset) in &chart.repeats {
+        let (x, from, to) = (x(at_ms), y(offset) + 1, y(offset + 1));
+        parts.push(format!(r#"<path class="repeated" d="M{x} {from}V{to}"><title>offset {offset} arrived again</title></path>"#));
+    }
+    // A label goes into the first of three rows that has room, and every mark has a tooltip.
+    let mut rows_free_from = [0; 3];
+    for (&at_ms, faults) in marks {
+        let (x, text) = (x(at_ms), faults.join(", "));
+        let (width, row) = (6 * text.len() as u64, |free_from: &u64| {
+            *free_from
+                <= if x + 6 * text.len() as u64 > LEFT + WIDTH {
+                    x.saturating_sub(6 * text.len() as u64)
+                } else {
+                    x
+                }
+        });
+        let row = (0..).zip(&mut rows_free_from).find(|(_, free_from)| row(free_from)).map(
+            |(row, free_from)| {
+                *free_from = x + width;
+                12 + 13 * row
+            },
+        );
+        parts.extend(row.map(|y| label("label", x, y, &text)));
+        parts.push(format!(
+            r#"<path class="fault" d="M{x} {}V{bottom}"><title>{}</title></path>"#,
+            row.map_or(TOP, |y| y - 9),
+            escape(&text)
+        ));
+    }
+    for (row, violation) in (1..).zip(violations) {
+        let x = x(violation.at_ms);
+        parts.push(format!(r#"<path class="violation" d="M{x} {TOP}V{bottom}"/>"#));
+        parts.push(label(
+            "alarm",
+            x,
+            bottom - 13 * row + 6,
+            &format!("{} broken", violation.guarantee),
+        ));
+    }
+    format!(
+        "<svg class=\"chart\" role=\"img\" aria-label=\"offsets over time\" viewBox=\"0 0 1080 {}\">\n{}\n</svg>",
+        bottom + 26,
+        parts.join("\n")
+    )
+}
+
+pub fn page(plan: &Plan, history: &[Entry], violations: &[Violation]) -> String {
+    let mut moments: Vec<_> = history.iter().map(|entry| entry.at_ms).collect();
+    moments.dedup();
+    let title = plan.bug.map_or(format!("Seed {}", plan.seed), |bug| {
+        format!("Seed {}, with the planted bug {bug}", plan.seed)
+    });
+    let mut parts = vec![format!(
+        "<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\"><meta name=\"viewport\" content=\"width=device-width\">\n\
+         <title>{title}</title>\n<style>\n{}</style>\n<h1>{title}</h1>",
+        include_str!("timeline.css")
+    )];
+    parts.extend(violations.iter().map(|violation| {
+        format!(r#"<p class="verdict broken">{}</p>"#, escape(&violation.to_string()))
+    }));
+    parts.extend(
+        violations
+            .is_empty()
+            .then(|| r#"<p class="verdict">Every guarantee holds.</p>"#.to_owned()),
+    );
+    let key = |class| {
+        format!(
+            r#"<span><svg><path class="{class}" d="M0 6h26"/></svg>{}</span>"#,
+            if class == "log" { "end of booblik's log" } else { class }
+        )
+    };
+    parts.push(format!(
+        r#"<p class="legend">{}</p>"#,
+        [&LINES[..], &["repeated", "fault", "violation"]]
+            .concat()
+            .into_iter()
+            .map(key)
+            .collect::<String>()
+    ));
+    parts.push(r#"<p class="note">Offsets over simulated time. Idle time is squeezed out. Point at a mark for its details.</p>"#.to_owned());
+    let marks = marks(history);
+    for (partition, chart) in charts(history) {
+        parts.push(format!(
+            "<h2>Partition {partition}</h2>\n{}",
+            draw(&chart, &moments, &marks, violations)
+        ));
+    }
+    for (name, text) in [("Plan", plan.to_json()), ("Trace", trace(history, violations))] {
+        parts.push(format!(
+            "<details><summary>{name}</summary><pre>{}</pre></details>",
+            escape(&text)
+        ));
+    }
+    parts.join("\n") + "\n</html>\n"
+}
