@@ -102,14 +102,14 @@ fn report(Failure { plan, violation, .. }: &Failure, name: &str) -> anyhow::Resu
 pub(crate) fn replay(plan: &Plan, html: Option<&Path>) -> anyhow::Result<bool> {
     let history = world::play(plan);
     let violations = check(&plan.setup, &history);
-    if let Some(path) = html {
-        std::fs::write(path, timeline::page(plan, &history, &violations))
-            .with_context(|| format!("cannot write {}", path.display()))?;
-    }
     print(timeline::trace(&history, &violations))?;
     violations.iter().try_for_each(print)?;
     if violations.is_empty() {
         print("Every guarantee holds.")?;
+    }
+    if let Some(path) = html {
+        std::fs::write(path, timeline::page(plan, &history, &violations))
+            .with_context(|| format!("cannot write {}", path.display()))?;
     }
     Ok(violations.is_empty())
 }

@@ -35,10 +35,14 @@ pub fn workloads() -> Vec<(&'static str, Plan)> {
             let steps = [(150, Action::Kafka(KafkaFault::Unacknowledged)), (0, append(0, 2))];
             Plan::new(Setup { start_latest: true, ..small.clone() }, steps)
         }),
+        (
+            "a stop under load",
+            Plan::new(Setup { backlog: 5, ..small.clone() }, [(150, Action::Stop { down_ms: 0 })]),
+        ),
         ("a lost tail, replayed", {
             let steps = [
                 (200, Action::LoseTail { partition: 0, count: 1, refill: 1 }),
-                (700, Action::Wait),
+                (1700, Action::Wait),
             ];
             Plan::new(Setup { backlog: 2, replay_rewinds: true, ..small }, steps)
         }),

@@ -69,6 +69,13 @@ pub enum Fault {
     LandedAfterDeath,
 }
 
+impl Fault {
+    /// Kafka's faults are the last of the list.
+    pub fn is_kafkas(self) -> bool {
+        self >= Self::SlowAck
+    }
+}
+
 /// Consecutive records of a booblik partition. No two records of a run have the same payload.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Records {
@@ -110,11 +117,15 @@ pub enum Fact {
         offset: u64,
     },
 
+    /// Handed to a producer.
+    Sent(Records),
+    /// Reported as failed, or never reported because the producer was dropped.
+    Doubted(Records),
     /// Written to Kafka.
     Landed(Records),
     /// Written, and reported so with an offset.
     Acknowledged(Records),
-    /// Refused for its size, in a batch of its own.
+    /// Refused for its size, and too large even alone.
     Oversize(Records),
 
     /// The original relay left these.
@@ -140,6 +151,12 @@ pub enum Fact {
     },
     Replaying {
         partition: u32,
+        position: u64,
+    },
+    /// The relay goes on from a position although it found no record before it.
+    Unverified {
+        partition: u32,
+        position: u64,
     },
     Halted {
         partition: u32,
@@ -214,6 +231,8 @@ impl Fact {
             Self::Corrupted { partition, offset } => {
                 ("booblik", format!("corrupted p{partition} {offset}"))
             }
+            Self::Sent(records) => ("relay", format!("sent {records}")),
+            Self::Doubted(records) => ("kafka", format!("did not acknowledge {records}")),
             Self::Landed(records) => ("kafka", format!("wrote {records}")),
             Self::Acknowledged(records) => ("kafka", format!("acknowledged {records}")),
             Self::Oversize(records) => ("kafka", format!("refused {records} as too large")),
@@ -235,7 +254,12 @@ impl Fact {
                 ("relay", format!("fetched p{partition} {offsets:?}"))
             }
             Self::Skipped { partition, loss } => ("relay", format!("skipped p{partition}, {loss}")),
-            Self::Replaying { partition } => ("relay", format!("replays p{partition}")),
+            Self::Replaying { partition, position } => {
+                ("relay", format!("replays p{partition}, rewound before {position}"))
+            }
+            Self::Unverified { partition, position } => {
+                ("relay", format!("found no record before p{partition}={position}"))
+            }
             Self::Halted { partition, halt } => ("relay", format!("halted p{partition}, {halt}")),
             Self::Said(line) => ("relay", line.clone()),
         }

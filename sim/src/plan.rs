@@ -280,14 +280,12 @@ impl Plan {
 
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         let read = || {
-            let mut text = String::new();
+            let mut bytes = Vec::new();
             #[expect(clippy::disallowed_types, reason = "this is outside the simulation")]
-            let bytes = std::fs::File::open(path)?
-                .take(MAX_FILE_BYTES + 1)
-                .read_to_string(&mut text)
-                .context("it must be UTF-8 text")?;
-            ensure!(bytes as u64 <= MAX_FILE_BYTES, "a plan is at most 1 MiB");
-            Self::from_json(&text)
+            let length =
+                std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+            ensure!(length as u64 <= MAX_FILE_BYTES, "a plan is at most 1 MiB");
+            Self::from_json(str::from_utf8(&bytes).context("save it as UTF-8")?)
         };
         read().with_context(|| format!("cannot read the plan {}", path.display()))
     }

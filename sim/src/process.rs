@@ -173,7 +173,12 @@ impl Observer for Process {
                 Fact::Fetched { partition, offsets: batch.first()..batch.end().next }
             }
             Event::Skipped { partition, loss } => Fact::Skipped { partition, loss },
-            Event::Replaying { partition, .. } => Fact::Replaying { partition },
+            Event::Replaying { partition, rewind } => {
+                Fact::Replaying { partition, position: rewind.position }
+            }
+            Event::Unverified { partition, position } => {
+                Fact::Unverified { partition, position: position.next }
+            }
             Event::Halted { partition, halt } => {
                 let offset = match &halt {
                     Halt::Loss(loss) => loss.offsets.start,

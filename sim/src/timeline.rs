@@ -1,6 +1,7 @@
 //! A run as a trace, and as one self-contained page with a timeline for each partition.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use crate::checker::Violation;
 use crate::history::{Entry, Fact, Fault, seconds};
@@ -26,28 +27,58 @@ pub fn trace(history: &[Entry], violations: &[Violation]) -> String {
 /// What is drawn for one partition. Each point is a time and an offset.
 #[derive(Default)]
 struct Chart {
-    lines: [Vec<(u64, u64)>; LINES.len()],
+    log: Vec<(u64, u64)>,
+    fetched: Vec<(u64, u64)>,
+    acknowledged: Vec<(u64, u64)>,
+    checkpointed: Vec<(u64, u64)>,
     repeats: Vec<(u64, u64)>,
+}
+
+impl Chart {
+    /// In the order of [`LINES`].
+    fn lines(&self) -> [&[(u64, u64)]; 4] {
+        [&self.log, &self.fetched, &self.acknowledged, &self.checkpointed]
+    }
 }
 
 fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
     let (mut charts, mut landed) = (BTreeMap::<u32, Chart>::new(), BTreeSet::new());
     for &Entry { at_ms, ref fact } in history {
-        let mut plot = |partition: u32, line: usize, offset| {
-            charts.entry(partition).or_default().lines[line].push((at_ms, offset))
-        };
         match fact {
-            Fact::Appended(records) => plot(records.partition, 0, records.offsets().end),
-            Fact::Rewound { partition, end } => plot(*partition, 0, *end),
-            Fact::Fetched { partition, offsets } => plot(*partition, 1, offsets.end),
-            Fact::Acknowledged(records) => plot(records.partition, 2, records.offsets().end),
-            Fact::SaveCompleted(positions) => positions
-                .iter()
-                .for_each(|(&partition, position)| plot(partition, 3, position.next)),
-            // A new process knows only what it has loaded.
-            Fact::Loaded(positions) => positions.iter().for_each(|(&partition, position)| {
-                (1..=3).for_each(|line| plot(partition, line, position.next))
-            }),
+            Fact::Appended(records) => charts
+                .entry(records.partition)
+                .or_default()
+                .log
+                .push((at_ms, records.offsets().end)),
+            Fact::Rewound { partition, end } => {
+                charts.entry(*partition).or_default().log.push((at_ms, *end))
+            }
+            Fact::Fetched { partition, offsets } => {
+                charts.entry(*partition).or_default().fetched.push((at_ms, offsets.end))
+            }
+            Fact::Replaying { partition, .. } => {
+                charts.entry(*partition).or_default().acknowledged.push((at_ms, 0))
+            }
+            // Acknowledgements come in any order, so the line follows the highest.
+            Fact::Acknowledged(records) => {
+                let line = &mut charts.entry(records.partition).or_default().acknowledged;
+                line.push((
+                    at_ms,
+                    line.last().map_or(0, |point| point.1).max(records.offsets().end),
+                ));
+            }
+            Fact::SaveCompleted(positions) | Fact::Loaded(positions) => {
+                for (partition, chart) in &mut charts {
+                    let point =
+                        (at_ms, positions.get(partition).map_or(0, |position| position.next));
+                    chart.checkpointed.push(point);
+                    // A new process knows only what it has loaded.
+                    if matches!(fact, Fact::Loaded(_)) {
+                        chart.fetched.push(point);
+                        chart.acknowledged.push(point);
+                    }
+                }
+            }
             Fact::Landed(records) => {
                 let repeats = records
                     .offsets()
@@ -82,10 +113,14 @@ fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
-/// Text that starts at `x`, or ends there if it would run off the right edge.
+/// About where a label for a mark at `x` lies: to its right, unless the page ends there.
+fn span(x: u64, text: &str) -> Range<u64> {
+    let width = 7 * text.len() as u64;
+    if x + width > LEFT + WIDTH { x.saturating_sub(width)..x } else { x..x + width }
+}
+
 fn label(class: &str, x: u64, y: u64, text: &str) -> String {
-    let (anchor, x) =
-        if x + 6 * text.len() as u64 > LEFT + WIDTH { ("end", x - 4) } else { ("start", x + 4) };
+    let (anchor, x) = if span(x, text).start < x { ("end", x - 4) } else { ("start", x + 4) };
     format!(
         r#"<text class="{class}" x="{x}" y="{y}" text-anchor="{anchor}">{}</text>"#,
         escape(text)
@@ -103,7 +138,8 @@ fn draw(
         LEFT + WIDTH * moments.partition_point(|&moment| moment < at_ms) as u64
             / moments.len().max(1) as u64
     };
-    let highest = chart.lines.iter().flatten().map(|&(_, offset)| offset).max().unwrap_or(0).max(1);
+    let highest =
+        chart.lines().into_iter().flatten().map(|&(_, offset)| offset).max().unwrap_or(0).max(1);
     let y = |offset: u64| TOP + HEIGHT - HEIGHT * offset.min(highest) / highest;
     let (bottom, mut parts) = (TOP + HEIGHT, Vec::new());
 
@@ -119,7 +155,7 @@ fn draw(
             seconds(at_ms)
         ));
     }
-    for (class, points) in LINES.iter().zip(&chart.lines) {
+    for (class, points) in LINES.iter().zip(chart.lines()) {
         let steps: Vec<_> =
             points.iter().map(|&(at_ms, offset)| format!("H{}V{}", x(at_ms), y(offset))).collect();
         parts.push(format!(
@@ -136,20 +172,12 @@ fn draw(
     let mut rows_free_from = [0; 3];
     for (&at_ms, faults) in marks {
         let (x, text) = (x(at_ms), faults.join(", "));
-        let (width, row) = (6 * text.len() as u64, |free_from: &u64| {
-            *free_from
-                <= if x + 6 * text.len() as u64 > LEFT + WIDTH {
-                    x.saturating_sub(6 * text.len() as u64)
-                } else {
-                    x
-                }
+        let span = span(x, &text);
+        let free = (0..).zip(&mut rows_free_from).find(|(_, from)| **from <= span.start);
+        let row = free.map(|(row, free_from)| {
+            *free_from = span.end;
+            12 + 13 * row
         });
-        let row = (0..).zip(&mut rows_free_from).find(|(_, free_from)| row(free_from)).map(
-            |(row, free_from)| {
-                *free_from = x + width;
-                12 + 13 * row
-            },
-        );
         parts.extend(row.map(|y| label("label", x, y, &text)));
         parts.push(format!(
             r#"<path class="fault" d="M{x} {}V{bottom}"><title>{}</title></path>"#,
@@ -158,18 +186,13 @@ fn draw(
         ));
     }
     for (row, violation) in (1..).zip(violations) {
-        let x = x(violation.at_ms);
-        parts.push(format!(r#"<path class="violation" d="M{x} {TOP}V{bottom}"/>"#));
-        parts.push(label(
-            "alarm",
-            x,
-            bottom - 13 * row + 6,
-            &format!("{} broken", violation.guarantee),
-        ));
+        let (x, y) = (x(violation.at_ms), bottom + 20 + 13 * row);
+        parts.push(format!(r#"<path class="violation" d="M{x} {TOP}V{bottom}m0 22V{y}"/>"#));
+        parts.push(label("alarm", x, y, &format!("{} broken", violation.guarantee)));
     }
     format!(
         "<svg class=\"chart\" role=\"img\" aria-label=\"offsets over time\" viewBox=\"0 0 1080 {}\">\n{}\n</svg>",
-        bottom + 26,
+        bottom + 26 + 13 * violations.len() as u64,
         parts.join("\n")
     )
 }

@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use booblik_relay::decide::batch::{Fingerprint, Position};
-use booblik_relay::decide::checkpoint::Positions;
 use turmoil::net::TcpListener;
 
 use crate::history::{Entry, Fact, Fault, Recorder};
@@ -162,27 +161,34 @@ impl<'a> World<'a> {
         self.tick_until(due_ms + SETTLE_MS, |_| false).map(drop)
     }
 
+    /// The relay must reach the logs' ends with no new record to wake it. Then it must relay one
+    /// more, which shows that the ends it stands at are those of the current logs.
     fn finish(&mut self) -> Result<(), String> {
-        let (ends, healed_ms) = (self.heal(), self.history.now_ms());
-        let deadline_ms =
-            2 * healed_ms + CATCH_UP_MS + CATCH_UP_MS_PER_RECORD * u64::from(self.topic.records);
-        let mut unready = Vec::new();
-        if self.plan.setup.until_caught_up {
-            self.tick_until(deadline_ms, |world| {
-                world.booted_ms > healed_ms
-                    && world.relay_up_ms.is_some()
-                    && world.has_reached(&ends)
+        self.heal();
+        let deadline_ms = 2 * self.history.now_ms()
+            + CATCH_UP_MS
+            + CATCH_UP_MS_PER_RECORD * u64::from(self.topic.records);
+        let mut is_done = self.tick_until(deadline_ms, |world| {
+            world.has_reached(|partition, saved| saved.next == world.topic.end(partition))
+        })?;
+        let (until_caught_up, appended_ms) =
+            (self.plan.setup.until_caught_up, self.history.now_ms());
+        if is_done {
+            let ends = self.topic.append_last();
+            is_done = self.tick_until(deadline_ms, |world| {
+                let is_at_rest = if until_caught_up {
+                    world.booted_ms > appended_ms && world.relay_up_ms.is_some()
+                } else {
+                    world.is_steady() && world.unready().is_empty()
+                };
+                is_at_rest
+                    && world.has_reached(|partition, saved| ends.get(&partition) == Some(&saved))
             })?;
-        } else {
-            let is_done = |world: &Self| {
-                world.is_steady() && world.has_reached(&ends) && world.unready().is_empty()
-            };
-            let has_caught_up = self.tick_until(deadline_ms, is_done)?;
-            unready = self.unready();
-            if has_caught_up {
-                self.process.stop();
-                self.tick_until(deadline_ms, |world| world.relay_up_ms.is_some())?;
-            }
+        }
+        let unready = if until_caught_up { Vec::new() } else { self.unready() };
+        if is_done && !until_caught_up {
+            self.process.stop();
+            self.tick_until(deadline_ms, |world| world.relay_up_ms.is_some())?;
         }
         self.relay_up_ms = self.relay_up_ms.and(Some(NEVER));
         self.tick_until(self.history.now_ms() + 20_000, |world| {
@@ -193,7 +199,7 @@ impl<'a> World<'a> {
     }
 
     /// Ends every fault. What a fault has broken for good, such as a connection, stays broken.
-    fn heal(&mut self) -> Positions {
+    fn heal(&mut self) {
         let Process { state, disk, kafka, network, .. } = &self.process;
         state.borrow_mut().crashes.clear();
         disk.fail(None);
@@ -201,12 +207,12 @@ impl<'a> World<'a> {
         network.faults.replace(Faults::default());
         let mut cluster = kafka.0.borrow_mut();
         cluster.faults.clear();
-        cluster.down_until_ms = 0;
+        cluster.go_down(0);
         for due_ms in [&mut self.booblik_up_ms, &mut self.release_ms] {
             *due_ms = due_ms.and(Some(0));
         }
         self.history.record(Fact::Healed);
-        self.topic.heal()
+        self.topic.heal();
     }
 
     fn is_steady(&self) -> bool {
@@ -221,13 +227,16 @@ impl<'a> World<'a> {
             && !may_move
     }
 
-    fn has_reached(&self, ends: &Positions) -> bool {
+    /// Whether each partition's last save stands at its halt, or else at an end.
+    fn has_reached(&self, is_end: impl Fn(u32, Position) -> bool) -> bool {
         let state = self.process.state.borrow();
-        ends.iter().all(|(partition, end)| {
-            match (state.life.halts.get(partition), state.saved.get(partition)) {
-                (Some(&offset), saved) => saved.map_or(0, |saved| saved.next) == offset,
-                (None, saved) => saved == Some(end),
-            }
+        self.topic.partitions().all(|partition| {
+            let saved = state.saved.get(&partition).copied().unwrap_or(Position::bare(0));
+            state
+                .life
+                .halts
+                .get(&partition)
+                .map_or_else(|| is_end(partition, saved), |&offset| saved.next == offset)
         })
     }
 
@@ -256,6 +265,11 @@ impl<'a> World<'a> {
         let is_due =
             |due_ms: &mut Option<u64>| due_ms.take_if(|due_ms| *due_ms <= now_ms).is_some();
         if is_due(&mut self.release_ms) {
+            self.sim.links(|mut links| {
+                if links.any(|mut link| link.next().is_some()) {
+                    self.history.fired(Fault::Delay);
+                }
+            });
             self.sim.release(RELAY, BOOBLIK);
         }
         if is_due(&mut self.booblik_up_ms) {
@@ -322,7 +336,6 @@ impl<'a> World<'a> {
             Action::SlowDisk { ms } => process.disk.slow_down(Some(ms)),
             Action::DamageCheckpoint { how, at } => self.damage_checkpoint(how, at),
             Action::Delay { ms } => {
-                self.history.fired(Fault::Delay);
                 self.sim.hold(RELAY, BOOBLIK);
                 self.release_ms = Some(now_ms + u64::from(ms));
             }
@@ -361,10 +374,7 @@ impl<'a> World<'a> {
                 self.topic.append(partition, append, RECORD_BYTES);
             }
             Action::Kafka(fault) => kafka().faults.push_back(fault),
-            Action::Outage { ms } => {
-                self.history.fired(Fault::Outage);
-                kafka().down_until_ms = now_ms + u64::from(ms);
-            }
+            Action::Outage { ms } => kafka().go_down(ms),
             Action::SizeLimit { bytes } => kafka().size_limit = bytes.into(),
         }
     }

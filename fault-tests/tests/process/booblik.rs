@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpListener;
 
-use crate::rig::{Rig, assert_says, payloads};
+use crate::rig::{Rig, assert_says, payloads, until};
 
 #[test]
 fn each_partition_resumes_at_its_own_offset() {
@@ -66,6 +66,32 @@ fn a_partition_that_the_broker_lost_keeps_its_position() {
         &std::fs::read_to_string(rig.file("in.checkpoint")).unwrap(),
         &["partition 2 next 5"],
     );
+}
+
+#[test]
+fn a_partition_that_vanishes_before_its_end_is_not_caught_up() {
+    let rig = Rig::new();
+    rig.append(2, 1000);
+    rig.kafka.broker_down(1).unwrap();
+    let relay = rig.start("--until-caught-up --window-bytes 4096");
+    until(|| relay.log(), || (relay.stats()["partitions"][2]["end"] == 1000).then_some(()));
+    rig.broker.set_partitions("in", 2);
+    rig.server.restart();
+    relay.logs("recovered part=\"booblik\"");
+    rig.kafka.broker_up(1).unwrap();
+    relay.becomes_unready("partition 2: booblik has no such topic or partition");
+}
+
+#[test]
+fn retention_up_to_the_position_loses_nothing_and_leaves_a_warning() {
+    let rig = Rig::with_segments(50 * 16);
+    rig.append(0, 50);
+    rig.catch_up("", 0);
+    rig.append(0, 10);
+    rig.log(0, |log| log.retain(0));
+    assert_says(&rig.catch_up("", 0), &["WARN", "a rewind would not show", "position=50"]);
+    assert!(!rig.catch_up("", 0).contains("WARN"));
+    assert_eq!(rig.arrived(), payloads(0, 0..60));
 }
 
 #[test]

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 
 use booblik_sim::bugs::Bug;
 use booblik_sim::checker::check;
+use booblik_sim::edges::Edge;
 use booblik_sim::explore::{explore, workloads};
 use booblik_sim::generate::Generated;
 use booblik_sim::guarantee::Guarantee;
 use booblik_sim::history::{Entry, Fact, Fault};
-use booblik_sim::plan::{Action, Plan, Setup};
+use booblik_sim::plan::{Action, Crash, Data, Names, Plan, PowerCut, Setup};
 use booblik_sim::sweep::Sweep;
 use booblik_sim::{timeline, world};
 use indicatif::ProgressBar;
@@ -46,6 +47,20 @@ fn exploring_finds_the_bugs_that_need_only_a_crash() {
             "{bug}"
         );
     }
+}
+
+/// The relay's fsync keeps a rename from ever preceding its data, so it takes this bug to get there.
+#[test]
+fn a_rename_can_persist_before_its_data() {
+    let power_cut = Some(PowerCut { names: Names::Kept, data: Data::Lost });
+    let crash = Crash { at: Some(Edge::AfterRename), power_cut, ..Crash::default() };
+    let plan = Plan::new(Setup::default(), [(0, Action::Crash(vec![crash]))]);
+    holds(&plan);
+    let trace = timeline::trace(&world::play(&Plan { bug: Some(Bug::NoFileFsync), ..plan }), &[]);
+    assert!(
+        trace.contains("name-before-data") && trace.contains("is damaged: it is empty"),
+        "{trace}"
+    );
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use super::batch::Batch;
+use super::batch::{Batch, Position};
 use super::checkpoint::Positions;
 
 #[derive(Clone, Debug)]
@@ -16,6 +16,11 @@ pub enum Event {
     /// The checkpoint has a partition that the broker does not. Its position is kept.
     Unlisted {
         partition: u32,
+    },
+    /// The relay goes on from a position with no record before it, where a rewind would not show.
+    Unverified {
+        partition: u32,
+        position: Position,
     },
     /// The broker named a partition's end.
     EndSeen {

@@ -79,6 +79,7 @@ impl Status {
                 return self.troubles.remove(part).is_some_and(|was| was != NOT_YET);
             }
             Event::Unlisted { .. }
+            | Event::Unverified { .. }
             | Event::Fetched { .. }
             | Event::Replaying { .. }
             | Event::SmallerBatches { .. } => {}

@@ -7,6 +7,7 @@ use std::cell::RefCell;
 use serde_json::json;
 use tracing::{debug, error, info, warn};
 
+use crate::decide::batch::{Fingerprint, Position};
 use crate::decide::checkpoint::Positions;
 use crate::decide::event::{Event, Origin};
 use crate::decide::route::Route;
@@ -94,6 +95,14 @@ fn log(event: &Event) {
         Event::Unlisted { partition } => {
             warn!(partition, "booblik no longer has this partition; its position is kept")
         }
+        Event::Unverified {
+            partition,
+            position: Position { next, before: Fingerprint::Record { .. } },
+        } => warn!(
+            partition,
+            position = next,
+            "the record before the position is gone, so a rewind would not show; going on"
+        ),
         Event::Checkpointed { positions } => debug!(positions = list(positions), "checkpointed"),
         Event::Skipped { partition, loss } => {
             warn!(partition, records = loss.to_string(), "skipped")
@@ -109,7 +118,10 @@ fn log(event: &Event) {
         }
         Event::Trouble { part, reason } => warn!(part = part.to_string(), reason, "retrying"),
         Event::Working { part } => info!(part = part.to_string(), "recovered"),
-        Event::EndSeen { .. } | Event::Fetched { .. } | Event::Acknowledged { .. } => {}
+        Event::Unverified { .. }
+        | Event::EndSeen { .. }
+        | Event::Fetched { .. }
+        | Event::Acknowledged { .. } => {}
     }
 }
 

@@ -69,7 +69,8 @@ impl<'a> Follower<'a> {
         let part = Part::Partition(self.partition);
         let mut has_warned = false;
         while let Err(error) = self.follow(dial).await {
-            if self.shared.listed.borrow().contains(&self.partition) {
+            let is_owed = self.target.is_some_and(|target| self.position.next < target);
+            if is_owed || self.shared.listed.borrow().contains(&self.partition) {
                 has_warned = false;
                 self.shared.trouble(part, error);
             } else {
@@ -187,6 +188,10 @@ impl<'a> Follower<'a> {
         let next = self.position.next;
         let look = self.look(client).await?;
         if look.continues(self.position) {
+            if next > 0 && look.before == Fingerprint::Absent {
+                self.shared
+                    .emit(Event::Unverified { partition: self.partition, position: self.position });
+            }
             if self.position.before == Fingerprint::Unknown {
                 return Ok(self.jump(Position { next, before: look.before }, None).await);
             }

@@ -24,7 +24,9 @@ pub(super) struct Record {
     pub(super) is_oversize: bool,
     /// The relay does not owe it: it precedes the start, a policy skipped it, or no fingerprint could show it.
     pub(super) is_excused: bool,
-    pub(super) has_landed: bool,
+    pub(super) landings: u32,
+    /// How often it may land: once, unless it precedes the start, and once more for each cause.
+    pub(super) allowed_landings: u32,
     pub(super) is_acknowledged: bool,
 }
 
@@ -50,11 +52,17 @@ struct Log {
 struct Partition {
     earlier: Vec<Log>,
     current: Log,
-    /// A rewind took place while the stored position, at this offset, had no fingerprint.
+    /// The end that each rewind left.
+    cuts: Vec<u64>,
+    /// A rewind took place while the position, imported at this offset, had no fingerprint yet.
     blind_below: u64,
 }
 
 impl Partition {
+    fn logs(&self) -> impl Iterator<Item = &Log> {
+        self.earlier.iter().chain([&self.current])
+    }
+
     /// No position in an earlier log lies beyond this.
     fn reach(&self) -> u64 {
         self.earlier.iter().map(|log| log.numbers.len() as u64).max().unwrap_or(0)
@@ -86,40 +94,42 @@ impl Ledger {
                 fingerprint: (payload.len(), crc32c::crc32c(payload)),
                 is_reuse: offset < partition.reach(),
                 is_excused: offset < partition.blind_below,
+                allowed_landings: 1,
                 ..Record::default()
             });
         }
     }
 
-    /// A record that takes the place of a fingerprinted one and is then removed can no longer give
-    /// the rewind away, and neither can the new records before it. The docs state this limit.
-    pub(super) fn remove(&mut self, partition: u32, offset: u64) {
-        let Some(&number) = self.current(partition).get(index(offset)) else { return };
-        self.records[number].is_removed = true;
-        if self.records[number].is_reuse {
-            for &earlier in &self.partitions[&partition].current.numbers[..=index(offset)] {
-                self.records[earlier].is_excused |= self.records[earlier].is_reuse;
+    pub(super) fn mark(&mut self, partition: u32, offset: u64, mark: fn(&mut Record)) {
+        if let Some(&number) = self.current(partition).get(index(offset)) {
+            mark(&mut self.records[number]);
+        }
+    }
+
+    /// Where the new record before a position has been removed, no fingerprint can give the rewind
+    /// away, so the new records before that position are not owed. The docs state this limit.
+    pub(super) fn excuse_hidden(&mut self, partition: u32, position: u64) {
+        for log in self.partitions.get(&partition).into_iter().flat_map(Partition::logs) {
+            if let Some(before @ [.., last]) = log.numbers.get(..index(position))
+                && self.records[*last].is_removed
+            {
+                for &number in before {
+                    self.records[number].is_excused |= self.records[number].is_reuse;
+                }
             }
         }
     }
 
-    pub(super) fn corrupt(&mut self, partition: u32, offset: u64) {
-        if let Some(&number) = self.current(partition).get(index(offset)) {
-            self.records[number].is_corrupt = true;
-        }
-    }
-
-    pub(super) fn rewind(&mut self, partition: u32, end: u64, stored: Option<&Position>) {
+    pub(super) fn rewind(&mut self, partition: u32, end: u64, imported: Option<u64>) {
         let partition = self.partitions.entry(partition).or_default();
         partition.earlier.push(partition.current.clone());
+        partition.cuts.push(end);
         let Log { numbers, settled } = &mut partition.current;
         for number in numbers.split_off(index(end).min(numbers.len())) {
             self.records[number].is_destroyed = true;
         }
         *settled = numbers.len().min(*settled);
-        if let Some(&Position { next, before: Fingerprint::Unknown }) = stored {
-            partition.blind_below = partition.blind_below.max(next);
-        }
+        partition.blind_below = partition.blind_below.max(imported.unwrap_or(0));
     }
 
     pub(super) fn find(&self, payload: &[u8]) -> Option<usize> {
@@ -134,17 +144,14 @@ impl Ledger {
         self.partitions.get(&partition).map_or(&[], |partition| &partition.current.numbers)
     }
 
-    pub(super) fn was_rewound(&self, partition: u32) -> bool {
-        self.partitions.get(&partition).is_some_and(|partition| !partition.earlier.is_empty())
+    /// The end that each rewind of a partition left.
+    pub(super) fn cuts(&self, partition: u32) -> &[u64] {
+        self.partitions.get(&partition).map_or(&[], |partition| &partition.cuts)
     }
 
     /// The records that have ever had an offset.
     pub(super) fn at(&self, partition: u32, offset: u64) -> Vec<usize> {
-        let logs = self
-            .partitions
-            .get(&partition)
-            .into_iter()
-            .flat_map(|partition| partition.earlier.iter().chain([&partition.current]));
+        let logs = self.partitions.get(&partition).into_iter().flat_map(Partition::logs);
         logs.filter_map(|log| log.numbers.get(index(offset)).copied()).collect()
     }
 

@@ -4,12 +4,12 @@ mod ledger;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use booblik_relay::decide::batch::Position;
 use booblik_relay::decide::checkpoint::Positions;
-use booblik_relay::decide::event::{Cause, Halt, Loss};
+use booblik_relay::decide::event::{Cause, Halt, Loss, Rewind};
 use booblik_relay::pipeline::RunError;
 
 use self::ledger::{Ledger, Record};
@@ -60,7 +60,19 @@ struct Life {
     booted_ms: u64,
     stopping_ms: Option<u64>,
     is_first_start: bool,
+    has_saved: bool,
+    /// Without one, a producer that is dropped with records outstanding is no cause for a repeat.
+    has_kafka_fault: bool,
     halts: BTreeMap<u32, u64>,
+}
+
+/// What was sent since a life last made its first save.
+#[derive(Default)]
+struct Sent {
+    numbers: BTreeSet<usize>,
+    /// How many windows of it may be left unsaved: none after a clean stop.
+    windows: u64,
+    replays: BTreeMap<u32, usize>,
 }
 
 #[derive(Default)]
@@ -75,8 +87,9 @@ struct Checker {
     /// Saves begun since then. A crash may leave any of them.
     begun: Vec<Positions>,
     is_damaged: bool,
-    repeats: u64,
-    allowed_repeats: u64,
+    /// Imported positions that have not been saved with a fingerprint yet.
+    imported: Positions,
+    sent: Sent,
     /// Kafka or the disk has had a fault, so a stop may fail to drain.
     may_stall: bool,
     /// For each partition, the latest record that has landed.
@@ -98,17 +111,24 @@ impl Checker {
     fn read(&mut self, fact: &Fact) {
         match fact {
             Fact::Appended(records) => self.ledger.append(records, self.now.1),
-            Fact::Removed { partition, offsets } => {
-                offsets.clone().for_each(|offset| self.ledger.remove(*partition, offset))
+            Fact::Removed { partition, offsets } => offsets.clone().for_each(|offset| {
+                self.ledger.mark(*partition, offset, |record| record.is_removed = true)
+            }),
+            Fact::Corrupted { partition, offset } => {
+                self.ledger.mark(*partition, *offset, |record| record.is_corrupt = true)
             }
-            Fact::Corrupted { partition, offset } => self.ledger.corrupt(*partition, *offset),
             Fact::Rewound { partition, end } => self.ledger.rewind(
                 *partition,
                 *end,
-                self.stored.as_ref().and_then(|stored| stored.get(partition)),
+                self.imported.get(partition).map(|position| position.next),
             ),
-            Fact::Landed(records) => {
-                records.payloads.iter().for_each(|payload| self.landed(payload, records))
+            Fact::Landed(records) => self.landed(records),
+            Fact::Sent(records) => self
+                .sent
+                .numbers
+                .extend(records.payloads.iter().filter_map(|payload| self.ledger.find(payload))),
+            Fact::Doubted(records) if self.life.has_kafka_fault => {
+                self.mark(records, |record| record.allowed_landings += 1)
             }
             Fact::Acknowledged(records) => {
                 self.mark(records, |record| record.is_acknowledged = true)
@@ -116,25 +136,30 @@ impl Checker {
             Fact::Oversize(records) => self.mark(records, |record| record.is_oversize = true),
             Fact::Inherited(positions) => {
                 self.start_at(positions, true);
-                self.stored = Some(positions.clone());
+                (self.stored, self.imported) = (Some(positions.clone()), positions.clone());
             }
             Fact::Damaged(is_damaged) => self.is_damaged = *is_damaged,
             Fact::Loaded(positions) => self.loaded(positions),
             Fact::SaveBegan(positions) => self.saving(positions),
-            Fact::SaveCompleted(positions) => {
-                (self.stored, self.begun) = (Some(positions.clone()), Vec::new())
-            }
+            Fact::SaveCompleted(positions) => self.saved(positions),
             Fact::Booted => self.life = Life { booted_ms: self.now.1, ..Life::default() },
-            Fact::Crashed(_) => self.ended_life(),
+            Fact::Crashed(_) => self.ended_life(false),
             Fact::Stopping => self.life.stopping_ms = Some(self.now.1),
             Fact::Exited(result) => self.exited(result),
             Fact::Skipped { partition, loss } => self.skipped(*partition, loss),
-            Fact::Replaying { partition } => self.replaying(*partition),
+            Fact::Replaying { partition, position } => self.replaying(*partition, *position),
+            Fact::Unverified { partition, position } => {
+                self.ledger.excuse_hidden(*partition, *position)
+            }
             Fact::Halted { partition, halt } => self.halted(*partition, halt),
             Fact::Fault(fault) => self.fault(*fault),
             Fact::Panicked(message) => self.broken(Progress, format!("a task panicked: {message}")),
             Fact::Ended { unready } => self.ended(unready),
-            Fact::Step(_) | Fact::Healed | Fact::Fetched { .. } | Fact::Said(_) => {}
+            Fact::Doubted(_)
+            | Fact::Step(_)
+            | Fact::Healed
+            | Fact::Fetched { .. }
+            | Fact::Said(_) => {}
         }
     }
 
@@ -146,62 +171,85 @@ impl Checker {
         }
     }
 
-    /// Only a crash, or a fault that leaves a delivery in doubt, may repeat anything. Nothing that
-    /// booblik, the network or the disk does may.
     fn fault(&mut self, fault: Fault) {
-        use Fault::{
-            DiskFull, DiskIoError, FatalError, FullQueue, Kill, Outage, OversizeBatch,
-            OversizeRecord, PartialFailure, PowerCut, ReportWithoutOffset, SilentProducer, SlowAck,
-            SlowDisk, UnacknowledgedWrite,
-        };
-        let is_kafka = matches!(
-            fault,
-            SlowAck
-                | UnacknowledgedWrite
-                | PartialFailure
-                | FullQueue
-                | Outage
-                | OversizeBatch
-                | OversizeRecord
-                | FatalError
-                | ReportWithoutOffset
-                | SilentProducer
-        );
-        if is_kafka || matches!(fault, Kill | PowerCut) {
-            self.allowed_repeats += u64::from(self.setup.window_records);
-        }
-        self.may_stall |= is_kafka || matches!(fault, DiskFull | DiskIoError | SlowDisk);
+        self.life.has_kafka_fault |= fault.is_kafkas();
+        self.may_stall |= fault.is_kafkas()
+            || matches!(fault, Fault::DiskFull | Fault::DiskIoError | Fault::SlowDisk);
     }
 
-    fn landed(&mut self, payload: &[u8], records: &Records) {
-        let Some(number) = self.ledger.find(payload) else {
-            return self.broken(
-                NoInvention,
-                format!("among {records}, Kafka got a payload that booblik never held"),
-            );
-        };
-        let record = &mut self.ledger.records[number];
-        if std::mem::replace(&mut record.has_landed, true) {
-            self.repeats += 1;
-            if self.repeats > self.allowed_repeats {
-                let detail = format!(
-                    "{} is repeat number {}, and the faults so far allow {}",
-                    record.name(),
-                    self.repeats,
-                    self.allowed_repeats
-                );
-                self.broken(BoundedDuplicates, detail);
+    fn landed(&mut self, records: &Records) {
+        for (offset, payload) in records.offsets().zip(&records.payloads) {
+            let is_there = |&number: &usize| {
+                (self.ledger.records[number].partition, self.ledger.records[number].offset)
+                    == (records.partition, offset)
+            };
+            match self.ledger.find(payload).filter(is_there) {
+                Some(number) => self.arrived(number),
+                None => self.broken(
+                    NoInvention,
+                    format!(
+                        "as p{} offset {offset}, Kafka got a payload that booblik never held there",
+                        records.partition
+                    ),
+                ),
             }
-            return;
         }
+    }
+
+    fn arrived(&mut self, number: usize) {
+        let record = &mut self.ledger.records[number];
+        record.landings += 1;
         let newest = *self
             .newest
             .entry(record.partition)
             .and_modify(|newest| *newest = number.max(*newest))
             .or_insert(number);
-        if self.setup.mirror && newest > number && !record.is_excused && !record.is_destroyed {
+        if record.landings > record.allowed_landings {
+            let detail = format!(
+                "{} has arrived {} times, and there is cause for {}",
+                record.name(),
+                record.landings,
+                record.allowed_landings
+            );
+            self.broken(BoundedDuplicates, detail);
+        } else if self.setup.mirror
+            && record.landings == 1
+            && newest > number
+            && !record.is_excused
+            && !record.is_destroyed
+        {
             let (late, early) = (record.name(), self.ledger.records[newest].name());
             self.broken(Order, format!("{late} first arrived after {early}"));
+        }
+    }
+
+    /// A life's first save fixes where it starts, and so what it repeats of the life before.
+    fn saved(&mut self, positions: &Positions) {
+        (self.stored, self.begun) = (Some(positions.clone()), Vec::new());
+        self.imported.retain(|partition, imported| positions.get(partition) == Some(imported));
+        if std::mem::replace(&mut self.life.has_saved, true) {
+            return;
+        }
+        let Sent { numbers, windows, replays } = std::mem::take(&mut self.sent);
+        let (mut repeats, allowed) = (0, windows * u64::from(self.setup.window_records));
+        for number in numbers {
+            let record = &mut self.ledger.records[number];
+            if positions
+                .get(&record.partition)
+                .is_none_or(|position| record.offset >= position.next)
+            {
+                record.allowed_landings += u32::from(windows > 0);
+                // After a replay, an offset does not tell whether the record was saved.
+                repeats += u64::from(!replays.contains_key(&record.partition));
+            }
+        }
+        if repeats > allowed {
+            self.broken(
+                BoundedDuplicates,
+                format!(
+                    "{repeats} records were sent and not saved, and there is cause for {allowed}"
+                ),
+            );
         }
     }
 
@@ -240,7 +288,9 @@ impl Checker {
                 .collect::<Vec<_>>()
             {
                 let record = &mut self.ledger.records[number];
-                record.is_excused |= may_pass_records || record.is_removed;
+                if may_pass_records || record.is_removed {
+                    (record.is_excused, record.allowed_landings) = (true, 0);
+                }
             }
         }
     }
@@ -293,23 +343,37 @@ impl Checker {
     }
 
     fn skipped(&mut self, partition: u32, loss: &Loss) {
-        match self.causes(partition, loss).filter(|_| self.skips(loss)) {
-            Some(numbers) => {
-                for number in numbers {
-                    self.ledger.records[number].is_excused = true;
-                }
-            }
-            None => {
-                self.broken(NoLoss, format!("p{partition} skipped without cause or policy: {loss}"))
-            }
+        let Some(numbers) = self.causes(partition, loss).filter(|_| self.skips(loss)) else {
+            return self
+                .broken(NoLoss, format!("p{partition} skipped without cause or policy: {loss}"));
+        };
+        for number in numbers {
+            self.ledger.records[number].is_excused = true;
+        }
+        if matches!(loss.cause, Cause::Trimmed | Cause::Hole) {
+            self.ledger.excuse_hidden(partition, loss.offsets.start);
         }
     }
 
-    fn replaying(&mut self, partition: u32) {
-        if !self.setup.replay_rewinds || !self.ledger.was_rewound(partition) {
+    fn was_rewound(&self, partition: u32, position: u64) -> bool {
+        self.ledger.cuts(partition).iter().any(|&end| end < position)
+    }
+
+    /// A replay repeats the log, and cannot name the new records that retention has taken from its start.
+    fn replaying(&mut self, partition: u32, position: u64) {
+        let replays =
+            *self.sent.replays.entry(partition).and_modify(|count| *count += 1).or_insert(1);
+        if !self.setup.replay_rewinds
+            || !self.was_rewound(partition, position)
+            || replays > self.ledger.cuts(partition).len()
+        {
             self.broken(BoundedDuplicates, format!("p{partition} replays without cause or policy"));
         }
-        self.allowed_repeats += self.ledger.current(partition).len() as u64;
+        for record in self.ledger.records.iter_mut().filter(|record| record.partition == partition)
+        {
+            record.allowed_landings += 1;
+            record.is_excused |= record.is_reuse && record.is_removed && record.offset < position;
+        }
     }
 
     fn halted(&mut self, partition: u32, halt: &Halt) {
@@ -317,17 +381,22 @@ impl Checker {
             Halt::Loss(loss) => {
                 (loss.offsets.start, !self.skips(loss) && self.causes(partition, loss).is_some())
             }
-            Halt::Rewind(rewind) => {
-                (rewind.position, !self.setup.replay_rewinds && self.ledger.was_rewound(partition))
+            Halt::Rewind(Rewind { position, .. }) => {
+                (*position, !self.setup.replay_rewinds && self.was_rewound(partition, *position))
             }
         };
         self.life.halts.insert(partition, offset);
+        // What was sent behind a refused record is given up, and sent again by the next life.
+        self.sent.windows +=
+            u64::from(matches!(halt, Halt::Loss(Loss { cause: Cause::TooLarge { .. }, .. })));
         if !has_cause {
             self.broken(Progress, format!("p{partition} halted without cause: {halt}"));
         }
     }
 
-    fn ended_life(&mut self) {
+    fn ended_life(&mut self, is_drained: bool) {
+        self.sent.windows += u64::from(self.life.has_saved && !is_drained);
+        self.life.has_kafka_fault = false;
         if self
             .life
             .stopping_ms
@@ -357,21 +426,18 @@ impl Checker {
             Err(RunError::Refused(_)) => self.is_damaged,
             Err(RunError::Halted) => until_caught_up && !self.life.halts.is_empty(),
             Err(RunError::Interrupted) => until_caught_up && is_stopping,
-            Err(RunError::Undrained(_)) => {
-                self.allowed_repeats += u64::from(self.setup.window_records);
-                is_stopping && self.may_stall
-            }
+            Err(RunError::Undrained(_)) => is_stopping && self.may_stall,
         };
         if !has_cause {
             let how =
                 result.as_ref().map_or_else(RunError::to_string, |()| "with success".to_owned());
             self.broken(Progress, format!("the relay exited without cause: {how}"));
         }
-        self.ended_life();
+        self.ended_life(!matches!(result, Err(RunError::Undrained(_))));
     }
 
     fn ended(&mut self, unready: &[String]) {
-        self.ended_life();
+        self.ended_life(true);
         for partition in self.ledger.partitions() {
             let stored = self
                 .stored
@@ -383,7 +449,7 @@ impl Checker {
             // A halted position may lie in an earlier log, and then says nothing of reused offsets.
             let is_lost = |record: &&Record| {
                 record.offset < stored.next
-                    && !record.has_landed
+                    && record.landings == 0
                     && !record.is_excused
                     && (halt.is_none() || !record.is_reuse)
             };

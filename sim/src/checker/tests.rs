@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use booblik_relay::decide::batch::Fingerprint;
-use booblik_relay::decide::event::Rewind;
 
 use super::*;
 
@@ -38,7 +37,10 @@ fn facts(line: &str) -> Vec<Fact> {
         "corrupt" => vec![Fact::Corrupted { partition: 0, offset: from }],
         "oversize" => vec![Fact::Oversize(run())],
         "land" => vec![Fact::Landed(run())],
-        "deliver" => vec![Fact::Landed(run()), Fact::Acknowledged(run())],
+        "misplace" => vec![Fact::Landed(Records { first: 9, ..run() })],
+        "doubt" => vec![Fact::Doubted(run())],
+        "unverified" => vec![Fact::Unverified { partition: 0, position: from }],
+        "deliver" => vec![Fact::Sent(run()), Fact::Landed(run()), Fact::Acknowledged(run())],
         "begin" => vec![Fact::SaveBegan(position())],
         "save" => vec![Fact::SaveBegan(position()), Fact::SaveCompleted(position())],
         "first-start" => vec![Fact::Booted, Fact::Loaded(Positions::new())],
@@ -64,7 +66,7 @@ fn facts(line: &str) -> Vec<Fact> {
             partition: 0,
             halt: Halt::Rewind(Rewind { position: from, log: 0..0 }),
         }],
-        "replay" => vec![Fact::Replaying { partition: 0 }],
+        "replay" => vec![Fact::Replaying { partition: 0, position: from }],
         "panic" => vec![Fact::Panicked(String::new())],
         "wait" => vec![Fact::Healed],
         other => panic!("{other}"),
@@ -119,12 +121,15 @@ fn a_restart_resumes_at_the_last_completed_save_or_a_later_one_that_began() {
     judge(
         &strict(),
         &[
-            ("deliver a0-4, save a2, begin a3, kill, resume a2, save a4", &[]),
-            ("deliver a0-4, save a2, begin a3, kill, resume a3, save a4", &[]),
+            ("save a0, deliver a0-4, save a2, begin a3, kill, resume a2, save a4", &[]),
+            ("save a0, deliver a0-4, save a2, begin a3, kill, resume a3, save a4", &[]),
             ("first-start, begin a0, kill, first-start, deliver a0-4, save a4", &[]),
-            ("deliver a0-4, save a1, save a2, kill, resume a1, save a4", &[NoTruncatedReplay]),
-            ("deliver a0-4, save a2, kill, resume a3, save a4", &[NoTruncatedReplay]),
-            ("deliver a0-4, save a2, kill, first-start, save a4", &[NoTruncatedReplay]),
+            (
+                "save a0, deliver a0-4, save a1, save a2, kill, resume a1, save a4",
+                &[NoTruncatedReplay],
+            ),
+            ("save a0, deliver a0-4, save a2, kill, resume a3, save a4", &[NoTruncatedReplay]),
+            ("save a0, deliver a0-4, save a2, kill, first-start, save a4", &[NoTruncatedReplay]),
             ("deliver a0-4, resume a2, save a4", &[NoTruncatedReplay]),
             ("deliver a0-4, save a4, damage, resume a4", &[NoTruncatedReplay]),
             ("deliver a0-4, save a4, damage, refuse", &[]),
@@ -153,22 +158,44 @@ fn only_the_start_that_was_chosen_excuses_earlier_records() {
 }
 
 #[test]
-fn a_crash_or_a_kafka_fault_allows_one_window_of_repeats_and_nothing_else_allows_any() {
+fn a_record_repeats_only_if_it_was_in_doubt_or_among_a_window_that_a_crash_left_unsaved() {
     judge(
         &strict(),
         &[
-            ("deliver a0-4, kill, deliver a2-4, save a4", &[]),
-            ("deliver a0-4, kill, outage, deliver a0-4, save a4", &[]),
-            ("deliver a0-4, kill, deliver a1-4, save a4", &[BoundedDuplicates]),
+            (
+                "save a0, deliver a0-4, save a2, kill, resume a2, save a2, deliver a2-4, save a4",
+                &[],
+            ),
+            (
+                "save a0, deliver a0-4, save a2, kill, resume a2, save a2, deliver a1-4, save a4",
+                &[BoundedDuplicates],
+            ),
+            (
+                "save a0, deliver a0-4, save a1, kill, resume a1, save a1, deliver a1-4, save a4",
+                &[BoundedDuplicates],
+            ),
+            (
+                "save a0, deliver a0-4, save a3, sigterm, exit, resume a3, save a3, save a4",
+                &[BoundedDuplicates],
+            ),
+            ("outage, land a0-2, doubt a0-2, deliver a0-4, save a4", &[]),
+            ("land a0-2, doubt a0-2, deliver a0-4, save a4", &[BoundedDuplicates]),
+            ("outage, land a0-2, doubt a0-1, deliver a0-4, save a4", &[BoundedDuplicates]),
+            ("inherit a3, resume a3, deliver a2-4, save a4", &[BoundedDuplicates]),
             ("deliver a0-4, reset, land a3-4, save a4", &[BoundedDuplicates]),
-            ("deliver a0-4, sigterm, exit, land a3-4, save a4", &[BoundedDuplicates]),
         ],
     );
 }
 
 #[test]
 fn a_foreign_payload_is_an_invention() {
-    judge(&strict(), &[("deliver a0-4, land z0-1, save a4", &[NoInvention])]);
+    judge(
+        &strict(),
+        &[
+            ("deliver a0-4, land z0-1, save a4", &[NoInvention]),
+            ("deliver a0-4, misplace a0-1, save a4", &[NoInvention]),
+        ],
+    );
 }
 
 #[test]
@@ -177,7 +204,7 @@ fn order_binds_first_deliveries_with_mirrored_partitions() {
     judge(&strict(), &[(swapped, &[])]);
     judge(
         &Setup { mirror: true, ..strict() },
-        &[(swapped, &[Order]), ("deliver a0-4, kill, land a0-1, save a4", &[])],
+        &[(swapped, &[Order]), ("deliver a0-4, outage, doubt a0-1, land a0-1, save a4", &[])],
     );
 }
 
@@ -206,7 +233,7 @@ fn a_rewind_must_be_noticed_wherever_a_fingerprint_can_show_it() {
         &lenient(),
         &[
             (
-                "deliver a0-4, save a4, rewind a2, append b2-5, replay, save a0, deliver a0-2, deliver b2-5, save b5",
+                "deliver a0-4, save a4, rewind a2, append b2-5, replay a4, save a0, deliver a0-2, deliver b2-5, save b5",
                 &[],
             ),
             (
@@ -214,15 +241,36 @@ fn a_rewind_must_be_noticed_wherever_a_fingerprint_can_show_it() {
                 &[NoSilentSkip, NoLoss],
             ),
             (
-                "deliver a0-4, save a4, rewind a2, append b2-5, remove b0-4, deliver b4-5, save b5",
+                "deliver a0-4, save a4, rewind a2, append b2-5, remove b0-4, unverified a4, deliver b4-5, save b5",
                 &[],
             ),
             (
-                "deliver a0-4, save a4, rewind a2, append b2-5, remove b0-3, deliver b4-5, save b5",
+                "deliver a0-4, save a4, rewind a2, append b2-5, remove b0-4, deliver b4-5, save b5",
+                &[NoSilentSkip, NoLoss],
+            ),
+            (
+                "deliver a0-4, save a4, rewind a2, append b2-6, remove b0-5, skip-gap b4-5, deliver b5-6, save b6",
+                &[],
+            ),
+            (
+                "deliver a0-4, save a4, rewind a2, append b2-5, remove b0-3, replay a4, deliver b3-5, save b5",
+                &[],
+            ),
+            (
+                "inherit a4, save a4, rewind a2, append b2-5, deliver b4-5, save b5",
+                &[NoSilentSkip, NoLoss],
+            ),
+            (
+                "deliver a0-4, save a4, rewind a3, replay a4, replay a4, save a3",
+                &[BoundedDuplicates],
+            ),
+            ("deliver a0-3, save a3, rewind a3, replay a3", &[BoundedDuplicates]),
+            (
+                "deliver a0-4, save a4, rewind a2, append b2-5, remove b0-3, unverified a4, deliver b4-5, save b5",
                 &[NoSilentSkip, NoLoss],
             ),
             ("inherit a4, rewind a2, append b2-5, deliver b4-5, save b5", &[]),
-            ("deliver a0-4, replay, save a4", &[BoundedDuplicates]),
+            ("deliver a0-4, replay a4, save a4", &[BoundedDuplicates]),
         ],
     );
 }
@@ -232,10 +280,10 @@ fn progress_is_catching_up_or_halting_with_cause_at_the_right_place() {
     judge(
         &strict(),
         &[
-            ("deliver a0-4, save a3", &[Progress]),
+            ("save a0, deliver a0-4, save a3", &[Progress]),
             ("deliver a0-4, save a4, rewind a3, append b3-4", &[NoLoss, Progress]),
             ("deliver a0-2, remove a2-3, halt-gap a2-3, save a2", &[]),
-            ("deliver a0-2, remove a2-3, halt-gap a2-3, save a1", &[Progress]),
+            ("save a0, deliver a0-2, remove a2-3, halt-gap a2-3, save a1", &[Progress]),
             ("deliver a0-2, remove a2-3, halt-gap a2-3, save a2, kill, resume a2", &[Progress]),
             ("deliver a0-2, halt-gap a2-3, save a2", &[Progress]),
             ("deliver a0-4, save a4, rewind a2, append b2-5, halt-rewind a4", &[]),

@@ -137,15 +137,22 @@ impl Topic {
         }
     }
 
-    /// Ends every fault and gives each partition a last record. Returns the positions after those.
-    pub(crate) fn heal(&mut self) -> Positions {
+    pub(crate) fn heal(&mut self) {
         self.publish();
-        let partitions = self.partitions();
-        let finish = |partition| {
+        for partition in self.partitions() {
             self.broker.set_quirk(TOPIC, partition, None);
-            Some((partition, self.append(partition, 1, 0)?))
-        };
-        partitions.filter_map(finish).collect()
+        }
+    }
+
+    pub(crate) fn end(&self, partition: u32) -> u64 {
+        self.log(partition, |log| log.end())
+    }
+
+    /// Gives each partition one more record, and returns the positions after those.
+    pub(crate) fn append_last(&mut self) -> Positions {
+        self.partitions()
+            .filter_map(|partition| Some((partition, self.append(partition, 1, 0)?)))
+            .collect()
     }
 }
 

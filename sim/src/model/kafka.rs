@@ -55,7 +55,9 @@ pub(crate) struct Cluster {
     clients: Vec<Client>,
     flights: Vec<Flight>,
     pub(crate) faults: VecDeque<KafkaFault>,
-    pub(crate) down_until_ms: u64,
+    down_until_ms: u64,
+    /// The current outage has held something up.
+    has_blocked: bool,
     pub(crate) size_limit: usize,
 }
 
@@ -64,12 +66,21 @@ impl Cluster {
         self.flights.is_empty()
     }
 
-    fn is_down(&self) -> bool {
-        self.history.now_ms() < self.down_until_ms
+    pub(crate) fn go_down(&mut self, ms: u16) {
+        (self.down_until_ms, self.has_blocked) = (self.history.now_ms() + u64::from(ms), false);
+    }
+
+    /// Whether an outage stands in the way of something that wants to pass now.
+    fn blocks(&mut self) -> bool {
+        let is_down = self.history.now_ms() < self.down_until_ms;
+        if is_down && !std::mem::replace(&mut self.has_blocked, true) {
+            self.history.fired(Fault::Outage);
+        }
+        is_down
     }
 
     pub(crate) fn tick(&mut self) {
-        if self.is_down() {
+        if self.is_idle() || self.blocks() {
             return;
         }
         let (now_ms, mut waiting) = (self.history.now_ms(), Vec::<Flight>::new());
@@ -101,55 +112,66 @@ impl Cluster {
     /// Writes what can be written, and decides each record's report.
     fn land(&mut self, flight: &Flight) -> Vec<Delivery> {
         let (Flight { records, fault, .. }, count) = (flight, flight.records.payloads.len());
-        let too_large = self.too_large(flight);
+        let (too_large, limit) = (self.too_large(flight), self.limit());
         let client = &mut self.clients[flight.producer];
-        client.is_fatal |= *fault == Some(KafkaFault::Fatal);
-        client.is_silent |= *fault == Some(KafkaFault::Silent);
+        let mut fired = BTreeSet::new();
+        if *fault == Some(KafkaFault::Fatal) && !std::mem::replace(&mut client.is_fatal, true) {
+            fired.insert(Fault::FatalError);
+        }
+        if *fault == Some(KafkaFault::Silent) && !std::mem::replace(&mut client.is_silent, true) {
+            fired.insert(Fault::SilentProducer);
+        }
         let refused = |text: &str| Err(Failure::Refused(text.to_owned()));
-        let (mut deliveries, mut written) = (Vec::new(), Vec::new());
+        let (mut deliveries, mut written, mut oversize) = (Vec::new(), Vec::new(), Vec::new());
         for (index, is_too_large) in too_large.into_iter().enumerate() {
             let is_behind_failure =
                 client.broken.contains(&records.partition) && (self.mirror || self.rng.bool());
-            let (is_written, delivery) = match *fault {
-                _ if is_behind_failure => (false, Err(Failure::Abandoned)),
-                _ if is_too_large => (false, Err(Failure::TooLarge)),
-                _ if client.is_fatal => (self.rng.u8(0..4) > 0, Err(Failure::Abandoned)),
-                Some(KafkaFault::Unacknowledged) => (true, refused("the request timed out")),
-                Some(KafkaFault::Partial { at }) if index == usize::from(at) % count => {
-                    (false, refused("not authorised"))
+            let is_at = |at: u8| index.cmp(&(usize::from(at) % count));
+            let (is_written, delivery, cause) = match *fault {
+                _ if is_behind_failure => (false, Err(Failure::Abandoned), None),
+                _ if records.payloads[index].len() > limit && is_too_large => {
+                    (false, Err(Failure::TooLarge), Some(Fault::OversizeRecord))
                 }
-                Some(KafkaFault::FullQueue { at }) if index >= usize::from(at) % count => {
-                    (false, refused("the queue is full"))
+                _ if is_too_large => (false, Err(Failure::TooLarge), Some(Fault::OversizeBatch)),
+                _ if client.is_fatal => (self.rng.u8(0..4) > 0, Err(Failure::Abandoned), None),
+                Some(KafkaFault::Unacknowledged) => {
+                    (true, refused("the request timed out"), Some(Fault::UnacknowledgedWrite))
+                }
+                Some(KafkaFault::Partial { at }) if is_at(at).is_eq() => {
+                    (false, refused("not authorised"), Some(Fault::PartialFailure))
+                }
+                Some(KafkaFault::FullQueue { at }) if is_at(at).is_ge() => {
+                    (false, refused("the queue is full"), Some(Fault::FullQueue))
                 }
                 // The producer does not know of this loss, so what follows is written.
-                Some(KafkaFault::NoOffset) => (!flight.is_first, NO_OFFSET),
-                _ => (true, DELIVERED),
+                Some(KafkaFault::NoOffset) => {
+                    (!flight.is_first, NO_OFFSET, Some(Fault::ReportWithoutOffset))
+                }
+                Some(KafkaFault::SlowAck { ms: 1.. }) => (true, DELIVERED, Some(Fault::SlowAck)),
+                _ => (true, DELIVERED, None),
             };
             if !is_written && delivery.is_err() {
                 client.broken.insert(records.partition);
             }
-            if delivery == Err(Failure::TooLarge) {
-                let is_alone =
-                    records.payloads[index].len() > self.size_limit.max(MIN_RECORD_BYTES.into());
-                self.history.fired(if is_alone {
-                    Fault::OversizeRecord
-                } else {
-                    Fault::OversizeBatch
-                });
-                runs(records, (0..count).map(|other| is_alone && other == index))
-                    .for_each(|run| self.history.record(Fact::Oversize(run)));
-            }
+            fired.extend(
+                cause
+                    .into_iter()
+                    .chain((is_written && client.is_gone).then_some(Fault::LandedAfterDeath)),
+            );
             deliveries.push(delivery);
             written.push(is_written);
+            oversize.push(cause == Some(Fault::OversizeRecord));
         }
-        if let Some(fault) = fault {
-            self.history.fired(fault.kind());
-        }
-        if client.is_gone && written.contains(&true) {
-            self.history.fired(Fault::LandedAfterDeath);
-        }
-        runs(records, written).for_each(|run| self.history.record(Fact::Landed(run)));
+        let facts =
+            fired.into_iter().map(Fact::Fault).chain(runs(records, oversize).map(Fact::Oversize));
+        facts
+            .chain(runs(records, written).map(Fact::Landed))
+            .for_each(|fact| self.history.record(fact));
         deliveries
+    }
+
+    fn limit(&self) -> usize {
+        self.size_limit.max(MIN_RECORD_BYTES.into())
     }
 
     /// For each record, whether the batch that the producer puts it into is over the limit.
@@ -164,17 +186,20 @@ impl Cluster {
                 _ => batches.push((1, bytes)),
             }
         }
-        let limit = self.size_limit.max(MIN_RECORD_BYTES.into());
+
         batches
             .into_iter()
-            .flat_map(|(count, total)| std::iter::repeat_n(total > limit, count))
+            .flat_map(|(count, total)| std::iter::repeat_n(total > self.limit(), count))
             .collect()
     }
 
     fn report(&mut self, flight: Flight, deliveries: Vec<Delivery>, overtakes: bool) {
         let client = &self.clients[flight.producer];
-        if client.is_gone || client.is_silent {
+        if client.is_gone {
             return;
+        }
+        if client.is_silent {
+            return self.history.record(Fact::Doubted(flight.records));
         }
         if overtakes {
             self.history.fired(Fault::ReorderedAck);
@@ -182,6 +207,8 @@ impl Cluster {
         let acknowledged = deliveries.iter().map(|delivery| *delivery == DELIVERED);
         runs(&flight.records, acknowledged)
             .for_each(|run| self.history.record(Fact::Acknowledged(run)));
+        let failed = deliveries.iter().map(|delivery| *delivery != DELIVERED);
+        runs(&flight.records, failed).for_each(|run| self.history.record(Fact::Doubted(run)));
         let (mut tally, mut reports) =
             (Tally::new(deliveries.len() as u64), (0..).zip(deliveries).collect::<Vec<_>>());
         self.rng.shuffle(&mut reports);
@@ -197,8 +224,12 @@ impl Cluster {
         self.clients[producer].is_gone = true;
         let mut discarding = BTreeSet::new();
         self.flights.retain_mut(|flight| {
-            if flight.producer != producer || flight.deliveries.is_some() {
-                return flight.producer != producer;
+            if flight.producer != producer {
+                return true;
+            }
+            self.history.record(Fact::Doubted(flight.records.clone()));
+            if flight.deliveries.is_some() {
+                return false;
             }
             if self.rng.u8(0..3) == 0 {
                 discarding.insert(flight.records.partition);
@@ -206,20 +237,6 @@ impl Cluster {
             flight.due_ms += self.rng.u64(0..1000) * self.rng.u64(0..2);
             !discarding.contains(&flight.records.partition)
         });
-    }
-}
-
-impl KafkaFault {
-    fn kind(self) -> Fault {
-        match self {
-            Self::SlowAck { .. } => Fault::SlowAck,
-            Self::Unacknowledged => Fault::UnacknowledgedWrite,
-            Self::Partial { .. } => Fault::PartialFailure,
-            Self::FullQueue { .. } => Fault::FullQueue,
-            Self::Fatal => Fault::FatalError,
-            Self::NoOffset => Fault::ReportWithoutOffset,
-            Self::Silent => Fault::SilentProducer,
-        }
     }
 }
 
@@ -257,6 +274,7 @@ impl SimKafka {
             flights: Vec::new(),
             faults: VecDeque::new(),
             down_until_ms: 0,
+            has_blocked: false,
             size_limit: usize::MAX,
         })))
     }
@@ -264,7 +282,7 @@ impl SimKafka {
     /// During an outage a request is refused, or never answered.
     async fn ask(&self) -> Result<(), String> {
         sleep(Duration::from_millis(5)).await;
-        if !self.0.borrow().is_down() {
+        if !self.0.borrow_mut().blocks() {
             return Ok(());
         }
         let hangs = self.0.borrow_mut().rng.u8(0..8) == 0;
@@ -292,9 +310,11 @@ impl Producer for SimProducer {
     fn send(&self, partition: u32, batch: Batch) -> impl Future<Output = Report> {
         let (cluster, (reply, report)) = (&mut *self.kafka.0.borrow_mut(), oneshot::channel());
         let payloads = batch.records().map(|(_, payload)| payload.to_vec()).collect();
+        let records = Records { partition, first: batch.first(), payloads };
+        cluster.history.record(Fact::Sent(records.clone()));
         cluster.flights.push(Flight {
             producer: self.number,
-            records: Records { partition, first: batch.first(), payloads },
+            records,
             fault: cluster.faults.pop_front(),
             is_first: cluster.clients[self.number].used.insert(partition),
             due_ms: cluster.history.now_ms() + cluster.rng.u64(0..20),
