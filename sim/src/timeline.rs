@@ -187,7 +187,7 @@ fn draw(
     }
     for (row, violation) in (1..).zip(violations) {
         let (x, y) = (x(violation.at_ms), bottom + 20 + 13 * row);
-        parts.push(format!(r#"<path class="violation" d="M{x} {TOP}V{bottom}m0 22V{y}"/>"#));
+        parts.push(format!(r#"<path class="violation" d="M{x} {TOP}V{bottom}M{x} {y}v-10"/>"#));
         parts.push(label("alarm", x, y, &format!("{} broken", violation.guarantee)));
     }
     format!(

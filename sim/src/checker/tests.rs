@@ -2,9 +2,15 @@
 
 use std::ops::Range;
 
-use booblik_relay::decide::batch::Fingerprint;
+use booblik_relay::decide::batch::{Fingerprint, Position};
+use booblik_relay::decide::event::{Cause, Halt, Loss, Rewind};
+use booblik_relay::pipeline::RunError;
 
 use super::*;
+use crate::guarantee::Guarantee::{
+    BoundedDuplicates, NoEarlyCheckpoint, NoInvention, NoLoss, NoSilentSkip, NoTruncatedReplay,
+    Order,
+};
 
 /// Records of partition 0, from the log called `log`.
 fn records(log: char, offsets: Range<u64>) -> Records {

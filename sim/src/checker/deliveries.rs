@@ -1,0 +1,85 @@
+//! What reached Kafka: only booblik's records, in order, and each again only for a cause.
+
+use booblik_relay::decide::checkpoint::Positions;
+
+use super::{Checker, Sent};
+use crate::guarantee::Guarantee::{BoundedDuplicates, NoInvention, Order};
+use crate::history::Records;
+
+impl Checker {
+    pub(super) fn landed(&mut self, records: &Records) {
+        for (offset, payload) in records.offsets().zip(&records.payloads) {
+            let is_there = |&number: &usize| {
+                (self.ledger.records[number].partition, self.ledger.records[number].offset)
+                    == (records.partition, offset)
+            };
+            match self.ledger.find(payload).filter(is_there) {
+                Some(number) => self.arrived(number),
+                None => self.broken(
+                    NoInvention,
+                    format!(
+                        "as p{} offset {offset}, Kafka got a payload that booblik never held there",
+                        records.partition
+                    ),
+                ),
+            }
+        }
+    }
+
+    fn arrived(&mut self, number: usize) {
+        let record = &mut self.ledger.records[number];
+        record.landings += 1;
+        let newest = *self
+            .newest
+            .entry(record.partition)
+            .and_modify(|newest| *newest = number.max(*newest))
+            .or_insert(number);
+        if record.landings > record.allowed_landings {
+            let detail = format!(
+                "{} has arrived {} times, and there is cause for {}",
+                record.name(),
+                record.landings,
+                record.allowed_landings
+            );
+            self.broken(BoundedDuplicates, detail);
+        } else if self.setup.mirror
+            && record.landings == 1
+            && newest > number
+            && !record.is_excused
+            && !record.is_destroyed
+        {
+            let (late, early) = (record.name(), self.ledger.records[newest].name());
+            self.broken(Order, format!("{late} first arrived after {early}"));
+        }
+    }
+
+    /// A life's first save fixes where it starts, and so what it repeats of the life before.
+    pub(super) fn saved(&mut self, positions: &Positions) {
+        (self.stored, self.begun) = (Some(positions.clone()), Vec::new());
+        self.imported.retain(|partition, imported| positions.get(partition) == Some(imported));
+        if std::mem::replace(&mut self.life.has_saved, true) {
+            return;
+        }
+        let Sent { numbers, windows, replays } = std::mem::take(&mut self.sent);
+        let (mut repeats, allowed) = (0, windows * u64::from(self.setup.window_records));
+        for number in numbers {
+            let record = &mut self.ledger.records[number];
+            if positions
+                .get(&record.partition)
+                .is_none_or(|position| record.offset >= position.next)
+            {
+                record.allowed_landings += u32::from(windows > 0);
+                // After a replay, an offset does not tell whether the record was saved.
+                repeats += u64::from(!replays.contains_key(&record.partition));
+            }
+        }
+        if repeats > allowed {
+            self.broken(
+                BoundedDuplicates,
+                format!(
+                    "{repeats} records were sent and not saved, and there is cause for {allowed}"
+                ),
+            );
+        }
+    }
+}

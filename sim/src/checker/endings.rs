@@ -1,0 +1,106 @@
+//! How each life of the relay ends, and where the whole run does.
+
+use booblik_relay::decide::batch::Position;
+use booblik_relay::pipeline::RunError;
+
+use super::Checker;
+use super::ledger::Record;
+use crate::guarantee::Guarantee::{NoLoss, Progress};
+use crate::process::SHUTDOWN_MS;
+
+/// A record this old is below the watermark, however that trails.
+const PUBLISHED_MS: u64 = 300;
+/// The history's clock is coarser than the relay's.
+const SLACK_MS: u64 = 100;
+
+impl Checker {
+    pub(super) fn ended_life(&mut self, is_drained: bool) {
+        self.sent.windows += u64::from(self.life.has_saved && !is_drained);
+        self.life.has_kafka_fault = false;
+        if self
+            .life
+            .stopping_ms
+            .take()
+            .is_some_and(|since_ms| self.now.1 > since_ms + SHUTDOWN_MS + SLACK_MS)
+        {
+            self.broken(Progress, "the relay outlasted its shutdown deadline".to_owned());
+        }
+    }
+
+    pub(super) fn exited(&mut self, result: &Result<(), RunError>) {
+        let (is_stopping, until_caught_up) =
+            (self.life.stopping_ms.is_some(), self.setup.until_caught_up);
+        let has_cause = match result {
+            Ok(()) if until_caught_up => {
+                let is_owed = |record: &Record| {
+                    record.appended_ms + PUBLISHED_MS <= self.life.booted_ms && !record.is_destroyed
+                };
+                self.life.halts.is_empty()
+                    && self
+                        .ledger
+                        .records
+                        .iter()
+                        .all(|record| record.is_settled() || !is_owed(record))
+            }
+            Ok(()) => is_stopping,
+            Err(RunError::Refused(_)) => self.is_damaged,
+            Err(RunError::Halted) => until_caught_up && !self.life.halts.is_empty(),
+            Err(RunError::Interrupted) => until_caught_up && is_stopping,
+            Err(RunError::Undrained(_)) => is_stopping && self.may_stall,
+        };
+        if !has_cause {
+            let how =
+                result.as_ref().map_or_else(RunError::to_string, |()| "with success".to_owned());
+            self.broken(Progress, format!("the relay exited without cause: {how}"));
+        }
+        self.ended_life(!matches!(result, Err(RunError::Undrained(_))));
+    }
+
+    pub(super) fn ended(&mut self, unready: &[String]) {
+        self.ended_life(true);
+        for partition in self.ledger.partitions() {
+            let stored = self
+                .stored
+                .as_ref()
+                .and_then(|stored| stored.get(&partition))
+                .copied()
+                .unwrap_or(Position::bare(0));
+            let halt = self.life.halts.get(&partition).copied();
+            // A halted position may lie in an earlier log, and then says nothing of reused offsets.
+            let is_lost = |record: &&Record| {
+                record.offset < stored.next
+                    && record.landings == 0
+                    && !record.is_excused
+                    && (halt.is_none() || !record.is_reuse)
+            };
+            if let Some(record) = self
+                .ledger
+                .current(partition)
+                .iter()
+                .map(|&number| &self.ledger.records[number])
+                .find(is_lost)
+            {
+                self.broken(
+                    NoLoss,
+                    format!(
+                        "{} never reached Kafka, and the checkpoint has passed it",
+                        record.name()
+                    ),
+                );
+            }
+            if !halt.map_or(self.ledger.ends_at(partition, stored), |offset| offset == stored.next)
+            {
+                self.broken(
+                    Progress,
+                    format!(
+                        "p{partition} has neither caught up nor halted, and stands at {}",
+                        stored.next
+                    ),
+                );
+            }
+        }
+        if let Some(reason) = unready.first() {
+            self.broken(Progress, format!("the relay never became ready again: {reason}"));
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Skips, replays and halts. Each needs the operator's choice, and a cause in what really happened.
+
+use booblik_relay::decide::event::{Cause, Halt, Loss, Rewind};
+
+use super::Checker;
+use crate::guarantee::Guarantee::{BoundedDuplicates, NoLoss, Progress};
+
+impl Checker {
+    /// The records that give cause for a loss, if there is one for each of its offsets.
+    fn causes(&self, partition: u32, loss: &Loss) -> Option<Vec<usize>> {
+        let has_cause = |&number: &usize| match (&self.ledger.records[number], loss.cause) {
+            (record, Cause::Trimmed | Cause::Hole) => record.is_removed,
+            (record, Cause::Corrupt) => record.is_corrupt,
+            (record, Cause::TooLarge { .. }) => record.is_oversize,
+        };
+        let at = |offset| {
+            Some(
+                self.ledger.at(partition, offset).into_iter().filter(has_cause).collect::<Vec<_>>(),
+            )
+            .filter(|found| !found.is_empty())
+        };
+        Some(loss.offsets.clone().map(at).collect::<Option<Vec<_>>>()?.concat())
+    }
+
+    fn skips(&self, loss: &Loss) -> bool {
+        if matches!(loss.cause, Cause::Trimmed | Cause::Hole) {
+            self.setup.skip_gaps
+        } else {
+            self.setup.skip_bad_records
+        }
+    }
+
+    pub(super) fn skipped(&mut self, partition: u32, loss: &Loss) {
+        let Some(numbers) = self.causes(partition, loss).filter(|_| self.skips(loss)) else {
+            return self
+                .broken(NoLoss, format!("p{partition} skipped without cause or policy: {loss}"));
+        };
+        for number in numbers {
+            self.ledger.records[number].is_excused = true;
+        }
+        if matches!(loss.cause, Cause::Trimmed | Cause::Hole) {
+            self.ledger.excuse_hidden(partition, loss.offsets.start);
+        }
+    }
+
+    fn was_rewound(&self, partition: u32, position: u64) -> bool {
+        self.ledger.cuts(partition).iter().any(|&end| end < position)
+    }
+
+    /// A replay repeats the log, and cannot name the new records that retention has taken from its start.
+    pub(super) fn replaying(&mut self, partition: u32, position: u64) {
+        let replays =
+            *self.sent.replays.entry(partition).and_modify(|count| *count += 1).or_insert(1);
+        if !self.setup.replay_rewinds
+            || !self.was_rewound(partition, position)
+            || replays > self.ledger.cuts(partition).len()
+        {
+            self.broken(BoundedDuplicates, format!("p{partition} replays without cause or policy"));
+        }
+        for record in self.ledger.records.iter_mut().filter(|record| record.partition == partition)
+        {
+            record.allowed_landings += 1;
+            record.is_excused |= record.is_reuse && record.is_removed && record.offset < position;
+        }
+    }
+
+    pub(super) fn halted(&mut self, partition: u32, halt: &Halt) {
+        let (offset, has_cause) = match halt {
+            Halt::Loss(loss) => {
+                (loss.offsets.start, !self.skips(loss) && self.causes(partition, loss).is_some())
+            }
+            Halt::Rewind(Rewind { position, .. }) => {
+                (*position, !self.setup.replay_rewinds && self.was_rewound(partition, *position))
+            }
+        };
+        self.life.halts.insert(partition, offset);
+        // What was sent behind a refused record is given up, and sent again by the next life.
+        self.sent.windows +=
+            u64::from(matches!(halt, Halt::Loss(Loss { cause: Cause::TooLarge { .. }, .. })));
+        if !has_cause {
+            self.broken(Progress, format!("p{partition} halted without cause: {halt}"));
+        }
+    }
+}

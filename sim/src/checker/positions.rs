@@ -1,0 +1,74 @@
+//! The positions that the relay saves, and those it resumes from.
+
+use booblik_relay::decide::checkpoint::Positions;
+
+use super::Checker;
+use crate::guarantee::Guarantee::{NoEarlyCheckpoint, NoSilentSkip, NoTruncatedReplay};
+use crate::history::show;
+
+impl Checker {
+    pub(super) fn loaded(&mut self, positions: &Positions) {
+        let offsets = |positions: &Positions| {
+            positions
+                .iter()
+                .map(|(&partition, position)| (partition, position.next))
+                .collect::<Vec<_>>()
+        };
+        self.life.is_first_start = positions.is_empty();
+        let was_saved =
+            self.stored.iter().chain(&self.begun).any(|saved| offsets(saved) == offsets(positions));
+        if self.is_damaged {
+            self.broken(
+                NoTruncatedReplay,
+                format!("a damaged checkpoint was read as {}", show(positions)),
+            );
+        } else if !was_saved && (self.stored.is_some() || !positions.is_empty()) {
+            let last = self.stored.as_ref().map_or("nothing".to_owned(), show);
+            self.broken(
+                NoTruncatedReplay,
+                format!(
+                    "the relay resumed from {}, and the last completed save was {last}",
+                    show(positions)
+                ),
+            );
+        }
+    }
+
+    /// Records before the start are not owed. From `earliest`, only removed ones may be before it.
+    pub(super) fn start_at(&mut self, positions: &Positions, may_pass_records: bool) {
+        for (&partition, position) in positions {
+            for number in (0..position.next)
+                .flat_map(|offset| self.ledger.at(partition, offset))
+                .collect::<Vec<_>>()
+            {
+                let record = &mut self.ledger.records[number];
+                if may_pass_records || record.is_removed {
+                    (record.is_excused, record.allowed_landings) = (true, 0);
+                }
+            }
+        }
+    }
+
+    /// A save may reach the disk at any instant after it begins, so it is judged then.
+    pub(super) fn saving(&mut self, positions: &Positions) {
+        if std::mem::take(&mut self.life.is_first_start) {
+            self.start_at(positions, self.setup.start_latest);
+        }
+        for (&partition, &position) in positions {
+            let (guarantee, why) = match self.ledger.is_earned(partition, position) {
+                Ok(()) => continue,
+                Err(None) => (NoEarlyCheckpoint, "is no position that the log ever had".to_owned()),
+                Err(Some(record)) if record.is_reuse || record.is_removed => (
+                    NoSilentSkip,
+                    format!("passes {}, which was replaced or removed, in silence", record.name()),
+                ),
+                Err(Some(record)) => (
+                    NoEarlyCheckpoint,
+                    format!("covers {}, which Kafka has not acknowledged", record.name()),
+                ),
+            };
+            self.broken(guarantee, format!("saving p{partition}={} {why}", position.next));
+        }
+        self.begun.push(positions.clone());
+    }
+}
