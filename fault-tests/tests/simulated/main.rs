@@ -4,6 +4,7 @@
 mod guarantees;
 mod harness;
 mod scenarios;
+mod scripted;
 
 use booblik_sim::checker::check;
 use booblik_sim::history::{Entry, Fact};

@@ -259,13 +259,63 @@ fn saves_are_paced_under_a_trickle_and_not_when_the_window_waits_for_them() {
     let roomy = Setup { window_bytes: 60_000, window_records: 1000, ..Setup::default() };
     let trickle = gaps(roomy.clone(), vec![(10, append(0, 1)); 100]);
     assert!(trickle.len() > 10 && trickle.iter().all(|&gap| gap >= 40), "{trickle:?}");
-    for tight in
-        [Setup { window_records: 4, ..roomy.clone() }, Setup { window_bytes: 4096, ..roomy }]
-    {
-        let backlog =
-            gaps(Setup { backlog: 255, partitions: 3, ..tight }, vec![(9000, Action::Wait)]);
+    for tight in [
+        Setup { window_records: 5, ..roomy.clone() },
+        Setup { window_bytes: 4096, partitions: 3, ..roomy },
+    ] {
+        let backlog = gaps(Setup { backlog: 255, ..tight }, vec![(9000, Action::Wait)]);
         assert!(2 * backlog.iter().filter(|&&gap| gap < 40).count() > backlog.len(), "{backlog:?}");
     }
+}
+
+#[test]
+fn a_stop_waits_for_what_was_sent_and_not_for_what_was_only_fetched() {
+    let steps = [
+        (1000, Action::Outage { ms: 1000 }),
+        (0, append(0, 60)),
+        (500, Action::Stop { down_ms: 5000 }),
+        (9000, Action::Wait),
+    ];
+    let history = play(Setup::default(), steps);
+    assert_eq!(landed(before(&history, 5000), 0), [0]);
+    assert_eq!(seconds(&history, "exited")[0], 2);
+}
+
+#[test]
+fn a_record_too_large_is_skipped_alone_or_halts_its_partition_and_hides_what_lies_beyond() {
+    let large = Action::Append { partition: 0, count: 1, bytes: 200 };
+    let steps = [
+        (0, Action::SizeLimit { bytes: 100 }),
+        (0, large),
+        (0, append(0, 2)),
+        (0, Action::Hole { partition: 0, append: 40, back: 20 }),
+        (0, append(1, 3)),
+    ];
+    let setup = Setup { partitions: 2, backlog: 1, mirror: true, ..Setup::default() };
+    let steps = || steps.iter().cloned().chain([(9000, Action::Wait)]);
+
+    let history = play(setup.clone(), steps());
+    assert_eq!(
+        (times(&history, "halted").len(), times(&history, "halted p0, offsets 1 to 1").len()),
+        (1, 1)
+    );
+    assert_eq!((landed(&history, 0), landed(&history, 1).len()), (vec![0], 5));
+    let history = play(Setup { skip_bad_records: true, ..setup }, steps());
+    assert_eq!(landed(&history, 0)[..3], [0, 2, 3]);
+}
+
+#[test]
+fn an_error_while_reading_the_checkpoint_is_retried_and_is_no_first_start() {
+    let error =
+        Action::DiskError { call: Some(DiskCall::Read), full: false, applied: false, times: 2 };
+    let history = play(
+        Setup { backlog: 3, ..Setup::default() },
+        [(1000, error), (0, Action::Stop { down_ms: 0 })],
+    );
+    assert_eq!(
+        (times(&history, "cannot read").len(), times(&history, "loaded p0=3").len()),
+        (1, 1)
+    );
 }
 
 #[test]

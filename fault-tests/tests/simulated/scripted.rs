@@ -1,0 +1,320 @@
+//! The pipeline against a scripted peer, for answers that the simulated broker never gives.
+//! The clock is paused, replies take no time, and Kafka acknowledges everything at once.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::time::Duration;
+
+use booblik_relay::decide::batch::{Batch, Position};
+use booblik_relay::decide::checkpoint::Positions;
+use booblik_relay::decide::delivery::Report;
+use booblik_relay::decide::event::{Event, Origin};
+use booblik_relay::decide::route::Route;
+use booblik_relay::pipeline::ports::{
+    Dial, Observer, OffsetStore, Ports, Producer, Sink, StoreError,
+};
+use booblik_relay::pipeline::settings::{OnLoss, OnRewind, Settings, Start};
+use booblik_relay::pipeline::{self, RunError};
+use bytes::Buf;
+use futures_util::stream::{self, StreamExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep};
+
+/// A fetch that is no probe: a quarter of the window.
+const FULL: u32 = 1024;
+
+#[derive(Clone, Copy, Debug)]
+struct Fetch {
+    id: u32,
+    at_ms: u128,
+    partition: u32,
+    offset: u64,
+    max_bytes: u32,
+}
+
+/// A watermark and stored records, or an error code.
+type Answer = Result<(u64, Vec<u8>), u8>;
+
+fn record(payload: &[u8]) -> Vec<u8> {
+    [
+        &u32::try_from(payload.len()).unwrap().to_be_bytes(),
+        &crc32c::crc32c(payload).to_be_bytes(),
+        payload,
+    ]
+    .concat()
+}
+
+struct Peers {
+    stored: Positions,
+    dialled: mpsc::UnboundedSender<DuplexStream>,
+    events: RefCell<Vec<Event>>,
+}
+
+impl Dial for &Peers {
+    type Stream = DuplexStream;
+
+    async fn dial(&self) -> io::Result<DuplexStream> {
+        let (near, far) = tokio::io::duplex(1 << 16);
+        self.dialled.send(far).unwrap();
+        Ok(near)
+    }
+}
+
+impl Sink for &Peers {
+    type Producer = Self;
+
+    async fn connect(&self, _: usize) -> Result<Self, String> {
+        Ok(self)
+    }
+}
+
+impl Producer for &Peers {
+    async fn send(&self, _: u32, _: Batch) -> Report {
+        Report::new()
+    }
+
+    async fn check(&self) -> Result<(), String> {
+        Ok(())
+    }
+}
+
+impl OffsetStore for &Peers {
+    async fn load(&mut self) -> Result<(Positions, Origin), StoreError> {
+        Ok((self.stored.clone(), Origin::Checkpoint))
+    }
+
+    async fn save(&mut self, _: &Positions) -> Result<(), StoreError> {
+        Ok(())
+    }
+}
+
+impl Observer for Peers {
+    fn observe(&self, event: Event) {
+        self.events.borrow_mut().push(event);
+    }
+}
+
+struct Outcome {
+    result: Result<(), RunError>,
+    fetches: Vec<Fetch>,
+    events: Vec<Event>,
+}
+
+impl Outcome {
+    fn count(&self, text: &str) -> usize {
+        self.events.iter().filter(|event| format!("{event:?}").contains(text)).count()
+    }
+
+    fn full_fetches_ms(&self) -> Vec<u128> {
+        self.fetches
+            .iter()
+            .filter(|fetch| fetch.max_bytes >= FULL)
+            .map(|fetch| fetch.at_ms)
+            .collect()
+    }
+}
+
+/// Relays for ten seconds from the `stored` offsets. `ends` gives each listed partition's end at a time.
+fn play(
+    stored: &[u64],
+    until_caught_up: bool,
+    ends: impl Fn(u128) -> Vec<u64>,
+    script: impl Fn(Fetch) -> Answer,
+) -> Outcome {
+    let settings = Settings {
+        route: Route { booblik_topic: "t".into(), kafka_topic: "t".into() },
+        start: Start::Earliest,
+        on_gap: OnLoss::Halt,
+        on_rewind: OnRewind::Halt,
+        on_bad_record: OnLoss::Halt,
+        until_caught_up,
+        window_bytes: 4 * FULL,
+        window_records: 100,
+        shutdown_timeout: Duration::from_secs(1),
+        seed: 0,
+    };
+    let ((dialled, mut accepted), fetches) = (mpsc::unbounded_channel(), RefCell::new(Vec::new()));
+    let peers = Peers {
+        stored: (0..).zip(stored.iter().copied().map(Position::bare)).collect(),
+        dialled,
+        events: RefCell::default(),
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build()
+        .unwrap();
+    let result = runtime.block_on(async {
+        let began = Instant::now();
+        let answer = |mut request: &[u8]| {
+            let (api, _, id, at_ms) = (request.get_u16(), request.get_u16(), request.get_u32(), began.elapsed().as_millis());
+            let body = if api == 3 {
+                let lines: Vec<_> = (0_u32..).zip(ends(at_ms)).map(|(id, end)| [&id.to_be_bytes()[..], &[0; 8], &end.to_be_bytes()].concat()).collect();
+                Ok([&b"\0\0\0\x01\0\x01t\0\0\0"[..], &[u8::try_from(lines.len()).unwrap()], &lines.concat()].concat())
+            } else {
+                request.advance(3);
+                let fetch = Fetch { id, at_ms, partition: request.get_u32(), offset: request.get_u64(), max_bytes: request.get_u32() };
+                fetches.borrow_mut().push(fetch);
+                assert!(fetches.borrow().len() < 5000, "a busy loop");
+                script(fetch).map(|(watermark, records)| [&watermark.to_be_bytes()[..], &u32::try_from(records.len()).unwrap().to_be_bytes(), &records].concat())
+            };
+            let (code, body) = body.map_or_else(|code| (code, Vec::new()), |body| (0, body));
+            [&u32::try_from(6 + body.len()).unwrap().to_be_bytes()[..], &id.to_be_bytes(), &[0, code], &body].concat()
+        };
+        let converse = async |mut stream: DuplexStream| -> io::Result<()> {
+            loop {
+                let mut request = vec![0; stream.read_u32().await? as usize];
+                stream.read_exact(&mut request).await?;
+                stream.write_all(&answer(&request)).await?;
+            }
+        };
+        let serve = stream::poll_fn(|cx| accepted.poll_recv(cx)).for_each_concurrent(None, async |stream| drop(converse(stream).await));
+        let ports = Ports { dial: &peers, sink: &peers, store: &peers };
+        tokio::select! {
+            biased;
+            result = pipeline::run(&settings, ports, &peers, sleep(Duration::from_secs(10))) => result,
+            () = serve => panic!("nothing can dial any more"),
+        }
+    });
+    Outcome { result, fetches: fetches.take(), events: peers.events.take() }
+}
+
+/// One partition that ends at 1, read from 0. Probes are answered well, and other fetches by `script`.
+fn one_record(script: impl Fn(Fetch) -> Answer) -> Outcome {
+    play(
+        &[0],
+        false,
+        |_| vec![1],
+        |fetch| {
+            if fetch.max_bytes == 8 { Ok((1, record(b"a")[..8].to_vec())) } else { script(fetch) }
+        },
+    )
+}
+
+#[test]
+fn a_broker_that_answers_at_once_is_asked_twenty_times_a_second_under_new_ids() {
+    let empty = one_record(|_| Ok((0, Vec::new())));
+    assert_eq!(empty.full_fetches_ms()[..4], [0, 0, 50, 100]);
+    assert_eq!(empty.fetches[..3].iter().map(|fetch| fetch.id).collect::<Vec<_>>(), [1, 2, 3]);
+    assert_eq!(one_record(|_| Err(2)).full_fetches_ms()[..3], [0, 50, 100]);
+}
+
+#[test]
+fn a_fetch_reply_that_cannot_be_right_is_an_error_and_relays_nothing() {
+    for (records, reason) in [
+        (Vec::new(), "it has no records"),
+        (record(b"abc")[..10].to_vec(), "cut short for no reason"),
+        (vec![0; 8], "impossible size"),
+        (record(&[0; FULL as usize - 7]), "a reply of 1043 bytes where at most 1042"),
+    ] {
+        let outcome = one_record(|_| Ok((1, records.clone())));
+        assert_eq!(
+            (outcome.count(reason), outcome.count("Fetched")),
+            (outcome.full_fetches_ms().len(), 0),
+            "{reason}"
+        );
+        assert!((5..12).contains(&outcome.count(reason)), "{reason} backs off");
+    }
+}
+
+#[test]
+fn a_record_larger_than_a_fetch_is_asked_for_again_with_room_and_is_no_trouble() {
+    let large = record(&[0; 3000]);
+    let outcome = one_record(|fetch| {
+        Ok((
+            1,
+            if fetch.offset == 0 {
+                large.iter().take(fetch.max_bytes as usize).copied().collect()
+            } else {
+                Vec::new()
+            },
+        ))
+    });
+    assert_eq!(
+        outcome.fetches[1..4].iter().map(|fetch| fetch.max_bytes).collect::<Vec<_>>(),
+        [FULL, 3016, FULL]
+    );
+    assert_eq!(
+        (outcome.count("Acknowledged"), outcome.count("Trouble"), outcome.count("Unverified")),
+        (1, 0, 0)
+    );
+}
+
+#[test]
+fn a_probe_cut_inside_a_header_is_not_taken_for_a_missing_record() {
+    let outcome = play(
+        &[1],
+        false,
+        |_| vec![1],
+        |fetch| Ok((1, vec![0; if fetch.offset == 0 { 5 } else { 0 }])),
+    );
+    assert!(outcome.count("header is cut short") > 0 && outcome.full_fetches_ms().is_empty());
+}
+
+#[test]
+fn going_on_without_a_record_before_the_position_is_reported() {
+    let outcome = play(
+        &[5],
+        true,
+        |_| vec![5],
+        |fetch| if fetch.offset == 5 { Ok((5, Vec::new())) } else { Err(2) },
+    );
+    assert_eq!((outcome.count("Unverified"), outcome.result), (1, Ok(())));
+}
+
+#[test]
+fn out_of_range_is_believed_only_after_four_looks_and_a_search() {
+    for (refusals, troubles, result) in
+        [(3, 0, Ok(())), (4, 1, Ok(())), (u32::MAX, 0, Err(RunError::Halted))]
+    {
+        let asked = Cell::new(0);
+        let outcome = play(
+            &[0],
+            true,
+            |_| vec![1],
+            |fetch| {
+                let is_refused = asked.replace(asked.get() + 1) < refusals;
+                if is_refused {
+                    Err(2)
+                } else {
+                    Ok((1, record(b"a").into_iter().take(fetch.max_bytes as usize).collect()))
+                }
+            },
+        );
+        assert_eq!(
+            outcome.fetches[..4].iter().map(|fetch| fetch.at_ms).collect::<Vec<_>>(),
+            [0, 250, 500, 750]
+        );
+        assert_eq!((outcome.count("Trouble"), outcome.result), (troubles, result), "{refusals}");
+    }
+}
+
+#[test]
+fn a_stored_partition_that_is_not_listed_is_warned_of_once_and_holds_nothing_up() {
+    for until_caught_up in [false, true] {
+        let outcome = play(
+            &[0, 0, 0],
+            until_caught_up,
+            |_| vec![0, 0],
+            |fetch| if fetch.partition < 2 { Ok((0, Vec::new())) } else { Err(1) },
+        );
+        assert_eq!(
+            (outcome.count("Unlisted { partition: 2 }"), outcome.count("Trouble"), outcome.result),
+            (1, 0, Ok(()))
+        );
+    }
+}
+
+#[test]
+fn a_partition_that_vanishes_short_of_its_end_is_not_caught_up() {
+    let ends = |at_ms| if at_ms == 0 { vec![0, 7] } else { vec![0] };
+    let outcome =
+        play(
+            &[0, 0],
+            true,
+            ends,
+            |fetch| if fetch.partition == 0 { Ok((0, Vec::new())) } else { Err(1) },
+        );
+    assert_eq!(outcome.result, Err(RunError::Interrupted));
+}
