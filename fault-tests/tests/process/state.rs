@@ -35,7 +35,7 @@ fn the_original_relays_files_are_imported_once_and_left_untouched() {
 fn an_empty_or_garbled_offset_file_is_refused() {
     let rig = Rig::new();
     rig.append(0, 5);
-    for text in ["", "\0\0", "1x", &format!("{:256}2", 1)] {
+    for text in ["", "\0\0", "1x", &format!("{:<256}2", 1)] {
         fs::write(rig.file("in-1.offset"), text).unwrap();
         assert_says(&rig.catch_up("", 1), &["in-1.offset", "empty or garbled"]);
     }
