@@ -16,7 +16,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use strum::VariantArray;
 
 /// A reader that has seen enough, such as `head`, is no error.
-fn print(text: impl std::fmt::Display) -> io::Result<()> {
+pub(crate) fn print(text: impl std::fmt::Display) -> io::Result<()> {
     writeln!(io::stdout(), "{text}")
         .or_else(|error| if error.kind() == ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
 }

@@ -20,7 +20,7 @@ const WINDOW_RECORDS: u32 = 2_000;
 const FLUSHES_BEFORE_KILL: u32 = 24;
 
 /// Prints its account, and returns whether Kafka got all that was written and nothing else.
-pub fn run(bug: Option<Bug>) -> anyhow::Result<bool> {
+pub fn run(bug: Option<Bug>, print: fn(String) -> std::io::Result<()>) -> anyhow::Result<bool> {
     let broker = Broker::new(DEFAULT_SEGMENT_BYTES, None);
     broker.set_partitions(TOPIC, PARTITIONS.into());
     let mut written = BTreeSet::new();
@@ -38,10 +38,10 @@ pub fn run(bug: Option<Bug>) -> anyhow::Result<bool> {
         kafka.bootstrap_servers(),
         tempfile::tempdir().context("cannot make a temporary directory")?,
     );
-    println!(
+    print(format!(
         "1. Wrote {} records to {PARTITIONS} partitions of a simulated booblik broker.",
         written.len()
-    );
+    ))?;
 
     let flags = format!(
         "--direction booblik-to-kafka --booblik-port {} --booblik-topic {TOPIC} --kafka-bootstrap {bootstrap} --kafka-topic {TOPIC} \
@@ -51,7 +51,10 @@ pub fn run(bug: Option<Bug>) -> anyhow::Result<bool> {
     let relay: Vec<_> = flags.split(' ').map(OsString::from).chain([state.path().into()]).collect();
     let (program, victim) =
         (std::env::current_exe()?, Victim { park_at: None, skip: FLUSHES_BEFORE_KILL, bug, relay });
-    println!("2. Started the real relay as a child process, into librdkafka's mock Kafka cluster.");
+    print(
+        "2. Started the real relay as a child process, into librdkafka's mock Kafka cluster."
+            .to_owned(),
+    )?;
     Victim { park_at: Some(Edge::AfterFlush), ..victim.clone() }.run(&program)?;
 
     let checkpoint = std::fs::read_to_string(state.path().join(format!("{TOPIC}.checkpoint")))
@@ -61,25 +64,25 @@ pub fn run(bug: Option<Bug>) -> anyhow::Result<bool> {
         .filter_map(|line| line.split(" next ").nth(1)?.split(' ').next()?.parse::<u64>().ok())
         .sum();
     let held = read_topic(&bootstrap, TOPIC)?.len();
-    println!("3. Killed it with SIGKILL between flush and checkpoint.");
-    println!("   Kafka held {held} records, and the checkpoint covered {covered}.");
+    print("3. Killed it with SIGKILL between flush and checkpoint.".to_owned())?;
+    print(format!("   Kafka held {held} records, and the checkpoint covered {covered}."))?;
 
     victim.run(&program)?;
-    println!("4. Started it again, let it catch up, and read Kafka back.\n");
+    print("4. Started it again, let it catch up, and read Kafka back.\n".to_owned())?;
     let arrivals = read_topic(&bootstrap, TOPIC)?;
     let total = arrivals.len();
     let distinct: BTreeSet<_> = arrivals.into_iter().map(|arrival| arrival.payload).collect();
     let (lost, invented) =
         (written.difference(&distinct).count(), distinct.difference(&written).count());
-    println!("   written  {:>6}", written.len());
-    println!("   arrived  {:>6}", written.intersection(&distinct).count());
-    println!(
+    print(format!("   written  {:>6}", written.len()))?;
+    print(format!("   arrived  {:>6}", written.intersection(&distinct).count()))?;
+    print(format!(
         "   repeated {:>6}   (a crash may repeat the window, here {WINDOW_RECORDS})",
         total - distinct.len()
-    );
-    println!("   lost     {lost:>6}");
+    ))?;
+    print(format!("   lost     {lost:>6}"))?;
     if invented > 0 {
-        println!("   invented {invented:>6}");
+        print(format!("   invented {invented:>6}"))?;
     }
     Ok(lost == 0 && invented == 0)
 }

@@ -108,7 +108,7 @@ fn topic(text: &str) -> Result<(String, u16), &'static str> {
 fn main() -> ExitCode {
     let holds = match Command::parse() {
         Command::Victim(victim) => return victim.main(),
-        Command::Demo(planted) => demo::run(planted.bug),
+        Command::Demo(planted) => demo::run(planted.bug, commands::print),
         Command::Run { seeds, planted } => commands::run(seeds, planted.bug),
         Command::Explore { singles, planted } => commands::explore(planted.bug, !singles),
         Command::Replay { plan, seed, html, planted } => match plan.map_or_else(
