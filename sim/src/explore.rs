@@ -63,7 +63,7 @@ fn with_crashes(workload: &Plan, chain: Vec<Crash>) -> Plan {
     plan
 }
 
-/// At each edge of the plan's last life: a kill, and a power cut for each disk that one can leave.
+/// At each edge after the plan's last crash: a kill, and a power cut for each disk that one can leave.
 fn crashes(plan: &Plan) -> Vec<Crash> {
     let at_edge = |(skip, (_, cuts)): (u16, (_, Vec<_>))| {
         std::iter::once(None).chain(cuts.into_iter().map(Some)).map(move |power_cut| Crash {
@@ -102,4 +102,26 @@ pub fn explore(
         (sweep.into_inner().unwrap_or_else(PoisonError::into_inner), singles.into_inner());
     let edges = firsts.iter().filter(|crash| crash.power_cut.is_none()).count();
     Explored { edges, singles, pairs: sweep.coverage.runs - singles, sweep }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::history::Fact;
+    use crate::world::play;
+
+    #[test]
+    fn each_crash_strikes_the_edge_it_was_listed_for_and_no_edge_is_left_over() {
+        for (name, workload) in workloads() {
+            let struck = |skip| {
+                let history =
+                    play(&with_crashes(&workload, vec![Crash { skip, ..Crash::default() }]));
+                history.iter().find_map(|entry| {
+                    if let Fact::Crashed(edge) = entry.fact { edge } else { None }
+                })
+            };
+            let listed: Vec<_> = passages(&workload).into_iter().map(|(edge, _)| edge).collect();
+            assert_eq!((0..).map_while(struck).collect::<Vec<_>>(), listed, "{name}");
+        }
+    }
 }

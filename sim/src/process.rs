@@ -52,7 +52,7 @@ pub(crate) struct State {
     pub(crate) saved_ms: u64,
     /// Chains of crashes. The first of each is armed.
     pub(crate) crashes: Vec<VecDeque<Crash>>,
-    /// The edges of the current life, while somebody wants them.
+    /// The edges since the last crash, as the next one counts them, while somebody wants them.
     pub(crate) passages: Option<Vec<Passage>>,
     lives: u32,
 }
@@ -91,7 +91,7 @@ impl Process {
     pub(crate) fn boot(&self, plan: &Plan) -> impl Future<Output = ()> + use<> {
         let mut state = self.state.borrow_mut();
         (state.life, state.lives) = (Life::default(), state.lives + 1);
-        state.passages.iter_mut().for_each(Vec::clear);
+
         self.disk.freeze(false);
         self.history.record(Fact::Booted);
 
@@ -129,6 +129,7 @@ impl Process {
         if state.lives > 1 && !state.life.has_started {
             self.history.fired(Fault::CrashDuringRecovery);
         }
+        state.passages.iter_mut().for_each(Vec::clear);
         state.life.end = Some(End::Crashed { down_ms: crash.down_ms });
         self.disk.freeze(true);
         if let Some(cut) = crash.power_cut {

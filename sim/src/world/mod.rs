@@ -41,7 +41,7 @@ pub fn play(plan: &Plan) -> Vec<Entry> {
     run(plan, false).0
 }
 
-/// The edges that the relay's latest life passes before the faults are healed.
+/// The edges that the relay passes after its last crash, if any, until the faults are healed.
 pub(crate) fn passages(plan: &Plan) -> Vec<Passage> {
     run(plan, true).1
 }
