@@ -12,6 +12,7 @@ use booblik_relay::decide::route::Route;
 use booblik_relay::edge::disk::RealDisk;
 use booblik_relay::pipeline::file_store::FileOffsetStore;
 use booblik_relay::pipeline::ports::{OffsetStore, StoreError};
+use booblik_sim::broker::stored_record;
 use bytes::Bytes;
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
@@ -40,15 +41,7 @@ fn positions() -> impl Strategy<Value = Positions> {
 }
 
 fn frames(payloads: &[Vec<u8>]) -> Vec<u8> {
-    let frame = |payload: &Vec<u8>| {
-        [
-            &u32::try_from(payload.len()).unwrap().to_be_bytes(),
-            &crc32c::crc32c(payload).to_be_bytes(),
-            &payload[..],
-        ]
-        .concat()
-    };
-    payloads.iter().flat_map(frame).collect()
+    payloads.iter().flat_map(|payload| stored_record(payload)).collect()
 }
 
 fn parsed(bytes: &[u8]) -> (Vec<Vec<u8>>, Tail) {

@@ -15,6 +15,7 @@ use booblik_relay::pipeline::file_store::FileOffsetStore;
 use booblik_relay::pipeline::ports::{Disk, OffsetStore, Producer, Sink, StoreError};
 use serde::{Deserialize, Serialize};
 
+use crate::broker::stored_record;
 use crate::guarantee::Guarantee;
 
 #[derive(
@@ -153,11 +154,7 @@ impl<P: Producer> Producer for Lying<P> {
 }
 
 fn truncated(batch: &Batch) -> Option<Batch> {
-    let frame = |(_, payload): (u64, &[u8])| {
-        let head = &payload[..payload.len().min(32)];
-        [&(head.len() as u64).to_be_bytes()[4..], &crc32c::crc32c(head).to_be_bytes(), head]
-            .concat()
-    };
+    let frame = |(_, payload): (u64, &[u8])| stored_record(&payload[..payload.len().min(32)]);
     Batch::parse(batch.first(), &batch.records().flat_map(frame).collect()).0
 }
 

@@ -51,7 +51,7 @@ impl fmt::Display for Coverage {
 }
 
 /// Three to a line, zeros included.
-pub fn table<K: VariantArray + Ord + fmt::Display>(counts: &BTreeMap<K, u64>) -> String {
+fn table<K: VariantArray + Ord + fmt::Display>(counts: &BTreeMap<K, u64>) -> String {
     let cells: Vec<_> = K::VARIANTS
         .iter()
         .map(|key| format!("  {:>8} {:<22}", counts.get(key).unwrap_or(&0), key.to_string()))

@@ -15,6 +15,7 @@ use booblik_relay::pipeline::ports::{
 };
 use booblik_relay::pipeline::settings::{OnLoss, OnRewind, Settings, Start};
 use booblik_relay::pipeline::{self, RunError};
+use booblik_sim::broker::stored_record;
 use bytes::Buf;
 use futures_util::stream::{self, StreamExt};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
@@ -35,15 +36,6 @@ struct Fetch {
 
 /// A watermark and stored records, or an error code.
 type Answer = Result<(u64, Vec<u8>), u8>;
-
-fn record(payload: &[u8]) -> Vec<u8> {
-    [
-        &u32::try_from(payload.len()).unwrap().to_be_bytes(),
-        &crc32c::crc32c(payload).to_be_bytes(),
-        payload,
-    ]
-    .concat()
-}
 
 struct Peers {
     stored: Positions,
@@ -187,7 +179,11 @@ fn one_record(script: impl Fn(Fetch) -> Answer) -> Outcome {
         false,
         |_| vec![1],
         |fetch| {
-            if fetch.max_bytes == 8 { Ok((1, record(b"a")[..8].to_vec())) } else { script(fetch) }
+            if fetch.max_bytes == 8 {
+                Ok((1, stored_record(b"a")[..8].to_vec()))
+            } else {
+                script(fetch)
+            }
         },
     )
 }
@@ -204,9 +200,9 @@ fn a_broker_that_answers_at_once_is_asked_twenty_times_a_second_under_new_ids() 
 fn a_fetch_reply_that_cannot_be_right_is_an_error_and_relays_nothing() {
     for (records, reason) in [
         (Vec::new(), "it has no records"),
-        (record(b"abc")[..10].to_vec(), "cut short for no reason"),
+        (stored_record(b"abc")[..10].to_vec(), "cut short for no reason"),
         (vec![0; 8], "impossible size"),
-        (record(&[0; FULL as usize - 7]), "a reply of 1043 bytes where at most 1042"),
+        (stored_record(&[0; FULL as usize - 7]), "a reply of 1043 bytes where at most 1042"),
     ] {
         let outcome = one_record(|_| Ok((1, records.clone())));
         assert_eq!(
@@ -220,7 +216,7 @@ fn a_fetch_reply_that_cannot_be_right_is_an_error_and_relays_nothing() {
 
 #[test]
 fn a_record_larger_than_a_fetch_is_asked_for_again_with_room_and_is_no_trouble() {
-    let large = record(&[0; 3000]);
+    let large = stored_record(&[0; 3000]);
     let outcome = one_record(|fetch| {
         Ok((
             1,
@@ -278,7 +274,10 @@ fn out_of_range_is_believed_only_after_four_looks_and_a_search() {
                 if is_refused {
                     Err(2)
                 } else {
-                    Ok((1, record(b"a").into_iter().take(fetch.max_bytes as usize).collect()))
+                    Ok((
+                        1,
+                        stored_record(b"a").into_iter().take(fetch.max_bytes as usize).collect(),
+                    ))
                 }
             },
         );

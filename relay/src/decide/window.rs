@@ -168,7 +168,7 @@ impl<Hold> Window<Hold> {
         self.lanes.entry(partition).or_insert(lane).position
     }
 
-    pub fn partitions(&self) -> impl Iterator<Item = u32> {
+    pub fn partitions(&self) -> impl ExactSizeIterator<Item = u32> {
         self.lanes.keys().copied()
     }
 

@@ -89,32 +89,32 @@ impl Sender<'_> {
                 oldest + STALL
             };
             tokio::select! {
-                            biased;
-                            Some((ticket, chunk, report)) = flushes.next() => {
-                                // Each partition's first record travels alone, and says nothing about the link.
-                                let is_later = ticket > self.shared.window().partitions().count() as u64;
-            if sent_at.remove(&ticket).is_some_and(|at| at.elapsed() < STALL) && is_later {
-                                    self.patience.set(FIRST_PATIENCE);
-                                }
-                                heard_at = Instant::now();
-                                if let Some(end) = self.settle(chunk, &report) {
-                                    break end;
-                                }
-                                if sent_at.values().next().is_none_or(|oldest| oldest.elapsed() < STALL) {
-                                    is_stalled = false;
-                                    self.shared.working(Part::Delivery);
-                                }
-                            }
-                            () = sleep_until(alarm), if !sent_at.is_empty() => {
-                                if is_stalled {
-                                    return End::Silent;
-                                }
-                                is_stalled = true;
-                                let reason = "records have waited over 5 s for Kafka's acknowledgement; check the topic's leaders and in-sync replicas";
-                                self.shared.trouble(Part::Delivery, reason);
-                            }
-                            () = self.shared.wake_sender.notified() => {}
-                        }
+                biased;
+                Some((ticket, chunk, report)) = flushes.next() => {
+                    // Each partition's first record travels alone, and says nothing about the link.
+                    let is_later = ticket > self.shared.window().partitions().len() as u64;
+                    if sent_at.remove(&ticket).is_some_and(|at| at.elapsed() < STALL) && is_later {
+                        self.patience.set(FIRST_PATIENCE);
+                    }
+                    heard_at = Instant::now();
+                    if let Some(end) = self.settle(chunk, &report) {
+                        break end;
+                    }
+                    if sent_at.values().next().is_none_or(|oldest| oldest.elapsed() < STALL) {
+                        is_stalled = false;
+                        self.shared.working(Part::Delivery);
+                    }
+                }
+                () = sleep_until(alarm), if !sent_at.is_empty() => {
+                    if is_stalled {
+                        return End::Silent;
+                    }
+                    is_stalled = true;
+                    let reason = "records have waited over 5 s for Kafka's acknowledgement; check the topic's leaders and in-sync replicas";
+                    self.shared.trouble(Part::Delivery, reason);
+                }
+                () = self.shared.wake_sender.notified() => {}
+            }
         };
         // Each report that still comes spares a repeat.
         let mut deadline = pin!(sleep(ANSWER_DEADLINE));

@@ -2,6 +2,12 @@
 
 use std::ops::Range;
 
+/// A record as booblik stores and serves it: its size, its CRC-32C and its payload.
+pub fn stored_record(payload: &[u8]) -> Vec<u8> {
+    [&(payload.len() as u64).to_be_bytes()[4..], &crc32c::crc32c(payload).to_be_bytes(), payload]
+        .concat()
+}
+
 #[derive(Debug, Default)]
 struct Segment {
     base: u64,
@@ -67,9 +73,7 @@ impl Log {
                 self.closed.push(std::mem::replace(&mut self.open, next));
             }
             self.open.starts.push(self.open.bytes.len());
-            self.open.bytes.extend(&(payload.len() as u64).to_be_bytes()[4..]);
-            self.open.bytes.extend(crc32c::crc32c(payload).to_be_bytes());
-            self.open.bytes.extend(payload);
+            self.open.bytes.extend(stored_record(payload));
         }
         Some(first..self.end())
     }

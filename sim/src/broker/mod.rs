@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-pub use self::log::Log;
+pub use self::log::{Log, stored_record};
 pub use self::server::Server;
 pub use self::wire::is_topic_name;
 use self::wire::{Body, Code, Fetch, Request};

@@ -84,8 +84,7 @@ impl Cluster {
             return;
         }
         let (now_ms, mut waiting) = (self.history.now_ms(), Vec::<Flight>::new());
-        let mut flights = VecDeque::from(std::mem::take(&mut self.flights));
-        while let Some(mut flight) = flights.pop_front() {
+        for mut flight in std::mem::take(&mut self.flights) {
             let lane = (flight.producer, flight.records.partition);
             let same_lane = |other: &&Flight| (other.producer, other.records.partition) == lane;
             let is_behind = self.mirror
