@@ -49,8 +49,10 @@ pub fn run(bug: Option<Bug>, print: fn(String) -> std::io::Result<()>) -> anyhow
         booblik.address().port()
     );
     let relay: Vec<_> = flags.split(' ').map(OsString::from).chain([state.path().into()]).collect();
-    let (program, victim) =
-        (std::env::current_exe()?, Victim { park_at: None, skip: FLUSHES_BEFORE_KILL, bug, relay });
+    let (program, victim) = (
+        std::env::current_exe()?,
+        Victim { park_at: None, skip: FLUSHES_BEFORE_KILL, bug, testify: false, relay },
+    );
     print(
         "2. Started the real relay as a child process, into librdkafka's mock Kafka cluster."
             .to_owned(),

@@ -1,22 +1,34 @@
 //! What happened in a run, in order. The checker, the trace and the timeline read nothing else.
 //!
-//! What booblik held and what Kafka took come from the models, not from the relay's word for it.
+//! What booblik held and what Kafka took come from the models, or from reading them, and not from the relay's word for it.
 
 use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::ops::Range;
 use std::rc::Rc;
 
+use booblik_relay::decide::batch::Batch;
 use booblik_relay::decide::checkpoint::Positions;
 use booblik_relay::decide::event::{Halt, Loss};
 use booblik_relay::pipeline::RunError;
+use serde::{Deserialize, Serialize};
 
 use crate::edges::Edge;
 use crate::plan::{Action, json};
 
 /// A fault that really took effect, which a planned one may not.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::VariantArray,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    strum::Display,
+    strum::VariantArray,
+    Serialize,
+    Deserialize,
 )]
 #[strum(serialize_all = "kebab-case")]
 pub enum Fault {
@@ -77,7 +89,7 @@ impl Fault {
 }
 
 /// Consecutive records of a booblik partition. No two records of a run have the same payload.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Records {
     pub partition: u32,
     pub first: u64,
@@ -85,12 +97,35 @@ pub struct Records {
 }
 
 impl Records {
+    pub fn of(partition: u32, batch: &Batch) -> Self {
+        let payloads = batch.records().map(|(_, payload)| payload.to_vec()).collect();
+        Self { partition, first: batch.first(), payloads }
+    }
+
+    /// The unbroken runs of the chosen records.
+    pub fn runs(&self, chosen: impl IntoIterator<Item = bool>) -> impl Iterator<Item = Self> {
+        let mut runs: Vec<Self> = Vec::new();
+        for ((offset, payload), _) in
+            self.offsets().zip(&self.payloads).zip(chosen).filter(|(_, chosen)| *chosen)
+        {
+            match runs.last_mut() {
+                Some(run) if run.offsets().end == offset => run.payloads.push(payload.clone()),
+                _ => runs.push(Self {
+                    partition: self.partition,
+                    first: offset,
+                    payloads: vec![payload.clone()],
+                }),
+            }
+        }
+        runs.into_iter()
+    }
+
     pub fn offsets(&self) -> Range<u64> {
         self.first..self.first + self.payloads.len() as u64
     }
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fact {
     Step(Action),
     Fault(Fault),
@@ -166,7 +201,7 @@ pub enum Fact {
     Said(String),
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
     pub at_ms: u64,
     pub fact: Fact,

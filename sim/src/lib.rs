@@ -9,17 +9,20 @@
 pub mod broker;
 pub mod bugs;
 pub mod checker;
+#[cfg(feature = "containers")]
+pub mod cluster;
 pub mod demo;
 pub mod edges;
 pub mod explore;
 pub mod generate;
 pub mod guarantee;
 pub mod history;
-mod model;
+pub mod model;
 pub mod plan;
 mod process;
 pub mod read_back;
 pub mod sweep;
 pub mod timeline;
 pub mod victim;
+pub mod witness;
 pub mod world;

@@ -264,7 +264,7 @@ pub enum KafkaFault {
     FullQueue {
         at: u8,
     },
-    /// Everything outstanding fails, written or not.
+    /// Most of what is outstanding fails, written or not.
     Fatal,
     /// Reported as delivered, without an offset. A producer's first batch is then not written.
     NoOffset,

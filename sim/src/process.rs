@@ -7,10 +7,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use booblik_relay::decide::checkpoint::Positions;
-use booblik_relay::decide::event::{Event, Halt, Origin};
+use booblik_relay::decide::event::{Event, Halt};
 use booblik_relay::decide::route::Route;
 use booblik_relay::decide::status::Status;
-use booblik_relay::pipeline::ports::{Observer, OffsetStore, Ports, StoreError};
+use booblik_relay::pipeline::ports::{Observer, Ports};
 use booblik_relay::pipeline::settings::{OnLoss, OnRewind, Settings, Start};
 use booblik_relay::pipeline::{self, RunError};
 use tokio::sync::Notify;
@@ -23,6 +23,7 @@ use crate::model::disk::{DIR, SimDisk};
 use crate::model::kafka::SimKafka;
 use crate::model::network::Network;
 use crate::plan::{Crash, Plan, PowerCut};
+use crate::witness::Witness;
 
 pub(crate) const SHUTDOWN_MS: u64 = 8000;
 
@@ -100,13 +101,25 @@ impl Process {
             let this = self.clone();
             move |edge| this.lives_past(edge)
         });
+        let witness = Witness::new({
+            let this = self.clone();
+            move |fact| {
+                if let Fact::SaveCompleted(positions) = &fact {
+                    let mut state = this.state.borrow_mut();
+                    (state.saved, state.saved_ms) = (positions.clone(), this.history.now_ms());
+                }
+                this.record(fact);
+            }
+        });
         let ports = Ports {
             dial: gate.wrap(self.network.clone()),
             sink: gate.wrap(bugs::plant(plan.bug, self.kafka.clone())),
-            store: Watched {
-                store: LyingStore::new(plan.bug, gate.wrap(self.disk.clone()), DIR.into(), route()),
-                process: self.clone(),
-            },
+            store: witness.watch(LyingStore::new(
+                plan.bug,
+                gate.wrap(self.disk.clone()),
+                DIR.into(),
+                route(),
+            )),
         };
         async move {
             let result = pipeline::run(&settings, ports, &this, stop.notified()).await;
@@ -198,29 +211,5 @@ impl Observer for Process {
         };
         drop(state);
         self.record(fact);
-    }
-}
-
-/// Records what the pipeline asks of its store, and what it is told.
-struct Watched<S> {
-    store: S,
-    process: Process,
-}
-
-impl<S: OffsetStore> OffsetStore for Watched<S> {
-    async fn load(&mut self) -> Result<(Positions, Origin), StoreError> {
-        self.store
-            .load()
-            .await
-            .inspect(|(positions, _)| self.process.record(Fact::Loaded(positions.clone())))
-    }
-
-    async fn save(&mut self, positions: &Positions) -> Result<(), StoreError> {
-        self.process.record(Fact::SaveBegan(positions.clone()));
-        self.store.save(positions).await?;
-        self.process.record(Fact::SaveCompleted(positions.clone()));
-        let mut state = self.process.state.borrow_mut();
-        (state.saved, state.saved_ms) = (positions.clone(), self.process.history.now_ms());
-        Ok(())
     }
 }

@@ -14,6 +14,8 @@ const DEADLINE: Duration = Duration::from_secs(20);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Arrival {
     pub partition: i32,
+    /// When its producer was handed it.
+    pub sent_ms: u64,
     pub key: Option<Vec<u8>>,
     pub headers: Vec<(String, String)>,
     pub payload: Vec<u8>,
@@ -55,6 +57,7 @@ pub fn read_topic(bootstrap: &str, topic: &str) -> anyhow::Result<Vec<Arrival>> 
                 let headers = message.headers().into_iter().flat_map(Headers::iter);
                 arrivals.push(Arrival {
                     partition: message.partition(),
+                    sent_ms: message.timestamp().to_millis().unwrap_or(0).unsigned_abs(),
                     key: message.key().map(<[u8]>::to_vec),
                     headers: headers
                         .map(|header| (header.key.to_owned(), text(header.value)))

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
 use std::process::{Child, Command, ExitCode, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
@@ -15,8 +16,10 @@ use booblik_relay::pipeline::ports::Ports;
 
 use crate::bugs::{self, Bug, LyingStore};
 use crate::edges::{Edge, Gate};
+use crate::witness::{Witness, testify};
 
-const PARKED: &str = "parked";
+/// The line that the child prints when it has reached its crash point.
+pub const PARKED: &str = "parked";
 const DEADLINE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, clap::Args)]
@@ -29,6 +32,9 @@ pub struct Victim {
     pub skip: u32,
     #[arg(long)]
     pub bug: Option<Bug>,
+    /// Write a history of the ports to standard error, among the log
+    #[arg(long)]
+    pub testify: bool,
     /// The relay's own arguments
     #[arg(last = true)]
     pub relay: Vec<OsString>,
@@ -55,23 +61,34 @@ impl Victim {
             cli.state_dir.clone(),
             cli.settings().route,
         );
-        app::main(
-            &cli,
-            Ports { dial: gate.wrap(dial), sink: gate.wrap(bugs::plant(self.bug, sink)), store },
-        )
+        let witness = Witness::new(move |fact| {
+            // A history with a hole would mislead its checker.
+            if self.testify && testify(io::stderr(), fact).is_err() {
+                std::process::abort();
+            }
+        });
+        let sink = gate.wrap(bugs::plant(self.bug, witness.watch(sink)));
+        app::main(&cli, Ports { dial: gate.wrap(dial), sink, store: witness.watch(store) })
     }
 
-    /// Runs the child from the `booblik-sim` binary at `program`. It is sent SIGKILL once it has
-    /// parked; without a crash point it must exit with success.
-    pub fn run(&self, program: &std::path::Path) -> anyhow::Result<()> {
+    /// The command for the child, from a `program` that has booblik-sim's `victim` command.
+    pub fn command(&self, program: &Path) -> Command {
         let mut command = Command::new(program);
         // The user's own RELAY_ variables must not reach it.
         command.env_clear().args(["victim", "--skip", &self.skip.to_string()]);
         command
             .args(self.park_at.map(|edge| format!("--park-at={edge}")))
-            .args(self.bug.map(|bug| format!("--bug={bug}")));
-        command.arg("--").args(&self.relay).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut child = Killed(command.spawn().context("cannot start the relay")?);
+            .args(self.bug.map(|bug| format!("--bug={bug}")))
+            .args(self.testify.then_some("--testify"));
+        command.arg("--").args(&self.relay).stdin(Stdio::piped());
+        command
+    }
+
+    /// Runs the child. It is sent SIGKILL once it has parked; without a crash point it must exit
+    /// with success.
+    pub fn run(&self, program: &Path) -> anyhow::Result<()> {
+        let child = self.command(program).stdout(Stdio::piped()).spawn();
+        let mut child = Killed(child.context("cannot start the relay")?);
 
         let (output, (sender, receiver)) =
             (child.0.stdout.take().context("the relay has no output")?, mpsc::channel());

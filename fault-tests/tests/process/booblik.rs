@@ -1,9 +1,10 @@
 //! What booblik can do to a reader.
 
+use fault_tests::{assert_says, payloads, until};
 use std::io::{Read, Write};
 use std::net::TcpListener;
 
-use crate::rig::{Rig, assert_says, payloads, until};
+use crate::rig::Rig;
 
 #[test]
 fn each_partition_resumes_at_its_own_offset() {

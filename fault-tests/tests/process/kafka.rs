@@ -1,5 +1,6 @@
 //! What Kafka can do to a writer, as far as librdkafka's mock cluster can act it out.
 
+use fault_tests::{assert_says, payloads};
 use rdkafka::types::RDKafkaApiKey::{InitProducerId, Produce};
 use rdkafka::types::RDKafkaRespErr::{
     RD_KAFKA_RESP_ERR_CLUSTER_AUTHORIZATION_FAILED as CLUSTER_NOT_AUTHORISED,
@@ -12,7 +13,7 @@ use rdkafka::types::RDKafkaRespErr::{
     RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART as UNKNOWN_TOPIC,
 };
 
-use crate::rig::{Rig, assert_says, payloads};
+use crate::rig::Rig;
 
 #[test]
 fn records_go_without_key_or_headers_by_default() {

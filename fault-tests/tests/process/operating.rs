@@ -3,10 +3,11 @@
 use std::io::Write;
 use std::time::Duration;
 
+use fault_tests::{Relay, assert_says, payloads, until};
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::rig::{Relay, Rig, assert_says, payloads, until};
+use crate::rig::Rig;
 
 #[test]
 fn a_healthy_relay_is_ready_and_quiet_and_shows_no_payload() {

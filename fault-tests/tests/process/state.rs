@@ -5,9 +5,10 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use fault_tests::{Relay, assert_says, payloads, until};
 use rustix::process::{Signal, geteuid};
 
-use crate::rig::{RELAY, Relay, Rig, assert_says, payloads, until};
+use crate::rig::{RELAY, Rig};
 
 #[test]
 fn the_original_relays_files_are_imported_once_and_left_untouched() {

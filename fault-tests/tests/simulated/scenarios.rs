@@ -199,10 +199,18 @@ fn an_outage_of_minutes_ends_unaided_and_repeats_at_most_the_window() {
     let outage = || (50_000, Action::Outage { ms: 60_000 });
     let history = play(
         Setup::default(),
-        [(1000, append(0, 100)), (100, outage().1), outage(), outage(), (65_000, Action::Wait)],
+        [
+            (1000, append(0, 100)),
+            (100, outage().1),
+            outage(),
+            outage(),
+            (65_000, Action::Wait),
+            (15_000, Action::Wait),
+        ],
     );
     assert_eq!(seconds(&history, "starting a new producer"), [61]);
-    assert!((100..=116).contains(&landed(before(&history, 166_700), 0).len()));
+    // It ends at 161.1 s. A connect begun in it may hang for 10 s, and the backoff after that is up to 5 s.
+    assert!((100..=116).contains(&landed(before(&history, 176_700), 0).len()));
 }
 
 #[test]

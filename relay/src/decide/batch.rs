@@ -4,6 +4,7 @@
 //! Splitting one shares the fetch buffer; nothing is copied or allocated per record.
 
 use bytes::{Buf, Bytes};
+use serde::{Deserialize, Serialize};
 
 /// A stored record is its size, its CRC-32C and its payload.
 pub const HEADER_BYTES: usize = 8;
@@ -13,7 +14,7 @@ pub const MAX_RECORD_BYTES: usize = 8 << 20;
 pub const MAX_OFFSET: u64 = i64::MAX.unsigned_abs();
 
 /// What lies just before a position. Reading it again shows whether the log is still the same one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fingerprint {
     /// Nobody has looked: the position was imported.
     Unknown,
@@ -32,7 +33,7 @@ impl Fingerprint {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Position {
     pub next: u64,
     pub before: Fingerprint,

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::batch::{Batch, Position};
 use super::checkpoint::Positions;
 
@@ -96,7 +98,7 @@ impl fmt::Display for Part {
 }
 
 /// Records that cannot be relayed.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[error("offsets {} to {} ({} in all): {cause}", offsets.start, offsets.end - 1, offsets.end - offsets.start)]
 pub struct Loss {
     /// Never empty.
@@ -104,7 +106,7 @@ pub struct Loss {
     pub cause: Cause,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum Cause {
     #[error("removed by booblik's retention before they were relayed")]
     Trimmed,
@@ -116,14 +118,14 @@ pub enum Cause {
     TooLarge { bytes: usize },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[error("booblik's log was rewound or replaced: it no longer holds what was read before offset {position}, and now starts at {} and ends at {}", log.start, log.end)]
 pub struct Rewind {
     pub position: u64,
     pub log: Range<u64>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum Halt {
     #[error(transparent)]
     Loss(Loss),

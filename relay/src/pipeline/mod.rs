@@ -18,6 +18,7 @@ use std::convert::Infallible;
 use std::pin::pin;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use self::ports::{Dial, Observer, OffsetStore, Ports, Sink};
@@ -27,7 +28,7 @@ use self::shared::Shared;
 use self::survey::Survey;
 use crate::decide::event::{Event, Origin};
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum RunError {
     #[error("{0}")]
     Refused(String),

@@ -4,9 +4,11 @@
 //! land in order, and none lands after one that failed. Otherwise they land in any order, and any
 //! of them can fail alone. The model is moved by the simulation's clock and not by the relay's, so
 //! records that were on their way land after their sender has died.
+//!
+//! The contract tests in `fault-tests/tests/real_kafka` hold it to real Kafka.
 
-use std::cell::RefCell;
-use std::collections::{BTreeSet, VecDeque};
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::future::pending;
 use std::rc::Rc;
 use std::time::Duration;
@@ -29,6 +31,8 @@ const NO_OFFSET: Delivery = Ok(-1001);
 struct Flight {
     producer: usize,
     records: Records,
+    /// For each record, the size of the producer's batch that holds it.
+    batches: Vec<Rc<Cell<usize>>>,
     fault: Option<KafkaFault>,
     is_first: bool,
     due_ms: u64,
@@ -41,32 +45,46 @@ struct Flight {
 struct Client {
     batch_bytes: usize,
     used: BTreeSet<u32>,
-    /// Partitions in which a record has failed.
-    broken: BTreeSet<u32>,
+    /// Each partition's last batch, while later records can still join it.
+    open: BTreeMap<u32, Rc<Cell<usize>>>,
+    /// Partitions in which a record has failed, and how the first did.
+    broken: BTreeMap<u32, Failure>,
     is_fatal: bool,
     is_silent: bool,
     is_gone: bool,
 }
 
-pub(crate) struct Cluster {
+impl Client {
+    /// Puts a record into a batch. Batches pay no heed to chunks, and a timer can end one anywhere.
+    fn batch(&mut self, partition: u32, bytes: usize, rng: &mut fastrand::Rng) -> Rc<Cell<usize>> {
+        let open = self.open.entry(partition).or_default();
+        if open.get() + bytes > self.batch_bytes || rng.u8(0..16) == 0 {
+            *open = Rc::default();
+        }
+        open.update(|total| total + bytes);
+        open.clone()
+    }
+}
+
+pub struct Cluster {
     history: Recorder,
     rng: fastrand::Rng,
     mirror: bool,
     clients: Vec<Client>,
     flights: Vec<Flight>,
-    pub(crate) faults: VecDeque<KafkaFault>,
+    pub faults: VecDeque<KafkaFault>,
     down_until_ms: u64,
     /// The current outage has held something up.
     has_blocked: bool,
-    pub(crate) size_limit: usize,
+    pub size_limit: usize,
 }
 
 impl Cluster {
-    pub(crate) fn is_idle(&self) -> bool {
+    pub fn is_idle(&self) -> bool {
         self.flights.is_empty()
     }
 
-    pub(crate) fn go_down(&mut self, ms: u16) {
+    pub fn go_down(&mut self, ms: u16) {
         (self.down_until_ms, self.has_blocked) = (self.history.now_ms() + u64::from(ms), false);
     }
 
@@ -79,7 +97,7 @@ impl Cluster {
         is_down
     }
 
-    pub(crate) fn tick(&mut self) {
+    pub fn tick(&mut self) {
         if self.is_idle() || self.blocks() {
             return;
         }
@@ -111,8 +129,9 @@ impl Cluster {
     /// Writes what can be written, and decides each record's report.
     fn land(&mut self, flight: &Flight) -> Vec<Delivery> {
         let (Flight { records, fault, .. }, count) = (flight, flight.records.payloads.len());
-        let (too_large, limit) = (self.too_large(flight), self.limit());
+        let limit = self.size_limit.max(MIN_RECORD_BYTES.into());
         let client = &mut self.clients[flight.producer];
+        client.open.remove(&records.partition);
         let mut fired = BTreeSet::new();
         if *fault == Some(KafkaFault::Fatal) && !std::mem::replace(&mut client.is_fatal, true) {
             fired.insert(Fault::FatalError);
@@ -122,17 +141,25 @@ impl Cluster {
         }
         let refused = |text: &str| Err(Failure::Refused(text.to_owned()));
         let (mut deliveries, mut written, mut oversize) = (Vec::new(), Vec::new(), Vec::new());
-        for (index, is_too_large) in too_large.into_iter().enumerate() {
-            let is_behind_failure =
-                client.broken.contains(&records.partition) && (self.mirror || self.rng.bool());
+        for index in 0..count {
+            let is_too_large = flight.batches[index].get() > limit;
+            let ahead =
+                client.broken.get(&records.partition).filter(|_| self.mirror || self.rng.bool());
             let is_at = |at: u8| index.cmp(&(usize::from(at) % count));
             let (is_written, delivery, cause) = match *fault {
-                _ if is_behind_failure => (false, Err(Failure::Abandoned), None),
+                // Behind a failure it is given up, unless it had left already and is refused too.
+                _ if ahead.is_some() && self.rng.bool() => (false, Err(Failure::Abandoned), None),
                 _ if records.payloads[index].len() > limit && is_too_large => {
                     (false, Err(Failure::TooLarge), Some(Fault::OversizeRecord))
                 }
                 _ if is_too_large => (false, Err(Failure::TooLarge), Some(Fault::OversizeBatch)),
-                _ if client.is_fatal => (self.rng.u8(0..4) > 0, Err(Failure::Abandoned), None),
+                _ if ahead.is_some() => {
+                    let refusal = ahead.filter(|failure| matches!(failure, Failure::Refused(_)));
+                    (false, Err(refusal.cloned().unwrap_or(Failure::Abandoned)), None)
+                }
+                _ if client.is_fatal && self.rng.u8(0..4) > 0 => {
+                    (self.rng.u8(0..4) > 0, Err(Failure::Abandoned), None)
+                }
                 Some(KafkaFault::Unacknowledged) => {
                     (true, refused("the request timed out"), Some(Fault::UnacknowledgedWrite))
                 }
@@ -149,8 +176,8 @@ impl Cluster {
                 Some(KafkaFault::SlowAck { ms: 1.. }) => (true, DELIVERED, Some(Fault::SlowAck)),
                 _ => (true, DELIVERED, None),
             };
-            if !is_written && delivery.is_err() {
-                client.broken.insert(records.partition);
+            if let (false, Err(failure)) = (is_written, &delivery) {
+                client.broken.entry(records.partition).or_insert(failure.clone());
             }
             fired.extend(
                 cause
@@ -162,34 +189,11 @@ impl Cluster {
             oversize.push(cause == Some(Fault::OversizeRecord));
         }
         let facts =
-            fired.into_iter().map(Fact::Fault).chain(runs(records, oversize).map(Fact::Oversize));
+            fired.into_iter().map(Fact::Fault).chain(records.runs(oversize).map(Fact::Oversize));
         facts
-            .chain(runs(records, written).map(Fact::Landed))
+            .chain(records.runs(written).map(Fact::Landed))
             .for_each(|fact| self.history.record(fact));
         deliveries
-    }
-
-    fn limit(&self) -> usize {
-        self.size_limit.max(MIN_RECORD_BYTES.into())
-    }
-
-    /// For each record, whether the batch that the producer puts it into is over the limit.
-    fn too_large(&self, flight: &Flight) -> Vec<bool> {
-        let (batch_bytes, mut batches) =
-            (self.clients[flight.producer].batch_bytes, Vec::<(usize, usize)>::new());
-        for bytes in flight.records.payloads.iter().map(Vec::len) {
-            match batches.last_mut() {
-                Some((count, total)) if *total + bytes <= batch_bytes => {
-                    (*count, *total) = (*count + 1, *total + bytes)
-                }
-                _ => batches.push((1, bytes)),
-            }
-        }
-
-        batches
-            .into_iter()
-            .flat_map(|(count, total)| std::iter::repeat_n(total > self.limit(), count))
-            .collect()
     }
 
     fn report(&mut self, flight: Flight, deliveries: Vec<Delivery>, overtakes: bool) {
@@ -204,10 +208,12 @@ impl Cluster {
             self.history.fired(Fault::ReorderedAck);
         }
         let acknowledged = deliveries.iter().map(|delivery| *delivery == DELIVERED);
-        runs(&flight.records, acknowledged)
+        flight
+            .records
+            .runs(acknowledged)
             .for_each(|run| self.history.record(Fact::Acknowledged(run)));
         let failed = deliveries.iter().map(|delivery| *delivery != DELIVERED);
-        runs(&flight.records, failed).for_each(|run| self.history.record(Fact::Doubted(run)));
+        flight.records.runs(failed).for_each(|run| self.history.record(Fact::Doubted(run)));
         let (mut tally, mut reports) =
             (Tally::new(deliveries.len() as u64), (0..).zip(deliveries).collect::<Vec<_>>());
         self.rng.shuffle(&mut reports);
@@ -230,41 +236,25 @@ impl Cluster {
             if flight.deliveries.is_some() {
                 return false;
             }
+            let Records { partition, payloads, .. } = &mut flight.records;
+            if discarding.contains(partition) {
+                return false;
+            }
             if self.rng.u8(0..3) == 0 {
-                discarding.insert(flight.records.partition);
+                discarding.insert(*partition);
+                payloads.truncate(self.rng.usize(..payloads.len()));
             }
             flight.due_ms += self.rng.u64(0..1000) * self.rng.u64(0..2);
-            !discarding.contains(&flight.records.partition)
+            !payloads.is_empty()
         });
     }
 }
 
-/// The unbroken runs of the chosen records.
-fn runs(
-    records: &Records,
-    chosen: impl IntoIterator<Item = bool>,
-) -> impl Iterator<Item = Records> {
-    let mut runs: Vec<Records> = Vec::new();
-    for ((offset, payload), _) in
-        records.offsets().zip(&records.payloads).zip(chosen).filter(|(_, chosen)| *chosen)
-    {
-        match runs.last_mut() {
-            Some(run) if run.offsets().end == offset => run.payloads.push(payload.clone()),
-            _ => runs.push(Records {
-                partition: records.partition,
-                first: offset,
-                payloads: vec![payload.clone()],
-            }),
-        }
-    }
-    runs.into_iter()
-}
-
 #[derive(Clone)]
-pub(crate) struct SimKafka(pub(crate) Rc<RefCell<Cluster>>);
+pub struct SimKafka(pub Rc<RefCell<Cluster>>);
 
 impl SimKafka {
-    pub(crate) fn new(history: Recorder, seed: u64, mirror: bool) -> Self {
+    pub fn new(history: Recorder, seed: u64, mirror: bool) -> Self {
         Self(Rc::new(RefCell::new(Cluster {
             history,
             rng: fastrand::Rng::with_seed(seed),
@@ -300,7 +290,7 @@ impl Sink for SimKafka {
     }
 }
 
-pub(crate) struct SimProducer {
+pub struct SimProducer {
     kafka: SimKafka,
     number: usize,
 }
@@ -308,14 +298,20 @@ pub(crate) struct SimProducer {
 impl Producer for SimProducer {
     fn send(&self, partition: u32, batch: Batch) -> impl Future<Output = Report> {
         let (cluster, (reply, report)) = (&mut *self.kafka.0.borrow_mut(), oneshot::channel());
-        let payloads = batch.records().map(|(_, payload)| payload.to_vec()).collect();
-        let records = Records { partition, first: batch.first(), payloads };
+        let records = Records::of(partition, &batch);
         cluster.history.record(Fact::Sent(records.clone()));
+        let client = &mut cluster.clients[self.number];
+        let batches = records
+            .payloads
+            .iter()
+            .map(|payload| client.batch(partition, payload.len(), &mut cluster.rng))
+            .collect();
         cluster.flights.push(Flight {
             producer: self.number,
             records,
+            batches,
             fault: cluster.faults.pop_front(),
-            is_first: cluster.clients[self.number].used.insert(partition),
+            is_first: client.used.insert(partition),
             due_ms: cluster.history.now_ms() + cluster.rng.u64(0..20),
             deliveries: None,
             reply,

@@ -2,5 +2,5 @@
 
 pub(crate) mod booblik;
 pub(crate) mod disk;
-pub(crate) mod kafka;
+pub mod kafka;
 pub(crate) mod network;

@@ -1,0 +1,167 @@
+//! What the tests share: the relay as a child process, seen as an operator sees it.
+//!
+//! **Every Rust item here is internal to this workspace.**
+#![allow(clippy::unwrap_used, clippy::disallowed_types, clippy::disallowed_methods)]
+
+use std::cell::OnceCell;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom, Write};
+use std::net::TcpStream;
+use std::ops::Range;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use booblik_sim::broker::Server;
+use booblik_sim::victim::Killed;
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::NamedTempFile;
+
+/// Sixteen bytes with their header.
+pub fn payloads(partition: u32, offsets: Range<u64>) -> Vec<String> {
+    offsets.map(|offset| format!("{partition}:{offset:06}")).collect()
+}
+
+/// Waits for something that must happen. The deadline is only there to end a failing test.
+pub fn until<T>(what: impl Fn() -> String, mut poll: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    loop {
+        if let Some(value) = poll() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "waited in vain for {}", what());
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// The variables that carry the topic `in` of `booblik` into Kafka.
+pub fn route(booblik: &Server, bootstrap: &str, topic: &str) -> [(&'static str, String); 6] {
+    [
+        ("RELAY_DIRECTION", "booblik-to-kafka"),
+        ("BOOBLIK_PORT", &booblik.address().port().to_string()),
+        ("BOOBLIK_TOPIC", "in"),
+        ("KAFKA_BOOTSTRAP", bootstrap),
+        ("KAFKA_TOPIC", topic),
+        ("HTTP_PORT", "0"),
+    ]
+    .map(|(name, value)| (name, value.to_owned()))
+}
+
+/// A file that several processes can append to.
+pub fn shared_file() -> Arc<NamedTempFile> {
+    Arc::new(tempfile::Builder::new().append(true).tempfile().unwrap())
+}
+
+/// Dropping it sends SIGKILL.
+pub struct Relay {
+    child: Killed,
+    log: Log,
+    address: OnceCell<String>,
+}
+
+/// One process's part of a file, without the facts that a witness wrote between its lines.
+#[derive(Clone)]
+pub struct Log(Arc<NamedTempFile>, u64);
+
+impl Log {
+    pub fn read(&self) -> String {
+        let mut file = BufReader::new(File::open(self.0.path()).unwrap());
+        file.seek(SeekFrom::Start(self.1)).unwrap();
+        let lines = file.lines().map_while(Result::ok);
+        lines
+            .filter(|line| !line.is_empty() && !line.starts_with('{'))
+            .map(|line| line + "\n")
+            .collect()
+    }
+}
+
+impl Relay {
+    pub fn spawn(command: &mut Command) -> Self {
+        Self::spawn_onto(command, &shared_file()).0
+    }
+
+    /// Its log is appended to `file`, and can still be read after its death.
+    pub fn spawn_onto(command: &mut Command, file: &Arc<NamedTempFile>) -> (Self, Log) {
+        let log = Log(file.clone(), file.as_file().metadata().unwrap().len());
+        let child = Killed(command.stderr(file.as_file().try_clone().unwrap()).spawn().unwrap());
+        (Self { child, log: log.clone(), address: OnceCell::new() }, log)
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.0.id()
+    }
+
+    pub fn log(&self) -> String {
+        self.log.read()
+    }
+
+    pub fn logs(&self, text: &str) {
+        until(
+            || format!("{text:?} in:\n{}", self.log()),
+            || self.log().contains(text).then_some(()),
+        );
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child.0), signal).unwrap();
+    }
+
+    #[track_caller]
+    pub fn exits(mut self, status: i32) -> String {
+        let exit = until(
+            || format!("an exit after:\n{}", self.log.read()),
+            || self.child.0.try_wait().unwrap(),
+        );
+        assert_eq!(exit.code(), Some(status), "{}", self.log());
+        self.log()
+    }
+
+    pub fn http(&self) -> TcpStream {
+        let address = || Some(self.log().split_once("http=")?.1.split_once('\n')?.0.to_owned());
+        TcpStream::connect(self.address.get_or_init(|| until(|| self.log(), address))).unwrap()
+    }
+
+    pub fn get(&self, path: &str) -> (u16, String) {
+        let (mut stream, mut reply) = (self.http(), String::new());
+        write!(stream, "GET {path} HTTP/1.1\r\nhost: relay\r\n\r\n").unwrap();
+        stream.read_to_string(&mut reply).unwrap();
+        (reply[9..12].parse().unwrap(), reply.split_once("\r\n\r\n").unwrap().1.to_owned())
+    }
+
+    pub fn becomes_ready(&self) {
+        until(|| self.get("/ready").1, || (self.get("/ready").0 == 200).then_some(()));
+    }
+
+    pub fn becomes_unready(&self, reason: &str) {
+        let says_so = || matches!(self.get("/ready"), (503, body) if body.contains(reason));
+        until(|| format!("{reason:?} in {:?}", self.get("/ready")), || says_so().then_some(()));
+    }
+
+    pub fn stats(&self) -> serde_json::Value {
+        serde_json::from_str(&self.get("/stats").1).unwrap()
+    }
+
+    pub fn positions(&self) -> Vec<u64> {
+        self.stats()["partitions"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|partition| partition["position"].as_u64().unwrap())
+            .collect()
+    }
+
+    pub fn checkpoints(&self, positions: &[u64]) {
+        until(
+            || format!("{positions:?} in {}\n{}", self.stats(), self.log()),
+            || (self.positions() == positions).then_some(()),
+        );
+    }
+}
+
+#[track_caller]
+pub fn assert_says(log: &str, texts: &[&str]) {
+    assert!(
+        log.lines().any(|line| texts.iter().all(|text| line.contains(text))),
+        "no line has all of {texts:?} in:\n{log}"
+    );
+}

@@ -1,0 +1,267 @@
+//! Real Apache Kafka in containers, on loopback. `ci/with-kafka` provides the engine and the image.
+//!
+//! The image's own start script is not used. Any image will do that has `sh` and `java`, and
+//! Kafka's jars in `/opt/kafka/libs`.
+#![allow(clippy::disallowed_types, clippy::disallowed_methods)]
+
+use std::net::TcpListener;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use futures_executor::block_on;
+use rdkafka::ClientConfig;
+use rdkafka::admin::{
+    AdminClient, AdminOptions, AlterConfig, NewTopic, ResourceSpecifier, TopicReplication,
+};
+use rdkafka::client::DefaultClientContext;
+use rdkafka::metadata::{Metadata, MetadataTopic};
+use testcontainers::core::{CmdWaitFor, ExecCommand};
+use testcontainers::runners::SyncRunner;
+use testcontainers::{Container, GenericImage, ImageExt};
+
+const DEADLINE: Duration = Duration::from_secs(120);
+/// Java is not the container's first process, which no signal from inside would reach.
+const START: &str = r#"
+echo "$PROPERTIES" >/tmp/kafka.properties
+set -f -- -Xmx1G -XX:+UseSerialGC -Dlog4j2.level=WARN -cp '/opt/kafka/libs/*'
+quick=-XX:TieredStopAtLevel=1
+[ -d /tmp/data ] || java $quick "$@" kafka.tools.StorageTool format -t Ym9vYmxpay1yZWxheS0wMQ -c /tmp/kafka.properties || exit
+java ${QUICK:+$quick} "$@" kafka.Kafka /tmp/kafka.properties &
+echo $! >/tmp/kafka.pid
+wait
+"#;
+
+/// A topic's settings, by Kafka's names for them.
+pub type Configs<'a> = &'a [(&'a str, &'a str)];
+
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    /// Each is a controller too. They are numbered from 0.
+    pub brokers: usize,
+    /// Trades Java's top speed for a quicker start.
+    pub is_short_lived: bool,
+}
+
+pub struct Node {
+    container: Container<GenericImage>,
+    pub port: u16,
+    /// A second listener. It tells its clients to use `proxy_port`, where a test may put a proxy.
+    pub proxied_port: u16,
+    pub proxy_port: u16,
+}
+
+/// Dropping it removes the containers.
+pub struct Cluster {
+    pub nodes: Vec<Node>,
+    pub bootstrap: String,
+}
+
+/// A port below those of outgoing connections, so that it stays free while its broker is down.
+fn free_port() -> anyhow::Result<u16> {
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let next =
+        |_| std::process::id().wrapping_mul(97).wrapping_add(TAKEN.fetch_add(1, Ordering::Relaxed));
+    (0..1000)
+        .map(next)
+        .filter_map(|number| u16::try_from(20_000 + number % 12_000).ok())
+        .find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok())
+        .context("no port is free between 20000 and 32000")
+}
+
+impl Node {
+    fn start(shape: Shape, id: usize, controllers: &[u16]) -> anyhow::Result<Self> {
+        let image = std::env::var("KAFKA_IMAGE")
+            .context("KAFKA_IMAGE is not set; run this through ci/with-kafka")?;
+        let (name, tag) = match image.rsplit_once(':') {
+            Some((name, tag)) if !tag.contains('/') => (name, tag),
+            _ => (image.as_str(), "latest"),
+        };
+        let (port, proxied_port, proxy_port) = (free_port()?, free_port()?, free_port()?);
+        let voters: Vec<_> =
+            (0..).zip(controllers).map(|(id, port)| format!("{id}@127.0.0.1:{port}")).collect();
+        let properties = format!(
+            "process.roles=broker,controller
+             node.id={id}
+             controller.quorum.voters={voters}
+             controller.listener.names=CONTROLLER
+             listeners=PLAINTEXT://127.0.0.1:{port},PROXIED://127.0.0.1:{proxied_port},CONTROLLER://127.0.0.1:{controller}
+             advertised.listeners=PLAINTEXT://127.0.0.1:{port},PROXIED://127.0.0.1:{proxy_port}
+             listener.security.protocol.map=PLAINTEXT:PLAINTEXT,PROXIED:PLAINTEXT,CONTROLLER:PLAINTEXT
+             log.dirs=/tmp/data
+             log.segment.delete.delay.ms=0
+             auto.create.topics.enable=false
+             offsets.topic.num.partitions=1
+             offsets.topic.replication.factor=1
+             broker.heartbeat.interval.ms=500
+             broker.session.timeout.ms=4000",
+            voters = voters.join(","),
+            controller = controllers[id],
+        );
+        let container = GenericImage::new(name, tag)
+            .with_entrypoint("sh")
+            .with_cmd(["-c", START])
+            .with_env_var("PROPERTIES", properties)
+            .with_env_var("QUICK", if shape.is_short_lived { "yes" } else { "" })
+            .with_label("booblik-relay", std::env::var("KAFKA_RUN").unwrap_or_default())
+            // `with_network("host")` fails on Podman.
+            .with_host_config_modifier(|host| {
+                (host.network_mode, host.publish_all_ports) = (Some("host".to_owned()), None);
+            })
+            .start()
+            .with_context(|| format!("cannot start a container of {image}"))?;
+        Ok(Self { container, port, proxied_port, proxy_port })
+    }
+
+    fn signal(&self, signal: &str) -> anyhow::Result<()> {
+        let kill = format!("kill -{signal} $(cat /tmp/kafka.pid)");
+        let command = ExecCommand::new(["sh", "-c", &kill])
+            .with_cmd_ready_condition(CmdWaitFor::exit_code(0));
+        Ok(self.container.exec(command).map(drop)?)
+    }
+
+    /// Its connections stay open and say nothing. An engine's own pause would need cgroups.
+    pub fn freeze(&self) -> anyhow::Result<()> {
+        self.signal("STOP")
+    }
+
+    pub fn thaw(&self) -> anyhow::Result<()> {
+        self.signal("CONT")
+    }
+
+    /// SIGKILL. The engine's SIGTERM goes to the shell, which ignores it.
+    pub fn kill(&self) -> anyhow::Result<()> {
+        Ok(self.container.stop_with_timeout(Some(0))?)
+    }
+
+    /// Starts it again on its old data, and does not wait for it.
+    pub fn revive(&self) -> anyhow::Result<()> {
+        Ok(self.container.start()?)
+    }
+
+    fn log(&self) -> String {
+        let both = [self.container.stdout_to_vec(), self.container.stderr_to_vec()];
+        let log = both.map(Result::unwrap_or_default).concat();
+        String::from_utf8_lossy(&log[log.len().saturating_sub(4000)..]).into_owned()
+    }
+}
+
+impl Cluster {
+    pub fn start(shape: Shape) -> anyhow::Result<Self> {
+        let controllers = (0..shape.brokers).map(|_| free_port()).collect::<Result<Vec<_>, _>>()?;
+        let nodes = (0..shape.brokers).map(|id| Node::start(shape, id, &controllers));
+        let nodes = nodes.collect::<Result<Vec<_>, _>>()?;
+        let addresses: Vec<_> =
+            nodes.iter().map(|node| format!("127.0.0.1:{}", node.port)).collect();
+        let cluster = Self { nodes, bootstrap: addresses.join(",") };
+        cluster
+            .wait_for("its brokers", None, |metadata| metadata.brokers().len() == shape.brokers)?;
+        Ok(cluster)
+    }
+
+    fn admin(bootstrap: &str) -> anyhow::Result<AdminClient<DefaultClientContext>> {
+        Ok(ClientConfig::new().set("bootstrap.servers", bootstrap).create()?)
+    }
+
+    /// Waits until every running broker says so, since each learns of a change in its own time.
+    fn wait_for(
+        &self,
+        what: &str,
+        topic: Option<&str>,
+        is_so: impl Fn(&Metadata) -> bool,
+    ) -> anyhow::Result<()> {
+        let (deadline, mut running) = (Instant::now() + DEADLINE, 0);
+        for node in &self.nodes {
+            while node.container.is_running()? {
+                // A new client knows only this broker.
+                let admin = Self::admin(&format!("127.0.0.1:{}", node.port))?;
+                if admin
+                    .inner()
+                    .fetch_metadata(topic, Duration::from_secs(1))
+                    .is_ok_and(|m| is_so(&m))
+                {
+                    running += 1;
+                    break;
+                }
+                ensure!(Instant::now() < deadline, "Kafka never showed {what}:\n{}", node.log());
+                std::thread::sleep(Duration::from_millis(100));
+            }
+        }
+        // With no topic to ask about, the question is whether they have all started.
+        if running == 0 || topic.is_none() && running < self.nodes.len() {
+            bail!("Kafka has exited:\n{}", self.nodes.iter().map(Node::log).collect::<String>());
+        }
+        Ok(())
+    }
+
+    /// Each partition has a replica on every broker, and partition n is led by broker n at first.
+    pub fn create_topic(
+        &self,
+        name: &str,
+        partitions: usize,
+        configs: Configs,
+    ) -> anyhow::Result<()> {
+        let ids = || (0..).take(self.nodes.len()).cycle();
+        let replicas: Vec<Vec<i32>> = (0..partitions)
+            .map(|partition| ids().skip(partition).take(self.nodes.len()).collect())
+            .collect();
+        let replicas: Vec<_> = replicas.iter().map(Vec::as_slice).collect();
+        let mut topic =
+            NewTopic::new(name, partitions.try_into()?, TopicReplication::Variable(&replicas));
+        topic.config.extend(configs);
+        let admin = Self::admin(&self.bootstrap)?;
+        done(block_on(admin.create_topics([&topic], &options()))?)?;
+        self.wait_in_sync(name, self.nodes.len())
+    }
+
+    /// Waits until each of a topic's partitions has a leader, and this many replicas in sync.
+    pub fn wait_in_sync(&self, topic: &str, replicas: usize) -> anyhow::Result<()> {
+        self.wait_for(&format!("{replicas} replicas of {topic} in sync"), Some(topic), |metadata| {
+            let partitions = metadata.topics().first().map_or(&[][..], |topic| topic.partitions());
+            !partitions.is_empty()
+                && partitions.iter().all(|it| it.leader() >= 0 && it.isr().len() == replicas)
+        })
+    }
+
+    pub fn leader(&self, topic: &str, partition: i32) -> anyhow::Result<&Node> {
+        let metadata =
+            Self::admin(&self.bootstrap)?.inner().fetch_metadata(Some(topic), DEADLINE)?;
+        let mut partitions = metadata.topics().iter().flat_map(MetadataTopic::partitions);
+        let leader =
+            partitions.find(|it| it.id() == partition).context("no such partition")?.leader();
+        self.nodes.get(usize::try_from(leader)?).context("the partition has no leader")
+    }
+
+    pub fn delete_topic(&self, name: &str) -> anyhow::Result<()> {
+        let admin = Self::admin(&self.bootstrap)?;
+        done(block_on(admin.delete_topics(&[name], &options()))?)?;
+        self.wait_for(&format!("{name} deleted"), Some(name), |metadata| {
+            metadata.topics().iter().all(|topic| topic.partitions().is_empty())
+        })
+    }
+
+    /// Replaces all of a topic's own settings.
+    pub fn configure_topic(&self, name: &str, configs: Configs) -> anyhow::Result<()> {
+        let mut change = AlterConfig::new(ResourceSpecifier::Topic(name));
+        change.entries.extend(configs.iter().copied());
+        let admin = Self::admin(&self.bootstrap)?;
+        done(block_on(admin.alter_configs([&change], &options()))?)?;
+        // Brokers apply changes in order, so one that no longer shows a later topic has this change.
+        let later = format!("{name}-later");
+        let topic = NewTopic::new(&later, 1, TopicReplication::Fixed(1));
+        done(block_on(admin.create_topics([&topic], &options()))?)?;
+        self.wait_in_sync(&later, 1)?;
+        self.delete_topic(&later)
+    }
+}
+
+fn options() -> AdminOptions {
+    AdminOptions::new().request_timeout(Some(DEADLINE)).operation_timeout(Some(DEADLINE))
+}
+
+fn done<T, E: std::fmt::Debug>(results: Vec<Result<T, E>>) -> anyhow::Result<()> {
+    results
+        .into_iter()
+        .try_for_each(|result| result.map(drop))
+        .map_err(|error| anyhow!("Kafka refuses: {error:?}"))
+}
