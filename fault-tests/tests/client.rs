@@ -1,0 +1,159 @@
+//! The relay's booblik client against a broker: the simulated one, or the one that
+//! `BOOBLIK_TEST_BROKER` names as host:port. That needs a topic `relay-test` that nobody else writes to.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::disallowed_types)]
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use booblik_relay::decide::batch::{Batch, Fingerprint, Tail};
+use booblik_relay::decide::codec::{Fetch, ReplyError};
+use booblik_relay::edge::tcp::TcpDial;
+use booblik_relay::pipeline::client::{Client, ClientError};
+use booblik_sim::broker::{Broker, DEFAULT_SEGMENT_BYTES, Server};
+use bytes::{Buf, BufMut};
+use tokio::time::{Instant, sleep};
+
+const TOPIC: &str = "relay-test";
+
+type Connected = Client<'static, tokio::net::TcpStream>;
+
+/// Runs one test at a time, since a real broker's partition is the same for all.
+fn with_broker(test: impl AsyncFnOnce(&TcpDial, &mut Connected)) {
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let broker = Broker::new(DEFAULT_SEGMENT_BYTES, None);
+    broker.set_partitions(TOPIC, 1);
+    let simulated = Server::start(broker, "127.0.0.1:0").unwrap();
+    let address = std::env::var("BOOBLIK_TEST_BROKER").unwrap_or(simulated.address().to_string());
+    let (host, port) =
+        address.trim().rsplit_once(':').expect("write BOOBLIK_TEST_BROKER as host:port");
+    let dial =
+        TcpDial { host: host.trim_matches(['[', ']']).to_owned(), port: port.parse().unwrap() };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(async {
+        let mut client = Client::connect(&dial, TOPIC).await.unwrap();
+        client.describe().await.expect("the broker needs relay-test:1 in its BOOBLIK_TOPICS");
+        test(&dial, &mut client).await;
+    });
+}
+
+/// Writes to partition 0, and returns the first record's offset.
+fn produce(dial: &TcpDial, payloads: &[&[u8]]) -> u64 {
+    let mut frame = b"\0\x01\0\x01\0\0\0\x07\0\x0arelay-test\0\0\0\0\x02".to_vec();
+    frame.put_uint(payloads.len() as u64, 4);
+    for payload in payloads {
+        frame.put_uint(payload.len() as u64, 4);
+        frame.put_slice(payload);
+    }
+    let (mut stream, mut reply) = (TcpStream::connect((&*dial.host, dial.port)).unwrap(), [0; 26]);
+    stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+    stream.write_all(&[&(frame.len() as u64).to_be_bytes()[4..], &frame].concat()).unwrap();
+    stream.read_exact(&mut reply[..10]).unwrap();
+    assert_eq!(reply[8..10], [0, 0], "the broker refused the records");
+    stream.read_exact(&mut reply[10..]).unwrap();
+    (&reply[10..]).get_u64()
+}
+
+/// The whole records of a reply, and what follows them. `None` is out of range.
+async fn fetch(
+    client: &mut Connected,
+    offset: u64,
+    max_bytes: usize,
+    wait_millis: u32,
+) -> Option<(Vec<Vec<u8>>, Tail)> {
+    let head =
+        client.fetch(Fetch { partition: 0, offset, max_bytes, wait_millis }).await.unwrap()?;
+    let (batch, tail) = Batch::parse(offset, &client.read(head.record_bytes).await.unwrap());
+    Some((
+        batch.iter().flat_map(Batch::records).map(|(_, payload)| payload.to_vec()).collect(),
+        tail,
+    ))
+}
+
+#[test]
+fn records_come_back_byte_for_byte_and_move_the_end() {
+    with_broker(async |dial, client| {
+        let every_byte: Vec<u8> = (0..=255).collect();
+        let first = produce(dial, &[b"a", &every_byte]);
+        assert_eq!(
+            fetch(client, first, 1000, 0).await,
+            Some((vec![b"a".to_vec(), every_byte], Tail::Nothing))
+        );
+        let bounds = client.describe().await.unwrap()[&0];
+        assert_eq!((bounds.start <= first, bounds.end), (true, first + 2));
+    });
+}
+
+#[test]
+fn a_reply_is_cut_at_exactly_the_bytes_asked_for() {
+    with_broker(async |dial, client| {
+        let first = produce(dial, &[b"abc", b"defgh"]);
+        for (max_bytes, records, needs_bytes) in [(1, 0, 9), (10, 0, 11), (12, 1, 9), (23, 1, 13)] {
+            let (whole, tail) = fetch(client, first, max_bytes, 0).await.unwrap();
+            assert_eq!((whole.len(), tail), (records, Tail::Cut { needs_bytes }), "{max_bytes}");
+        }
+    });
+}
+
+#[test]
+fn the_largest_legal_record_comes_whole() {
+    with_broker(async |dial, client| {
+        let largest = vec![b'x'; 8_388_585 - TOPIC.len()];
+        let offset = produce(dial, &[&largest]);
+        assert!(
+            fetch(client, offset, largest.len() + 8, 0).await
+                == Some((vec![largest], Tail::Nothing))
+        );
+    });
+}
+
+#[test]
+fn the_end_is_in_range_and_beyond_it_is_refused_only_after_the_whole_wait() {
+    with_broker(async |dial, client| {
+        let (end, asked) = (produce(dial, &[b"a"]) + 1, Instant::now());
+        assert_eq!(fetch(client, end + 1, 100, 300).await, None);
+        assert!(asked.elapsed() >= Duration::from_millis(250));
+        assert_eq!(fetch(client, end, 100, 0).await, Some((vec![], Tail::Nothing)));
+        assert_eq!(client.first_in_range(0, end..end + 300).await.unwrap(), Some(end));
+        assert_eq!(client.first_in_range(0, end + 1..end + 300).await.unwrap(), None);
+    });
+}
+
+#[test]
+fn a_held_fetch_is_answered_with_the_next_record() {
+    with_broker(async |dial, client| {
+        let end = produce(dial, &[b"a"]) + 1;
+        let later = async {
+            sleep(Duration::from_millis(200)).await;
+            produce(dial, &[b"later"])
+        };
+        let expected = Some((vec![b"later".to_vec()], Tail::Nothing));
+        assert_eq!(tokio::join!(fetch(client, end, 100, 50_000), later), (expected, end));
+    });
+}
+
+#[test]
+fn a_fingerprint_is_that_of_the_record_before_a_position() {
+    with_broker(async |dial, client| {
+        let first = produce(dial, &[b"123456789", b"other"]);
+        let expected = Fingerprint::Record { size: 9, crc: 0xE306_9283 };
+        assert_eq!(client.fingerprint(0, first + 1).await.unwrap(), expected);
+        for next in [0, first + 3, first + 4] {
+            assert_eq!(client.fingerprint(0, next).await.unwrap(), Fingerprint::Absent, "{next}");
+        }
+    });
+}
+
+#[test]
+fn an_unknown_topic_or_partition_is_named_as_such() {
+    with_broker(async |dial, client| {
+        let mut stranger = Client::connect(dial, "нет-такой-темы").await.unwrap();
+        for error in
+            [stranger.describe().await.unwrap_err(), client.fingerprint(4095, 1).await.unwrap_err()]
+        {
+            assert!(matches!(error, ClientError::Reply(ReplyError::UnknownTopic)), "{error}");
+        }
+    });
+}
