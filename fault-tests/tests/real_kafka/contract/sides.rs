@@ -1,0 +1,171 @@
+//! The model and real Kafka, each set up for a case and worked in the same way.
+
+use std::sync::mpsc::{Receiver, Sender};
+use std::time::Duration;
+
+use booblik_relay::edge::cli::Cli;
+use booblik_relay::edge::kafka::KafkaSink;
+use booblik_relay::pipeline::ports::Sink;
+use booblik_sim::cluster::{Cluster, Configs};
+use booblik_sim::history::{Fact, Recorder};
+use booblik_sim::model::kafka::SimKafka;
+use booblik_sim::plan::KafkaFault;
+use booblik_sim::read_back::read_topic;
+use tokio::runtime::{Builder, Runtime};
+
+use super::cases::{Case, LIMIT, Upset};
+use crate::{new_topic_name, proxy};
+
+pub(super) trait Side {
+    fn sink(&self) -> &impl Sink;
+    fn run<T>(&self, work: impl Future<Output = T>) -> T;
+    fn begin_upset(&self);
+    fn end_upset(&self);
+    /// Each record's partition and payload.
+    fn landed(&self) -> Vec<(u32, Vec<u8>)>;
+}
+
+pub(super) struct Model {
+    case: Case,
+    seed: u64,
+    kafka: SimKafka,
+    history: Recorder,
+    runtime: Runtime,
+}
+
+impl Model {
+    pub(super) fn new(case: &Case, seed: u64) -> Self {
+        let history = Recorder::default();
+        let kafka = SimKafka::new(history.clone(), seed, case.mirror);
+        match case.upset {
+            Upset::SizeLimit => kafka.0.borrow_mut().size_limit = LIMIT,
+            Upset::MissingTopic => kafka.0.borrow_mut().go_down(u16::MAX),
+            _ => {}
+        }
+        let runtime =
+            Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+        Self { case: *case, seed, kafka, history, runtime }
+    }
+}
+
+impl Side for Model {
+    fn sink(&self) -> &impl Sink {
+        &self.kafka
+    }
+
+    fn run<T>(&self, work: impl Future<Output = T>) -> T {
+        let clock = async {
+            loop {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+                self.history.advance(10);
+                self.kafka.0.borrow_mut().tick();
+            }
+        };
+        self.runtime.block_on(async {
+            tokio::select! { biased; result = work => result, never = clock => never }
+        })
+    }
+
+    fn begin_upset(&self) {
+        let (mut kafka, mut rng) =
+            (self.kafka.0.borrow_mut(), fastrand::Rng::with_seed(!self.seed));
+        if matches!(self.case.upset, Upset::Frozen | Upset::Restarted) {
+            kafka.go_down(u16::MAX);
+        }
+        for _ in self.case.chunks {
+            let fault = rng.choice(self.case.faults).copied().filter(|_| rng.bool());
+            kafka.faults.push_back(fault.unwrap_or(KafkaFault::SlowAck { ms: 0 }));
+        }
+    }
+
+    fn end_upset(&self) {
+        self.kafka.0.borrow_mut().go_down(0);
+    }
+
+    fn landed(&self) -> Vec<(u32, Vec<u8>)> {
+        let mut landed = Vec::new();
+        for entry in self.history.take() {
+            if let Fact::Landed(records) = entry.fact {
+                landed.extend(
+                    records.payloads.into_iter().map(|payload| (records.partition, payload)),
+                );
+            }
+        }
+        landed
+    }
+}
+
+pub(super) struct Real<'a> {
+    upset: Upset,
+    kafka: &'a Cluster,
+    topic: String,
+    sink: KafkaSink,
+    held: Option<Receiver<Sender<()>>>,
+    runtime: Runtime,
+}
+
+impl<'a> Real<'a> {
+    pub(super) fn new(case: &Case, kafka: &'a Cluster) -> Self {
+        let (topic, limit) = (new_topic_name(), LIMIT.to_string());
+        let configs: Configs = match case.upset {
+            Upset::SizeLimit => &[("max.message.bytes", &limit)],
+            Upset::Compacted => &[("cleanup.policy", "compact")],
+            Upset::ReplicasReturn => &[("min.insync.replicas", "3")],
+            _ => &[],
+        };
+        if case.upset != Upset::MissingTopic {
+            kafka.create_topic(&topic, 2, configs).unwrap();
+        }
+        let (mut bootstrap, mut held) = (kafka.bootstrap.clone(), None);
+        if case.upset == Upset::ReplicasReturn {
+            kafka.nodes[2].kill().unwrap();
+            kafka.wait_in_sync(&topic, 2).unwrap();
+            let leader = kafka.leader(&topic, 0).unwrap();
+            held = Some(proxy::hold_second_produce(leader));
+            bootstrap = format!("127.0.0.1:{}", leader.proxy_port);
+        }
+        let flags = format!(
+            "--direction booblik-to-kafka --booblik-topic in --kafka-topic {topic} --kafka-bootstrap {bootstrap} --partitioning {}",
+            if case.mirror { "mirror" } else { "kafka" }
+        );
+        let sink =
+            booblik_relay::edge::app::ports(&Cli::read(flags.split(' ').map(Into::into))).sink;
+        let runtime = Builder::new_current_thread().enable_time().build().unwrap();
+        Self { upset: case.upset, kafka, topic, sink, held, runtime }
+    }
+}
+
+impl Side for Real<'_> {
+    fn sink(&self) -> &impl Sink {
+        &self.sink
+    }
+
+    fn run<T>(&self, work: impl Future<Output = T>) -> T {
+        self.runtime.block_on(work)
+    }
+
+    fn begin_upset(&self) {
+        match self.upset {
+            Upset::Frozen => self.kafka.nodes[0].freeze().unwrap(),
+            Upset::Restarted => self.kafka.nodes[0].kill().unwrap(),
+            _ => {}
+        }
+    }
+
+    fn end_upset(&self) {
+        match self.upset {
+            Upset::Frozen => self.kafka.nodes[0].thaw().unwrap(),
+            Upset::Restarted => self.kafka.nodes[0].revive().unwrap(),
+            _ => {}
+        }
+        if let Some(held) = &self.held {
+            let _second = held.recv_timeout(Duration::from_secs(60)).unwrap();
+            self.kafka.configure_topic(&self.topic, &[("min.insync.replicas", "2")]).unwrap();
+        }
+    }
+
+    fn landed(&self) -> Vec<(u32, Vec<u8>)> {
+        let arrivals = read_topic(&self.kafka.bootstrap, &self.topic).unwrap().into_iter();
+        arrivals.map(|arrival| (arrival.partition.cast_unsigned(), arrival.payload)).collect()
+    }
+}

@@ -1,0 +1,110 @@
+//! Turns a scene's journal, and what Kafka holds at its end, into a history for the checker.
+//!
+//! The journal has the test's facts, a witness's facts and the relay's log lines, in the order they
+//! were written. The shipped binary has no witness, so its facts come from outside: where it started
+//! from its log, where it ended from its checkpoint, and what it sent from Kafka's timestamps.
+
+use booblik_relay::decide::batch::{Fingerprint, Position};
+use booblik_relay::decide::checkpoint::Positions;
+use booblik_relay::decide::event::{Cause, Halt, Loss};
+use booblik_sim::history::{Entry, Fact, Records};
+use booblik_sim::read_back::Arrival;
+
+/// Stands for whatever Kafka got from the current life, which is known only at the end.
+const UNSEEN_SENDS: &str = "sent without a witness";
+
+/// The facts of a life that had no witness, but for its end.
+pub(crate) fn from_outside(log: &str, checkpoint: Option<Positions>) -> Vec<Fact> {
+    let save = |to: Positions| [Fact::SaveBegan(to.clone()), Fact::SaveCompleted(to)];
+    let mut facts = Vec::new();
+    if let Some(line) = log.lines().find(|line| line.contains("positions stored")) {
+        let position = |text: &str| {
+            let (partition, next) = text.split_once(':').unwrap();
+            let position = Position { next: next.parse().unwrap(), before: Fingerprint::Unknown };
+            (partition.parse().unwrap(), position)
+        };
+        let start: Positions =
+            between(line, "positions=\"", "\"").split(' ').map(position).collect();
+        let is_first = line.contains("RELAY_START");
+        facts.push(Fact::Loaded(if is_first { Positions::new() } else { start.clone() }));
+        facts.extend(save(start));
+    }
+    facts.push(Fact::Said(UNSEEN_SENDS.to_owned()));
+    facts.extend(checkpoint.into_iter().flat_map(save));
+    facts
+}
+
+/// Nobody sees when Kafka writes a record, so every landing comes last, in Kafka's order.
+pub(crate) fn history(journal: &str, arrivals: &[Arrival]) -> Vec<Entry> {
+    let mut history: Vec<Entry> = Vec::new();
+    let (mut at_ms, mut booted_ms, mut is_torn) = (0, 0, false);
+    for line in journal.lines().filter(|line| !line.is_empty()) {
+        let fact = if line.starts_with('{') {
+            let Ok(entry) = serde_json::from_str::<Entry>(line) else {
+                is_torn = true;
+                continue;
+            };
+            at_ms = entry.at_ms;
+            entry.fact
+        } else {
+            logged(line)
+        };
+        match &fact {
+            Fact::Booted => booted_ms = at_ms,
+            Fact::Crashed(_) => is_torn = false,
+            Fact::Exited(_) => assert!(!is_torn, "a fact is garbled, and no SIGKILL explains it"),
+            Fact::Said(text) if text == UNSEEN_SENDS => {
+                // No relay sends in the millisecond of its start, in which the one before may have died.
+                let is_its =
+                    |arrival: &&Arrival| (booted_ms + 1..=at_ms).contains(&arrival.sent_ms);
+                let sends = arrivals.iter().filter(is_its).map(source);
+                let facts =
+                    sends.flat_map(|sent| [Fact::Sent(sent.clone()), Fact::Acknowledged(sent)]);
+                history.extend(facts.map(|fact| Entry { at_ms, fact }));
+            }
+            _ => {}
+        }
+        history.push(Entry { at_ms, fact });
+    }
+    let landings = arrivals.iter().map(source).map(Fact::Landed);
+    let end = Fact::Ended { unready: Vec::new() };
+    history.extend(landings.chain([end]).map(|fact| Entry { at_ms, fact }));
+    let first_ms = history.iter().map(|entry| entry.at_ms).min().unwrap();
+    for entry in &mut history {
+        entry.at_ms -= first_ms;
+    }
+    history
+}
+
+/// The place in booblik that a payload claims. The checker compares it with what was there.
+pub(crate) fn source(arrival: &Arrival) -> Records {
+    let place = || {
+        let text = str::from_utf8(&arrival.payload).ok()?;
+        let (partition, offset) = text.trim_end_matches('.').split_once(':')?;
+        Some((partition.parse().ok()?, offset.parse().ok()?))
+    };
+    let (partition, first) = place().unwrap_or((u32::MAX, 0));
+    Records { partition, first, payloads: vec![arrival.payload.clone()] }
+}
+
+/// A skip or a halt counts only as the log states it. Real Kafka gives one cause for either.
+fn logged(line: &str) -> Fact {
+    let number = |before, after| between(line, before, after).parse::<u64>().unwrap();
+    let partition = || number("partition=", " ").try_into().unwrap();
+    let loss = || Loss {
+        offsets: number("offsets ", " ")..number(" to ", " ") + 1,
+        cause: Cause::TooLarge { bytes: number("record's ", " bytes").try_into().unwrap() },
+    };
+    if line.contains("WARN skipped ") {
+        Fact::Skipped { partition: partition(), loss: loss() }
+    } else if line.contains("ERROR halted ") {
+        Fact::Halted { partition: partition(), halt: Halt::Loss(loss()) }
+    } else {
+        Fact::Said(line.to_owned())
+    }
+}
+
+fn between<'a>(line: &'a str, before: &str, after: &str) -> &'a str {
+    let found = line.split_once(before).and_then(|(_, rest)| rest.split_once(after));
+    found.unwrap_or_else(|| panic!("no {before:?} in the log line {line}")).0
+}

@@ -1,0 +1,33 @@
+//! The relay as a real process, between the simulated broker and real Apache Kafka in containers.
+//! `ci/kafka-tests` runs these, and `docs/real-brokers.md` explains them.
+#![allow(clippy::unwrap_used, clippy::panic, clippy::disallowed_types, clippy::disallowed_methods)]
+
+mod contract;
+mod crashes;
+mod journal;
+mod outages;
+mod proxy;
+mod scene;
+mod topics;
+
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use booblik_sim::cluster::{Cluster, Shape};
+
+/// For a test that harms its brokers.
+fn own_kafka(brokers: usize) -> Arc<Cluster> {
+    Arc::new(Cluster::start(Shape { brokers, is_short_lived: true }).unwrap())
+}
+
+/// One broker, for as long as any test holds it.
+fn shared_kafka() -> Arc<Cluster> {
+    static SHARED: Mutex<Weak<Cluster>> = Mutex::new(Weak::new());
+    let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+    let cluster = shared.upgrade().unwrap_or_else(|| own_kafka(1));
+    *shared = Arc::downgrade(&cluster);
+    cluster
+}
+
+fn new_topic_name() -> String {
+    format!("out-{:016x}", fastrand::u64(..))
+}

@@ -1,0 +1,286 @@
+//! One route under test, from its first record to the checker's verdict.
+
+use std::collections::BTreeSet;
+use std::ops::Deref;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use booblik_relay::decide::checkpoint::{self, Positions};
+use booblik_relay::decide::route::Route;
+use booblik_sim::broker::{Broker, DEFAULT_SEGMENT_BYTES, Server};
+use booblik_sim::bugs::Bug;
+use booblik_sim::checker::{Violation, check};
+use booblik_sim::cluster::{Cluster, Configs};
+use booblik_sim::edges::Edge;
+use booblik_sim::history::{Fact, Fault, Records};
+use booblik_sim::plan::Setup;
+use booblik_sim::read_back::{Arrival, read_topic};
+use booblik_sim::victim::{PARKED, Victim};
+use booblik_sim::witness::testify;
+use fault_tests::{Log, Relay, payloads, route, shared_file, until};
+use rustix::process::Signal;
+use tempfile::{NamedTempFile, TempDir};
+
+use crate::{journal, new_topic_name};
+
+pub(crate) const PARTITIONS: u32 = 3;
+pub(crate) const WINDOW_RECORDS: u16 = 2000;
+
+/// booblik's topic `in` and a Kafka topic of its own, with three partitions each.
+pub(crate) struct Scene {
+    pub(crate) kafka: Arc<Cluster>,
+    pub(crate) topic: String,
+    pub(crate) server: Server,
+    pub(crate) setup: Setup,
+    pub(crate) bug: Option<Bug>,
+    pub(crate) state: TempDir,
+    broker: Broker,
+    journal: Arc<NamedTempFile>,
+    /// What the topic held when it was deleted.
+    deleted: Mutex<Vec<Arrival>>,
+}
+
+impl Scene {
+    pub(crate) fn new(kafka: Arc<Cluster>, mirror: bool, configs: Configs) -> Self {
+        let scene = Self::without_topic(kafka, mirror);
+        scene.create_topic(configs);
+        scene
+    }
+
+    pub(crate) fn without_topic(kafka: Arc<Cluster>, mirror: bool) -> Self {
+        let broker = Broker::new(DEFAULT_SEGMENT_BYTES, None);
+        broker.set_partitions("in", PARTITIONS as usize);
+        Self {
+            kafka,
+            topic: new_topic_name(),
+            server: Server::start(broker.clone(), "127.0.0.1:0").unwrap(),
+            setup: Setup { mirror, window_records: WINDOW_RECORDS, ..Setup::default() },
+            bug: env::var("PLANTED_BUG").ok().map(|name| name.parse().unwrap()),
+            state: tempfile::tempdir().unwrap(),
+            broker,
+            journal: shared_file(),
+            deleted: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn create_topic(&self, configs: Configs) {
+        self.kafka.create_topic(&self.topic, PARTITIONS as usize, configs).unwrap();
+    }
+
+    /// Call it only while the relay has nothing to send: what a deleted topic took is gone unseen.
+    pub(crate) fn delete_topic(&self) {
+        let arrivals = self.arrivals();
+        *self.deleted.lock().unwrap() = arrivals;
+        self.kafka.delete_topic(&self.topic).unwrap();
+    }
+
+    pub(crate) fn record(&self, fact: Fact) {
+        testify(self.journal.as_file(), fact).unwrap();
+    }
+
+    /// Appends records that are padded to at least `bytes`.
+    pub(crate) fn append(&self, partition: u32, count: u64, bytes: usize) -> Records {
+        let first = self.ends()[partition as usize];
+        let pad = |payload: String| {
+            let mut payload = payload.into_bytes();
+            payload.resize(bytes.max(payload.len()), b'.');
+            payload
+        };
+        let payloads = payloads(partition, first..first + count).into_iter().map(pad).collect();
+        let records = Records { partition, first, payloads };
+        self.record(Fact::Appended(records.clone()));
+        self.broker.with_log("in", partition, |log| log.append(&records.payloads)).unwrap();
+        records
+    }
+
+    pub(crate) fn append_to_all(&self, count: u64, bytes: usize) {
+        (0..PARTITIONS).for_each(|partition| drop(self.append(partition, count, bytes)));
+    }
+
+    pub(crate) fn ends(&self) -> Vec<u64> {
+        let end = |partition| self.broker.with_log("in", partition, |log| log.end()).unwrap();
+        (0..PARTITIONS).map(end).collect()
+    }
+
+    /// Appends up to 10,000 records a second while `work` runs, and for five minutes at most.
+    pub(crate) fn under_load<T>(&self, work: impl FnOnce() -> T) -> T {
+        struct Done<'a>(&'a AtomicBool);
+        impl Drop for Done<'_> {
+            fn drop(&mut self) {
+                self.0.store(true, Ordering::Relaxed);
+            }
+        }
+        let is_done = AtomicBool::new(false);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                for _ in (0..50_000).take_while(|_| !is_done.load(Ordering::Relaxed)) {
+                    self.append_to_all(20, 0);
+                    thread::sleep(Duration::from_millis(6));
+                }
+            });
+            let _done = Done(&is_done);
+            work()
+        })
+    }
+
+    fn victim(&self, park_at: Option<Edge>, skip: u32, testify: bool) -> Command {
+        let victim = Victim { park_at, skip, bug: self.bug, testify, relay: Vec::new() };
+        self.configured(victim.command(env!("CARGO_BIN_EXE_victim").as_ref()))
+    }
+
+    fn configured(&self, mut command: Command) -> Command {
+        let Setup { mirror, skip_bad_records, window_records, .. } = self.setup;
+        command.env_clear().envs(route(&self.server, &self.kafka.bootstrap, &self.topic));
+        command.env("STATE_DIR", self.state.path()).envs([
+            ("RELAY_PARTITIONING", if mirror { "mirror" } else { "kafka" }),
+            ("RELAY_ON_BAD_RECORD", if skip_bad_records { "skip" } else { "halt" }),
+            ("RELAY_WINDOW_RECORDS", &window_records.to_string()),
+        ]);
+        command
+    }
+
+    /// The release build, under `ci/kafka-tests`. It cannot have a bug, so the victim stands in for that.
+    pub(crate) fn shipped_command(&self) -> Command {
+        if self.bug.is_some() {
+            return self.victim(None, 0, false);
+        }
+        let program = env::var_os("RELAY_BINARY");
+        self.configured(Command::new(
+            program.unwrap_or(env!("CARGO_BIN_EXE_relay-under-test").into()),
+        ))
+    }
+
+    pub(crate) fn witnessed_command(&self) -> Command {
+        self.victim(None, 0, true)
+    }
+
+    pub(crate) fn boot(&self, command: &mut Command, has_witness: bool) -> Life<'_> {
+        self.record(Fact::Booted);
+        let (relay, log) = Relay::spawn_onto(command, &self.journal);
+        Life { scene: self, relay, unwitnessed: (!has_witness).then_some(log) }
+    }
+
+    pub(crate) fn shipped(&self) -> Life<'_> {
+        self.boot(&mut self.shipped_command(), false)
+    }
+
+    /// The relay's own `main` and adapters, with a witness at its ports.
+    pub(crate) fn witnessed(&self) -> Life<'_> {
+        self.boot(&mut self.witnessed_command(), true)
+    }
+
+    /// Starts a relay, lets it pass a crash point `skip` times, and kills it there the next time.
+    pub(crate) fn crash_at(&self, edge: Edge, skip: u32, meanwhile: impl FnOnce(&Life)) {
+        let output = NamedTempFile::new().unwrap();
+        let life =
+            self.boot(self.victim(Some(edge), skip, true).stdout(output.reopen().unwrap()), true);
+        meanwhile(&life);
+        let is_parked = || fs::read_to_string(&output).unwrap().contains(PARKED).then_some(());
+        until(|| format!("{edge} after:\n{}", life.log()), is_parked);
+        life.end(drop, Fact::Crashed(Some(edge)));
+    }
+
+    pub(crate) fn checkpoint(&self) -> Option<Positions> {
+        let route = Route { booblik_topic: "in".to_owned(), kafka_topic: self.topic.clone() };
+        let bytes = fs::read(self.state.path().join("in.checkpoint")).ok()?;
+        Some(checkpoint::decode(&bytes, &route).unwrap())
+    }
+
+    pub(crate) fn arrivals(&self) -> Vec<Arrival> {
+        let held = read_topic(&self.kafka.bootstrap, &self.topic).unwrap();
+        [self.deleted.lock().unwrap().clone(), held].concat()
+    }
+
+    pub(crate) fn violations(&self, arrivals: &[Arrival]) -> Vec<Violation> {
+        let journal = fs::read_to_string(self.journal.path()).unwrap();
+        check(&self.setup, &journal::history(&journal, arrivals))
+    }
+
+    /// Requires every guarantee, and returns the partition and offset of each repeat, sorted.
+    #[track_caller]
+    pub(crate) fn judge(&self) -> Vec<(u32, u64)> {
+        let arrivals = self.arrivals();
+        let violations: Vec<_> =
+            self.violations(&arrivals).iter().map(Violation::to_string).collect();
+        if !violations.is_empty() {
+            let kept = format!("{}/{}.journal", env!("CARGO_TARGET_TMPDIR"), self.topic);
+            fs::copy(self.journal.path(), &kept).unwrap();
+            panic!("{}\nThe journal is in {kept}", violations.join("\n"));
+        }
+        let mut seen = BTreeSet::new();
+        let places = arrivals.iter().map(journal::source).map(|it| (it.partition, it.first));
+        let mut repeats: Vec<_> = places.filter(|&place| !seen.insert(place)).collect();
+        repeats.sort_unstable();
+        println!("{} records arrived, and {} repeats", seen.len(), repeats.len());
+        repeats
+    }
+}
+
+/// A relay's process, from its start to its end.
+pub(crate) struct Life<'a> {
+    scene: &'a Scene,
+    relay: Relay,
+    unwitnessed: Option<Log>,
+}
+
+impl Deref for Life<'_> {
+    type Target = Relay;
+
+    fn deref(&self) -> &Relay {
+        &self.relay
+    }
+}
+
+impl Life<'_> {
+    /// From now on, a record whose delivery this life doubts may repeat.
+    pub(crate) fn meets(&self, fault: Fault) {
+        self.scene.record(Fact::Fault(fault));
+    }
+
+    pub(crate) fn relayed(&self) -> u64 {
+        self.stats()["relayed"].as_u64().unwrap()
+    }
+
+    /// Waits until Kafka has acknowledged this many more records.
+    pub(crate) fn relays(&self, records: u64) {
+        let target = self.relayed() + records;
+        until(
+            || format!("{records} records after:\n{}", self.log()),
+            || (self.relayed() >= target).then_some(()),
+        );
+    }
+
+    pub(crate) fn catches_up(&self) {
+        self.checkpoints(&self.scene.ends());
+        self.becomes_ready();
+    }
+
+    pub(crate) fn kill(self) {
+        self.end(drop, Fact::Crashed(None));
+    }
+
+    pub(crate) fn stop(self) {
+        self.scene.record(Fact::Stopping);
+        self.signal(Signal::TERM);
+        self.end(|relay| drop(relay.exits(0)), Fact::Exited(Ok(())));
+    }
+
+    /// Lets it catch up, stops it, and has the scene judged.
+    #[track_caller]
+    pub(crate) fn finish(self) -> Vec<(u32, u64)> {
+        let scene = self.scene;
+        self.catches_up();
+        self.stop();
+        scene.judge()
+    }
+
+    fn end(self, wait: impl FnOnce(Relay), how: Fact) {
+        let Self { scene, relay, unwitnessed } = self;
+        wait(relay);
+        let facts = unwitnessed.map(|log| journal::from_outside(&log.read(), scene.checkpoint()));
+        facts.into_iter().flatten().chain([how]).for_each(|fact| scene.record(fact));
+    }
+}

@@ -1,0 +1,104 @@
+//! Topics that refuse records, or are not there.
+
+use booblik_sim::history::{Fact, Fault};
+use fault_tests::assert_says;
+
+use crate::scene::Scene;
+use crate::shared_kafka;
+
+const SMALL: &[(&str, &str)] = &[("max.message.bytes", "32768")];
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn a_size_limit_below_a_batch_makes_batches_smaller_and_no_record_bad() {
+    for mirror in [true, false] {
+        let scene = Scene::new(shared_kafka(), mirror, SMALL);
+        scene.append_to_all(1000, 1024);
+        let life = scene.witnessed();
+        life.meets(Fault::OversizeBatch);
+        life.logs("sending smaller ones");
+        life.finish();
+    }
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn a_size_limit_below_a_record_halts_its_partition_alone_until_the_limit_is_raised() {
+    let scene = Scene::new(shared_kafka(), true, SMALL);
+    scene.append_to_all(100, 0);
+    scene.record(Fact::Oversize(scene.append(1, 1, 40_000)));
+    scene.append_to_all(100, 0);
+    let life = scene.witnessed();
+    life.meets(Fault::OversizeRecord);
+    life.becomes_unready("partition 1 halted");
+    life.checkpoints(&[200, 100, 200]);
+    assert_says(&life.log(), &["halted", "offsets 100 to 100", "40000 bytes", "max.message.bytes"]);
+    life.stop();
+    scene.judge();
+
+    scene.kafka.configure_topic(&scene.topic, &[]).unwrap();
+    scene.witnessed().finish();
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn records_over_the_size_limit_are_skipped_and_their_neighbours_are_not() {
+    let mut scene = Scene::new(shared_kafka(), true, SMALL);
+    scene.setup.skip_bad_records = true;
+    for round in 0..9 {
+        scene.append_to_all(u64::from(round), 0);
+        scene.record(Fact::Oversize(scene.append(round % 3, 1, 40_000)));
+    }
+    let life = scene.witnessed();
+    life.meets(Fault::OversizeRecord);
+    life.catches_up();
+    assert_eq!((life.log().matches("WARN").count(), life.relayed()), (9, 108), "{}", life.log());
+    life.finish();
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn a_missing_topic_is_waited_for() {
+    let mut scene = Scene::without_topic(shared_kafka(), false);
+    scene.setup.skip_bad_records = true;
+    scene.append_to_all(100, 0);
+    let life = scene.shipped();
+    life.becomes_unready("create the topic");
+    scene.create_topic(&[]);
+    assert_eq!(life.finish(), []);
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn a_topic_is_deleted_and_made_again_first_unseen_and_then_with_records_waiting() {
+    let mut scene = Scene::new(shared_kafka(), false, &[]);
+    scene.setup.skip_bad_records = true;
+    scene.append_to_all(1000, 0);
+    let life = scene.witnessed();
+    life.catches_up();
+    life.meets(Fault::Outage);
+    scene.delete_topic();
+    scene.create_topic(&[]);
+    scene.append_to_all(1000, 0);
+    life.catches_up();
+
+    scene.delete_topic();
+    scene.append_to_all(1000, 0);
+    life.becomes_unready("create the topic");
+    assert_eq!(life.positions(), [2000; 3]);
+    scene.create_topic(&[]);
+    life.finish();
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn a_compacted_topic_is_named_as_the_cause_and_takes_the_records_once_it_is_changed() {
+    let mut scene = Scene::new(shared_kafka(), false, &[("cleanup.policy", "compact")]);
+    scene.setup.skip_bad_records = true;
+    scene.append_to_all(100, 0);
+    let life = scene.shipped();
+    life.becomes_unready("set cleanup.policy=delete");
+    assert_eq!(life.positions(), [0; 3]);
+    scene.kafka.configure_topic(&scene.topic, &[("cleanup.policy", "delete")]).unwrap();
+    life.finish();
+}
