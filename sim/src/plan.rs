@@ -266,7 +266,8 @@ pub enum KafkaFault {
     },
     /// Most of what is outstanding fails, written or not.
     Fatal,
-    /// Reported as delivered, without an offset. A producer's first batch is then not written.
+    /// Reported as delivered, without an offset. If the partition does not know the producer, being
+    /// new to it or long idle, the batch is then not written.
     NoOffset,
     /// The producer goes on writing and never reports again.
     Silent,

@@ -214,6 +214,15 @@ fn an_outage_of_minutes_ends_unaided_and_repeats_at_most_the_window() {
 }
 
 #[test]
+fn a_partition_that_has_forgotten_an_idle_producer_keeps_the_order() {
+    let history = play(
+        Setup { mirror: true, ..Setup::default() },
+        [(1000, append(0, 3)), (30_000, Action::Kafka(KafkaFault::NoOffset)), (0, append(0, 12))],
+    );
+    assert_eq!(landed(&history, 0)[..15], (0..15).collect::<Vec<_>>());
+}
+
+#[test]
 fn patience_with_silent_producers_doubles_and_a_good_one_restores_it() {
     let (silent, minute) = (Action::Kafka(KafkaFault::Silent), (60_000, Action::Wait));
     let twice = [

@@ -54,8 +54,9 @@ impl<Hold> Entry<Hold> {
     }
 }
 
-/// Kafka cannot order a new producer's first two batches, as it has no sequence to hold them to.
-/// So each partition sends it one record, and the rest once that is acknowledged.
+/// Kafka cannot order the first two batches of a producer that is new to it, or that it has
+/// forgotten, as it has no sequence to hold them to. So each partition sends one record, and the
+/// rest once that is acknowledged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Flow {
     First,
@@ -235,6 +236,16 @@ impl<Hold> Window<Hold> {
     pub fn resend(&mut self) {
         for lane in self.lanes.values_mut() {
             (lane.cursor, lane.flow) = (0, Flow::First);
+        }
+    }
+
+    /// Makes each partition with nothing on its way begin with one record again. Kafka forgets a
+    /// producer that has been idle for long, and a topic that is made again never knew it.
+    pub fn distrust_idle(&mut self) {
+        for lane in self.lanes.values_mut() {
+            if !lane.entries.values().any(|entry| matches!(entry.stage, Stage::Sent(_))) {
+                lane.flow = Flow::First;
+            }
         }
     }
 

@@ -186,10 +186,11 @@ impl Sender<'_> {
         true
     }
 
-    /// Keeps asking, so that readiness is true of an idle relay too.
+    /// Looks after an idle producer too: its readiness stays true, and Kafka may have forgotten it.
     async fn watch(&self, producer: &impl Producer) -> Infallible {
         loop {
             sleep(CHECK_INTERVAL).await;
+            self.shared.change(Window::distrust_idle);
             self.ask(producer.check()).await;
         }
     }

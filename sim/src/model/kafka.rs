@@ -26,6 +26,8 @@ use crate::plan::KafkaFault;
 type Delivery = Result<i64, Failure>;
 const DELIVERED: Delivery = Ok(0);
 const NO_OFFSET: Delivery = Ok(-1001);
+/// An idle partition forgets a producer. Kafka's `producer.id.expiration.ms` is a day by default.
+const FORGETS_MS: u64 = 20_000;
 
 /// A chunk on its way to Kafka, or its reports on their way back.
 struct Flight {
@@ -34,6 +36,7 @@ struct Flight {
     /// For each record, the size of the producer's batch that holds it.
     batches: Vec<Rc<Cell<usize>>>,
     fault: Option<KafkaFault>,
+    /// The partition does not know its producer, and so cannot tell if an earlier batch is missing.
     is_first: bool,
     due_ms: u64,
     /// Known once it has reached Kafka.
@@ -41,10 +44,17 @@ struct Flight {
     reply: oneshot::Sender<Report>,
 }
 
+impl Flight {
+    fn lane(&self) -> (usize, u32) {
+        (self.producer, self.records.partition)
+    }
+}
+
 #[derive(Default)]
 struct Client {
     batch_bytes: usize,
-    used: BTreeSet<u32>,
+    /// When each partition was last sent to or reported on.
+    used_ms: BTreeMap<u32, u64>,
     /// Each partition's last batch, while later records can still join it.
     open: BTreeMap<u32, Rc<Cell<usize>>>,
     /// Partitions in which a record has failed, and how the first did.
@@ -103,8 +113,8 @@ impl Cluster {
         }
         let (now_ms, mut waiting) = (self.history.now_ms(), Vec::<Flight>::new());
         for mut flight in std::mem::take(&mut self.flights) {
-            let lane = (flight.producer, flight.records.partition);
-            let same_lane = |other: &&Flight| (other.producer, other.records.partition) == lane;
+            let lane = flight.lane();
+            let same_lane = |other: &&Flight| other.lane() == lane;
             let is_behind = self.mirror
                 && waiting.iter().filter(same_lane).any(|earlier| earlier.deliveries.is_none());
             if flight.due_ms <= now_ms && flight.deliveries.is_none() && !is_behind {
@@ -197,7 +207,8 @@ impl Cluster {
     }
 
     fn report(&mut self, flight: Flight, deliveries: Vec<Delivery>, overtakes: bool) {
-        let client = &self.clients[flight.producer];
+        let client = &mut self.clients[flight.producer];
+        client.used_ms.insert(flight.records.partition, self.history.now_ms());
         if client.is_gone {
             return;
         }
@@ -300,6 +311,9 @@ impl Producer for SimProducer {
         let (cluster, (reply, report)) = (&mut *self.kafka.0.borrow_mut(), oneshot::channel());
         let records = Records::of(partition, &batch);
         cluster.history.record(Fact::Sent(records.clone()));
+        let now_ms = cluster.history.now_ms();
+        let is_idle =
+            cluster.flights.iter().all(|flight| flight.lane() != (self.number, partition));
         let client = &mut cluster.clients[self.number];
         let batches = records
             .payloads
@@ -311,8 +325,11 @@ impl Producer for SimProducer {
             records,
             batches,
             fault: cluster.faults.pop_front(),
-            is_first: client.used.insert(partition),
-            due_ms: cluster.history.now_ms() + cluster.rng.u64(0..20),
+            is_first: client
+                .used_ms
+                .insert(partition, now_ms)
+                .is_none_or(|used_ms| is_idle && used_ms + FORGETS_MS <= now_ms),
+            due_ms: now_ms + cluster.rng.u64(0..20),
             deliveries: None,
             reply,
         });
