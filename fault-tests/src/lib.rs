@@ -12,7 +12,6 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use booblik_sim::broker::Server;
 use booblik_sim::victim::Killed;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
@@ -34,11 +33,11 @@ pub fn until<T>(what: impl Fn() -> String, mut poll: impl FnMut() -> Option<T>) 
     }
 }
 
-/// The variables that carry the topic `in` of `booblik` into Kafka.
-pub fn route(booblik: &Server, bootstrap: &str, topic: &str) -> [(&'static str, String); 6] {
+/// The variables that carry the topic `in` into Kafka.
+pub fn route(booblik_port: u16, bootstrap: &str, topic: &str) -> [(&'static str, String); 6] {
     [
         ("RELAY_DIRECTION", "booblik-to-kafka"),
-        ("BOOBLIK_PORT", &booblik.address().port().to_string()),
+        ("BOOBLIK_PORT", &booblik_port.to_string()),
         ("BOOBLIK_TOPIC", "in"),
         ("KAFKA_BOOTSTRAP", bootstrap),
         ("KAFKA_TOPIC", topic),

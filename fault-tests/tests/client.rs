@@ -39,8 +39,8 @@ fn with_broker(test: impl AsyncFnOnce(&TcpDial, &mut Connected)) {
     });
 }
 
-/// Writes to partition 0, and returns the first record's offset.
-fn produce(dial: &TcpDial, payloads: &[&[u8]]) -> u64 {
+/// Writes to partition 0, and returns the first record's offset once the watermark, which can trail, has followed.
+async fn produce(dial: &TcpDial, payloads: &[&[u8]]) -> u64 {
     let mut frame = b"\0\x01\0\x01\0\0\0\x07\0\x0arelay-test\0\0\0\0\x02".to_vec();
     frame.put_uint(payloads.len() as u64, 4);
     for payload in payloads {
@@ -53,7 +53,15 @@ fn produce(dial: &TcpDial, payloads: &[&[u8]]) -> u64 {
     stream.read_exact(&mut reply[..10]).unwrap();
     assert_eq!(reply[8..10], [0, 0], "the broker refused the records");
     stream.read_exact(&mut reply[10..]).unwrap();
-    (&reply[10..]).get_u64()
+    let (first, mut client) =
+        ((&reply[10..]).get_u64(), Client::connect(dial, TOPIC).await.unwrap());
+    for _ in 0..100 {
+        if client.describe().await.unwrap()[&0].end >= first + payloads.len() as u64 {
+            break;
+        }
+        sleep(Duration::from_millis(10)).await;
+    }
+    first
 }
 
 /// The whole records of a reply, and what follows them. `None` is out of range.
@@ -76,7 +84,7 @@ async fn fetch(
 fn records_come_back_byte_for_byte_and_move_the_end() {
     with_broker(async |dial, client| {
         let every_byte: Vec<u8> = (0..=255).collect();
-        let first = produce(dial, &[b"a", &every_byte]);
+        let first = produce(dial, &[b"a", &every_byte]).await;
         assert_eq!(
             fetch(client, first, 1000, 0).await,
             Some((vec![b"a".to_vec(), every_byte], Tail::Nothing))
@@ -89,7 +97,7 @@ fn records_come_back_byte_for_byte_and_move_the_end() {
 #[test]
 fn a_reply_is_cut_at_exactly_the_bytes_asked_for() {
     with_broker(async |dial, client| {
-        let first = produce(dial, &[b"abc", b"defgh"]);
+        let first = produce(dial, &[b"abc", b"defgh"]).await;
         for (max_bytes, records, needs_bytes) in [(1, 0, 9), (10, 0, 11), (12, 1, 9), (23, 1, 13)] {
             let (whole, tail) = fetch(client, first, max_bytes, 0).await.unwrap();
             assert_eq!((whole.len(), tail), (records, Tail::Cut { needs_bytes }), "{max_bytes}");
@@ -101,7 +109,7 @@ fn a_reply_is_cut_at_exactly_the_bytes_asked_for() {
 fn the_largest_legal_record_comes_whole() {
     with_broker(async |dial, client| {
         let largest = vec![b'x'; 8_388_585 - TOPIC.len()];
-        let offset = produce(dial, &[&largest]);
+        let offset = produce(dial, &[&largest]).await;
         assert!(
             fetch(client, offset, largest.len() + 8, 0).await
                 == Some((vec![largest], Tail::Nothing))
@@ -112,7 +120,7 @@ fn the_largest_legal_record_comes_whole() {
 #[test]
 fn the_end_is_in_range_and_beyond_it_is_refused_only_after_the_whole_wait() {
     with_broker(async |dial, client| {
-        let (end, asked) = (produce(dial, &[b"a"]) + 1, Instant::now());
+        let (end, asked) = (produce(dial, &[b"a"]).await + 1, Instant::now());
         assert_eq!(fetch(client, end + 1, 100, 300).await, None);
         assert!(asked.elapsed() >= Duration::from_millis(250));
         assert_eq!(fetch(client, end, 100, 0).await, Some((vec![], Tail::Nothing)));
@@ -124,10 +132,10 @@ fn the_end_is_in_range_and_beyond_it_is_refused_only_after_the_whole_wait() {
 #[test]
 fn a_held_fetch_is_answered_with_the_next_record() {
     with_broker(async |dial, client| {
-        let end = produce(dial, &[b"a"]) + 1;
+        let end = produce(dial, &[b"a"]).await + 1;
         let later = async {
             sleep(Duration::from_millis(200)).await;
-            produce(dial, &[b"later"])
+            produce(dial, &[b"later"]).await
         };
         let expected = Some((vec![b"later".to_vec()], Tail::Nothing));
         assert_eq!(tokio::join!(fetch(client, end, 100, 50_000), later), (expected, end));
@@ -137,7 +145,7 @@ fn a_held_fetch_is_answered_with_the_next_record() {
 #[test]
 fn a_fingerprint_is_that_of_the_record_before_a_position() {
     with_broker(async |dial, client| {
-        let first = produce(dial, &[b"123456789", b"other"]);
+        let first = produce(dial, &[b"123456789", b"other"]).await;
         let expected = Fingerprint::Record { size: 9, crc: 0xE306_9283 };
         assert_eq!(client.fingerprint(0, first + 1).await.unwrap(), expected);
         for next in [0, first + 3, first + 4] {

@@ -5,6 +5,7 @@
 #![allow(clippy::disallowed_types, clippy::disallowed_methods)]
 
 use std::net::TcpListener;
+use std::ops::RangeBounds;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
@@ -58,7 +59,7 @@ pub struct Cluster {
 }
 
 /// A port below those of outgoing connections, so that it stays free while its broker is down.
-fn free_port() -> anyhow::Result<u16> {
+pub fn free_port() -> anyhow::Result<u16> {
     static TAKEN: AtomicU32 = AtomicU32::new(0);
     let next =
         |_| std::process::id().wrapping_mul(97).wrapping_add(TAKEN.fetch_add(1, Ordering::Relaxed));
@@ -211,15 +212,25 @@ impl Cluster {
         topic.config.extend(configs);
         let admin = Self::admin(&self.bootstrap)?;
         done(block_on(admin.create_topics([&topic], &options()))?)?;
-        self.wait_in_sync(name, self.nodes.len())
+        self.wait_in_sync(name, self.nodes.len()..)
+    }
+
+    pub fn wait_for_leaders(&self, topic: &str) -> anyhow::Result<()> {
+        self.wait_in_sync(topic, ..)
     }
 
     /// Waits until each of a topic's partitions has a leader, and this many replicas in sync.
-    pub fn wait_in_sync(&self, topic: &str, replicas: usize) -> anyhow::Result<()> {
-        self.wait_for(&format!("{replicas} replicas of {topic} in sync"), Some(topic), |metadata| {
+    pub fn wait_in_sync(
+        &self,
+        topic: &str,
+        replicas: impl RangeBounds<usize>,
+    ) -> anyhow::Result<()> {
+        self.wait_for(&format!("the replicas of {topic} in sync"), Some(topic), |metadata| {
             let partitions = metadata.topics().first().map_or(&[][..], |topic| topic.partitions());
             !partitions.is_empty()
-                && partitions.iter().all(|it| it.leader() >= 0 && it.isr().len() == replicas)
+                && partitions
+                    .iter()
+                    .all(|it| it.leader() >= 0 && replicas.contains(&it.isr().len()))
         })
     }
 
@@ -233,25 +244,30 @@ impl Cluster {
     }
 
     pub fn delete_topic(&self, name: &str) -> anyhow::Result<()> {
-        let admin = Self::admin(&self.bootstrap)?;
-        done(block_on(admin.delete_topics(&[name], &options()))?)?;
-        self.wait_for(&format!("{name} deleted"), Some(name), |metadata| {
-            metadata.topics().iter().all(|topic| topic.partitions().is_empty())
-        })
+        done(block_on(Self::admin(&self.bootstrap)?.delete_topics(&[name], &options()))?)?;
+        self.wait_until_applied()
     }
 
     /// Replaces all of a topic's own settings.
     pub fn configure_topic(&self, name: &str, configs: Configs) -> anyhow::Result<()> {
         let mut change = AlterConfig::new(ResourceSpecifier::Topic(name));
         change.entries.extend(configs.iter().copied());
-        let admin = Self::admin(&self.bootstrap)?;
-        done(block_on(admin.alter_configs([&change], &options()))?)?;
-        // Brokers apply changes in order, so one that no longer shows a later topic has this change.
-        let later = format!("{name}-later");
-        let topic = NewTopic::new(&later, 1, TopicReplication::Fixed(1));
+        done(block_on(Self::admin(&self.bootstrap)?.alter_configs([&change], &options()))?)?;
+        self.wait_until_applied()
+    }
+
+    /// A broker shows a change before it has applied it, and applies it before it shows the next.
+    /// Of two more changes, the first may have come together with ours, and the second cannot.
+    fn wait_until_applied(&self) -> anyhow::Result<()> {
+        let (admin, name) =
+            (Self::admin(&self.bootstrap)?, format!("marker-{:x}", fastrand::u64(..)));
+        let topic = NewTopic::new(&name, 1, TopicReplication::Fixed(1));
         done(block_on(admin.create_topics([&topic], &options()))?)?;
-        self.wait_in_sync(&later, 1)?;
-        self.delete_topic(&later)
+        self.wait_for_leaders(&name)?;
+        done(block_on(admin.delete_topics(&[&name], &options()))?)?;
+        self.wait_for(&format!("{name} deleted"), Some(&name), |metadata| {
+            metadata.topics().iter().all(|topic| topic.partitions().is_empty())
+        })
     }
 }
 

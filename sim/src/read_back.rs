@@ -5,9 +5,11 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaError;
+use rdkafka::error::RDKafkaErrorCode::BrokerTransportFailure;
 use rdkafka::message::Headers;
 use rdkafka::topic_partition_list::TopicPartitionListElem;
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
+use tokio::time::Instant;
 
 const DEADLINE: Duration = Duration::from_secs(20);
 
@@ -44,8 +46,12 @@ pub fn read_topic(bootstrap: &str, topic: &str) -> anyhow::Result<Vec<Arrival>> 
         Vec::new(),
         assignment.elements().iter().map(TopicPartitionListElem::partition).collect::<Vec<_>>(),
     );
+    let mut heard = Instant::now();
     while !unfinished.is_empty() {
+        ensure!(heard.elapsed() < DEADLINE, "Kafka sent nothing for 20 s");
         match consumer.poll(DEADLINE).context("Kafka sent nothing for 20 s")? {
+            // A dead broker, which the others may do without.
+            Err(KafkaError::MessageConsumption(BrokerTransportFailure)) => continue,
             Err(KafkaError::PartitionEOF(finished)) => {
                 unfinished.retain(|&partition| partition != finished)
             }
@@ -66,6 +72,7 @@ pub fn read_topic(bootstrap: &str, topic: &str) -> anyhow::Result<Vec<Arrival>> 
                 });
             }
         }
+        heard = Instant::now();
     }
     Ok(arrivals)
 }

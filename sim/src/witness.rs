@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use booblik_relay::decide::batch::Batch;
 use booblik_relay::decide::checkpoint::Positions;
-use booblik_relay::decide::delivery::Report;
+use booblik_relay::decide::delivery::{Failure, Report};
 use booblik_relay::decide::event::Origin;
 use booblik_relay::pipeline::ports::{OffsetStore, Producer, Sink, StoreError};
 
@@ -95,10 +95,12 @@ impl Awaited<'_> {
 
 impl Drop for Awaited<'_> {
     fn drop(&mut self) {
-        let is_good =
-            |index| self.report.as_ref().is_some_and(|report| !report.contains_key(&index));
+        let outcome = |index| self.report.as_ref().map(|report| report.get(&index));
+        let is_good = |index| outcome(index) == Some(None);
+        // A record that was refused for its size is surely not written.
+        let is_doubted = |index| !matches!(outcome(index), Some(None | Some(Failure::TooLarge)));
         let acknowledged = self.records.runs((0..).map(is_good)).map(Fact::Acknowledged);
-        let doubted = self.records.runs((0..).map(|index| !is_good(index))).map(Fact::Doubted);
+        let doubted = self.records.runs((0..).map(is_doubted)).map(Fact::Doubted);
         acknowledged.chain(doubted).for_each(&*self.witness.0);
     }
 }

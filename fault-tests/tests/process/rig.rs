@@ -48,7 +48,7 @@ impl Rig {
     pub(crate) fn command(&self, flags: &str) -> Command {
         let mut command = Command::new(RELAY);
         command.env_clear().args(flags.split_whitespace()).env("STATE_DIR", self.state.path());
-        command.envs(route(&self.server, &self.kafka.bootstrap_servers(), "out"));
+        command.envs(route(self.server.address().port(), &self.kafka.bootstrap_servers(), "out"));
         command
     }
 

@@ -67,7 +67,7 @@ fn a_kill_after_a_flush_repeats_exactly_the_flushed_records_until_the_save_is_re
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn the_shipped_binary_survives_fifty_kills_at_random_moments() {
-    let (scene, mut rng) = (Scene::new(shared_kafka(), false, &[]), fastrand::Rng::with_seed(4));
+    let (scene, mut rng) = (Scene::new(shared_kafka(), true, &[]), fastrand::Rng::with_seed(4));
     scene.under_load(|| {
         for _ in 0..50 {
             let life = scene.shipped();
@@ -150,11 +150,12 @@ fn a_planted_checkpoint_before_flush_really_loses_records_and_is_caught() {
     scene.bug = Some(Bug::CheckpointBeforeFlush);
     let life = scene.shipped();
     life.becomes_ready();
-    scene.kafka.nodes[0].freeze().unwrap();
+    scene.kafka.nodes[0].kill().unwrap();
     scene.append_to_all(300, 0);
     life.checkpoints(&[300, 300, 300]);
     life.kill();
-    scene.kafka.nodes[0].thaw().unwrap();
+    scene.kafka.nodes[0].revive().unwrap();
+    scene.kafka.wait_for_leaders(&scene.topic).unwrap();
 
     scene.bug = None;
     let life = scene.shipped();

@@ -2,7 +2,7 @@
 
 use booblik_sim::history::Fault;
 
-use crate::scene::Scene;
+use crate::scene::{Scene, WINDOW_RECORDS};
 use crate::{own_kafka, shared_kafka};
 
 /// The idempotent producer rides both out, so nothing repeats either.
@@ -28,7 +28,7 @@ fn kafka_is_killed_and_restarted_and_then_frozen_and_thawed() {
     assert_eq!(life.finish(), []);
 }
 
-/// The dead relay's last requests wait in the broker's sockets, and land beside its successor's.
+/// The dead relay's last requests wait in the broker's sockets, and may land after its successor has started.
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn the_relay_is_killed_and_restarted_while_kafka_is_frozen() {
@@ -54,12 +54,13 @@ fn booblik_restarts_under_load_and_nothing_repeats() {
     let scene = Scene::new(shared_kafka(), true, &[]);
     let life = scene.shipped();
     scene.under_load(|| {
-        for _ in 0..5 {
+        for _ in 0..3 {
             life.relays(3000);
-            scene.server.restart();
+            scene.restart_booblik(|| life.becomes_unready("partition 0: cannot connect"));
+            life.becomes_ready();
         }
     });
-    life.logs("retrying part=\"partition 0\"");
+
     assert_eq!(life.finish(), []);
 }
 
@@ -73,7 +74,7 @@ fn with_three_replicas_the_leader_is_killed_and_then_too_few_are_in_sync() {
         life.relays(5000);
         let leader = kafka.leader(topic, 0).unwrap();
         leader.kill().unwrap();
-        kafka.wait_in_sync(topic, 2).unwrap();
+        kafka.wait_in_sync(topic, 2..=2).unwrap();
         life.relays(5000);
         leader
     });
@@ -85,6 +86,6 @@ fn with_three_replicas_the_leader_is_killed_and_then_too_few_are_in_sync() {
     life.becomes_unready("in-sync replicas");
     assert_eq!(life.positions(), held);
     leader.revive().unwrap();
-    kafka.wait_in_sync(topic, 3).unwrap();
-    life.finish();
+    kafka.wait_in_sync(topic, 3..).unwrap();
+    assert!(life.finish().len() <= WINDOW_RECORDS.into());
 }

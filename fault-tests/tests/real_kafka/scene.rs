@@ -13,7 +13,7 @@ use booblik_relay::decide::route::Route;
 use booblik_sim::broker::{Broker, DEFAULT_SEGMENT_BYTES, Server};
 use booblik_sim::bugs::Bug;
 use booblik_sim::checker::{Violation, check};
-use booblik_sim::cluster::{Cluster, Configs};
+use booblik_sim::cluster::{Cluster, Configs, free_port};
 use booblik_sim::edges::Edge;
 use booblik_sim::history::{Fact, Fault, Records};
 use booblik_sim::plan::Setup;
@@ -33,11 +33,13 @@ pub(crate) const WINDOW_RECORDS: u16 = 2000;
 pub(crate) struct Scene {
     pub(crate) kafka: Arc<Cluster>,
     pub(crate) topic: String,
-    pub(crate) server: Server,
+
     pub(crate) setup: Setup,
     pub(crate) bug: Option<Bug>,
     pub(crate) state: TempDir,
     broker: Broker,
+    port: u16,
+    server: Mutex<Option<Server>>,
     journal: Arc<NamedTempFile>,
     /// What the topic held when it was deleted.
     deleted: Mutex<Vec<Arrival>>,
@@ -53,10 +55,12 @@ impl Scene {
     pub(crate) fn without_topic(kafka: Arc<Cluster>, mirror: bool) -> Self {
         let broker = Broker::new(DEFAULT_SEGMENT_BYTES, None);
         broker.set_partitions("in", PARTITIONS as usize);
+        let port = free_port().unwrap();
         Self {
             kafka,
             topic: new_topic_name(),
-            server: Server::start(broker.clone(), "127.0.0.1:0").unwrap(),
+            port,
+            server: Mutex::new(Some(Server::start(broker.clone(), ("127.0.0.1", port)).unwrap())),
             setup: Setup { mirror, window_records: WINDOW_RECORDS, ..Setup::default() },
             bug: env::var("PLANTED_BUG").ok().map(|name| name.parse().unwrap()),
             state: tempfile::tempdir().unwrap(),
@@ -77,26 +81,42 @@ impl Scene {
         self.kafka.delete_topic(&self.topic).unwrap();
     }
 
+    /// booblik closes its connections, and refuses new ones until `meanwhile` has returned.
+    pub(crate) fn restart_booblik(&self, meanwhile: impl FnOnce()) {
+        let mut server = self.server.lock().unwrap();
+        *server = None;
+        meanwhile();
+        *server = Some(Server::start(self.broker.clone(), ("127.0.0.1", self.port)).unwrap());
+    }
+
     pub(crate) fn record(&self, fact: Fact) {
         testify(self.journal.as_file(), fact).unwrap();
     }
 
     /// Appends records that are padded to at least `bytes`.
-    pub(crate) fn append(&self, partition: u32, count: u64, bytes: usize) -> Records {
+    pub(crate) fn append(&self, partition: u32, count: usize, bytes: usize) -> Records {
+        self.append_sized(partition, &vec![bytes; count])
+    }
+
+    pub(crate) fn append_sized(&self, partition: u32, sizes: &[usize]) -> Records {
         let first = self.ends()[partition as usize];
-        let pad = |payload: String| {
+        let pad = |(payload, &bytes): (String, &usize)| {
             let mut payload = payload.into_bytes();
             payload.resize(bytes.max(payload.len()), b'.');
             payload
         };
-        let payloads = payloads(partition, first..first + count).into_iter().map(pad).collect();
+        let payloads = payloads(partition, first..first + sizes.len() as u64)
+            .into_iter()
+            .zip(sizes)
+            .map(pad)
+            .collect();
         let records = Records { partition, first, payloads };
         self.record(Fact::Appended(records.clone()));
         self.broker.with_log("in", partition, |log| log.append(&records.payloads)).unwrap();
         records
     }
 
-    pub(crate) fn append_to_all(&self, count: u64, bytes: usize) {
+    pub(crate) fn append_to_all(&self, count: usize, bytes: usize) {
         (0..PARTITIONS).for_each(|partition| drop(self.append(partition, count, bytes)));
     }
 
@@ -133,7 +153,7 @@ impl Scene {
 
     fn configured(&self, mut command: Command) -> Command {
         let Setup { mirror, skip_bad_records, window_records, .. } = self.setup;
-        command.env_clear().envs(route(&self.server, &self.kafka.bootstrap, &self.topic));
+        command.env_clear().envs(route(self.port, &self.kafka.bootstrap, &self.topic));
         command.env("STATE_DIR", self.state.path()).envs([
             ("RELAY_PARTITIONING", if mirror { "mirror" } else { "kafka" }),
             ("RELAY_ON_BAD_RECORD", if skip_bad_records { "skip" } else { "halt" }),
@@ -190,6 +210,7 @@ impl Scene {
     }
 
     pub(crate) fn arrivals(&self) -> Vec<Arrival> {
+        self.kafka.wait_for_leaders(&self.topic).unwrap();
         let held = read_topic(&self.kafka.bootstrap, &self.topic).unwrap();
         [self.deleted.lock().unwrap().clone(), held].concat()
     }
@@ -210,6 +231,13 @@ impl Scene {
             fs::copy(self.journal.path(), &kept).unwrap();
             panic!("{}\nThe journal is in {kept}", violations.join("\n"));
         }
+        let is_mirrored = |arrival: &Arrival| {
+            arrival.partition.cast_unsigned() == journal::source(arrival).partition
+        };
+        assert!(
+            !self.setup.mirror || arrivals.iter().all(is_mirrored),
+            "a record changed its partition"
+        );
         let mut seen = BTreeSet::new();
         let places = arrivals.iter().map(journal::source).map(|it| (it.partition, it.first));
         let mut repeats: Vec<_> = places.filter(|&place| !seen.insert(place)).collect();

@@ -1,10 +1,13 @@
 //! Topics that refuse records, or are not there.
 
+use std::thread::sleep;
+use std::time::Duration;
+
 use booblik_sim::history::{Fact, Fault};
 use fault_tests::assert_says;
 
-use crate::scene::Scene;
-use crate::shared_kafka;
+use crate::scene::{Scene, WINDOW_RECORDS};
+use crate::{own_kafka, shared_kafka};
 
 const SMALL: &[(&str, &str)] = &[("max.message.bytes", "32768")];
 
@@ -17,7 +20,7 @@ fn a_size_limit_below_a_batch_makes_batches_smaller_and_no_record_bad() {
         let life = scene.witnessed();
         life.meets(Fault::OversizeBatch);
         life.logs("sending smaller ones");
-        life.finish();
+        assert_eq!(life.finish(), []);
     }
 }
 
@@ -37,7 +40,7 @@ fn a_size_limit_below_a_record_halts_its_partition_alone_until_the_limit_is_rais
     scene.judge();
 
     scene.kafka.configure_topic(&scene.topic, &[]).unwrap();
-    scene.witnessed().finish();
+    assert_eq!(scene.witnessed().finish(), []);
 }
 
 #[test]
@@ -46,14 +49,19 @@ fn records_over_the_size_limit_are_skipped_and_their_neighbours_are_not() {
     let mut scene = Scene::new(shared_kafka(), true, SMALL);
     scene.setup.skip_bad_records = true;
     for round in 0..9 {
-        scene.append_to_all(u64::from(round), 0);
+        scene.append_to_all(round as usize, 0);
         scene.record(Fact::Oversize(scene.append(round % 3, 1, 40_000)));
     }
     let life = scene.witnessed();
     life.meets(Fault::OversizeRecord);
     life.catches_up();
-    assert_eq!((life.log().matches("WARN").count(), life.relayed()), (9, 108), "{}", life.log());
-    life.finish();
+    assert_eq!(
+        (life.log().matches("WARN skipped").count(), life.relayed()),
+        (9, 108),
+        "{}",
+        life.log()
+    );
+    assert_eq!(life.finish(), []);
 }
 
 #[test]
@@ -87,7 +95,7 @@ fn a_topic_is_deleted_and_made_again_first_unseen_and_then_with_records_waiting(
     life.becomes_unready("create the topic");
     assert_eq!(life.positions(), [2000; 3]);
     scene.create_topic(&[]);
-    life.finish();
+    assert!(life.finish().len() <= WINDOW_RECORDS.into());
 }
 
 #[test]
@@ -101,4 +109,37 @@ fn a_compacted_topic_is_named_as_the_cause_and_takes_the_records_once_it_is_chan
     assert_eq!(life.positions(), [0; 3]);
     scene.kafka.configure_topic(&scene.topic, &[("cleanup.policy", "delete")]).unwrap();
     life.finish();
+}
+
+/// A broker that does not know a producer takes any batch of its as the first. So it would take the
+/// one behind a refused batch, if the relay let the two travel together.
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn nothing_overtakes_a_refused_record_of_a_producer_that_is_new_or_forgotten() {
+    let scene = Scene::new(own_kafka(1), true, SMALL);
+    let refuse = |partition, scene: &Scene| {
+        let records = scene.append_sized(partition, &[1_100_000, 0, 0]);
+        records.runs([true]).for_each(|first| scene.record(Fact::Oversize(first)));
+    };
+    refuse(0, &scene);
+    scene.append(1, 10, 0);
+    let life = scene.witnessed();
+    life.meets(Fault::OversizeRecord);
+    life.becomes_unready("partition 0 halted");
+    scene.append(1, 10, 0);
+    life.checkpoints(&[0, 20, 0]);
+
+    // A new topic knows no producer, like a partition that has been idle for a day.
+    scene.delete_topic();
+    scene.create_topic(SMALL);
+    sleep(Duration::from_secs(10));
+    // Frozen, it cannot refuse the first batch before the second has left.
+    scene.kafka.nodes[0].freeze().unwrap();
+    refuse(1, &scene);
+    sleep(Duration::from_secs(1));
+    scene.kafka.nodes[0].thaw().unwrap();
+    life.becomes_unready("partition 1 halted");
+    life.stop();
+    scene.kafka.configure_topic(&scene.topic, &[("max.message.bytes", "2000000")]).unwrap();
+    assert_eq!(scene.witnessed().finish(), []);
 }

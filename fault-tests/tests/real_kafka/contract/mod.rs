@@ -46,7 +46,8 @@ async fn within<T>(seconds: u64, work: impl Future<Output = T>) -> Option<T> {
 }
 
 fn play(case: &Case, side: &impl Side) -> String {
-    let Some(Ok(producer)) = side.run(within(10, side.sink().connect(case.batch_bytes))) else {
+    let connect = |_| side.run(within(10, side.sink().connect(case.batch_bytes)))?.ok();
+    let Some(producer) = (0..3).find_map(connect) else {
         return "no producer".to_owned();
     };
     let send_one =

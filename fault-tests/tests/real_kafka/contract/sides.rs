@@ -119,7 +119,7 @@ impl<'a> Real<'a> {
         let (mut bootstrap, mut held) = (kafka.bootstrap.clone(), None);
         if case.upset == Upset::ReplicasReturn {
             kafka.nodes[2].kill().unwrap();
-            kafka.wait_in_sync(&topic, 2).unwrap();
+            kafka.wait_in_sync(&topic, 2..=2).unwrap();
             let leader = kafka.leader(&topic, 0).unwrap();
             held = Some(proxy::hold_second_produce(leader));
             bootstrap = format!("127.0.0.1:{}", leader.proxy_port);
@@ -162,6 +162,7 @@ impl Side for Real<'_> {
             let _second = held.recv_timeout(Duration::from_secs(60)).unwrap();
             self.kafka.configure_topic(&self.topic, &[("min.insync.replicas", "2")]).unwrap();
         }
+        self.kafka.wait_for_leaders(&self.topic).unwrap();
     }
 
     fn landed(&self) -> Vec<(u32, Vec<u8>)> {
