@@ -74,6 +74,10 @@ impl KafkaSink {
             slots: Arc::new(Semaphore::new(MAX_CLIENTS)),
         }
     }
+
+    pub fn config(&self, batch_bytes: usize) -> ClientConfig {
+        self.config.clone().set("batch.size", batch_bytes.to_string()).clone()
+    }
 }
 
 impl Sink for KafkaSink {
@@ -81,9 +85,8 @@ impl Sink for KafkaSink {
 
     async fn connect(&self, batch_bytes: usize) -> Result<KafkaProducer, String> {
         let slot = self.slots.clone().acquire_owned().await.map_err(|error| error.to_string())?;
-        let (mut config, options, route) =
-            (self.config.clone(), self.options.clone(), self.route.clone());
-        config.set("batch.size", batch_bytes.to_string());
+        let (config, options, route) =
+            (self.config(batch_bytes), self.options.clone(), self.route.clone());
         let connect = move || {
             let producer = config
                 .create_with_context(Reports::default())

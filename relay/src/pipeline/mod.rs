@@ -22,7 +22,9 @@ use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use self::ports::{Dial, Observer, OffsetStore, Ports, Sink};
+pub use self::saver::PACE;
 use self::saver::Saver;
+pub use self::sender::FIRST_BATCH_BYTES;
 use self::settings::Settings;
 use self::shared::Shared;
 use self::survey::Survey;

@@ -14,7 +14,7 @@ use crate::decide::checkpoint::Positions;
 use crate::decide::event::{Event, Origin, Part};
 
 /// The least time between saves while nothing waits for one. It spares the disk under a trickle.
-const PACE: Duration = Duration::from_millis(50);
+pub const PACE: Duration = Duration::from_millis(50);
 
 pub(super) struct Saver<'a, S> {
     shared: &'a Shared<'a>,

@@ -21,7 +21,7 @@ use crate::decide::event::{Cause, Event, Halt, Loss, Part};
 use crate::decide::window::{Chunk, Window};
 
 /// Just under what a Kafka topic takes by default.
-const FIRST_BATCH_BYTES: usize = 1_000_000;
+pub const FIRST_BATCH_BYTES: usize = 1_000_000;
 /// For a new producer, for a check, and for the last reports of a producer that has failed.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(10);
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);

@@ -203,24 +203,28 @@ impl State {
     }
 
     fn fetch(&mut self, fetch: &Fetch<'_>) -> Result<Body, Code> {
-        let Partition { log, quirk, quirked } = self.partition(fetch.topic, fetch.partition)?;
+        let found =
+            self.topics.get_mut(fetch.topic).and_then(|topic| topic.get_mut(fetch.partition));
+        let Partition { log, quirk, quirked } = found.ok_or(Code::UnknownTopic)?;
         let watermark = log.watermark();
-        let mut records = log.read(fetch.offset, fetch.max_bytes).ok_or(Code::OutOfRange)?.to_vec();
+        let records = log.read(fetch.offset, fetch.max_bytes).ok_or(Code::OutOfRange)?;
         let can_spoil = |quirk: &mut Quirk| *quirk != Quirk::Garbled || records.len() > 8;
         let quirk = quirk.take_if(|quirk| can_spoil(quirk) && !quirked.contains(&fetch.offset));
         quirked.extend(quirk.map(|_| fetch.offset));
         if let Some(oddities) = &mut self.oddities {
             oddities.extend(
-                quirk.map(Oddity::Quirk).or_else(|| oddity(&records, watermark - fetch.offset)),
+                quirk.map(Oddity::Quirk).or_else(|| oddity(records, watermark - fetch.offset)),
             );
         }
+        let body = Body::default().offset(watermark).count(records.len());
         match quirk {
-            Some(Quirk::OutOfRange) => return Err(Code::OutOfRange),
-            Some(Quirk::Unavailable) => return Err(Code::Unavailable),
-            Some(Quirk::Garbled) => records[8] ^= 0x80,
-            None => {}
+            Some(Quirk::OutOfRange) => Err(Code::OutOfRange),
+            Some(Quirk::Unavailable) => Err(Code::Unavailable),
+            Some(Quirk::Garbled) => {
+                Ok(body.bytes(&records[..8]).bytes(&[records[8] ^ 0x80]).bytes(&records[9..]))
+            }
+            None => Ok(body.bytes(records)),
         }
-        Ok(Body::default().offset(watermark).count(records.len()).bytes(&records))
     }
 }
 

@@ -113,9 +113,17 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// A reply's body, field by field.
-#[derive(Default)]
+/// The length, the correlation id and the error code.
+const HEAD_BYTES: usize = 10;
+
+/// A reply's body, field by field, behind room for its head.
 pub(super) struct Body(Vec<u8>);
+
+impl Default for Body {
+    fn default() -> Self {
+        Self(vec![0; HEAD_BYTES])
+    }
+}
 
 impl Body {
     pub(super) fn offset(self, offset: u64) -> Self {
@@ -137,9 +145,11 @@ impl Body {
 }
 
 pub(super) fn encode(id: [u8; 4], answer: Result<Body, Code>) -> Vec<u8> {
-    let (code, Body(body)) = match answer {
+    let (code, Body(mut frame)) = match answer {
         Ok(body) => (0, body),
         Err(code) => (code as u8, Body::default()),
     };
-    Body::default().count(6 + body.len()).bytes(&id).bytes(&[0, code]).bytes(&body).0
+    let length = (frame.len() as u64 - 4).to_be_bytes();
+    frame[..HEAD_BYTES].copy_from_slice(&[&length[4..], &id, &[0, code]].concat());
+    frame
 }

@@ -1,0 +1,68 @@
+//! The yardstick: rdkafka's `ThreadedProducer` with the relay's settings, making its records up. It
+//! reads no broker, checks no checksum and saves nothing.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use booblik_relay::edge::app;
+use booblik_relay::edge::cli::Cli;
+use booblik_relay::pipeline::FIRST_BATCH_BYTES;
+use rdkafka::ClientContext;
+use rdkafka::error::RDKafkaErrorCode::QueueFull;
+use rdkafka::producer::{BaseRecord, DeliveryResult, Producer, ProducerContext, ThreadedProducer};
+
+use crate::payload;
+
+#[derive(clap::Args)]
+pub(crate) struct Bare {
+    records: u64,
+    bytes: usize,
+    #[arg(long)]
+    steady: bool,
+}
+
+#[derive(Default)]
+struct Counter(AtomicU64);
+
+impl ClientContext for Counter {}
+
+impl ProducerContext for Counter {
+    type DeliveryOpaque = ();
+
+    fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
+        self.0.fetch_add(result.is_ok().into(), Ordering::Relaxed);
+    }
+}
+
+impl Bare {
+    /// Like a relay, it takes its settings from the environment, and stays until it is ended.
+    pub(crate) fn main(self) -> anyhow::Result<()> {
+        let cli = Cli::read(std::iter::empty());
+        let (config, topic) =
+            (app::ports(&cli).sink.config(FIRST_BATCH_BYTES), cli.settings().route.kafka_topic);
+        let producer: ThreadedProducer<_> = config.create_with_context(Counter::default())?;
+        for _ in 0..2 {
+            producer.client().fetch_metadata(Some(&topic), Duration::from_secs(10))?;
+        }
+        // Any other error loses the record, and the benchmark notices that.
+        let send = |_, payload: &[u8]| {
+            let record = || BaseRecord::<(), _>::to(&topic).payload(payload);
+            while producer
+                .send(record())
+                .is_err_and(|(error, _)| error.rdkafka_error_code() == Some(QueueFull))
+            {
+                std::thread::sleep(Duration::from_micros(500));
+            }
+        };
+        if self.steady {
+            payload::steadily(self.records, self.bytes, send);
+        } else {
+            let mut payload = vec![b'.'; self.bytes];
+            for number in 0..self.records {
+                payload::stamp(&mut payload, number, 0);
+                send(number, &payload);
+            }
+        }
+        crate::subject::wait_for_parent()
+    }
+}

@@ -1,0 +1,140 @@
+//! A new, empty topic for one run, and the means to see what arrives in it.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use booblik_sim::cluster::Cluster;
+use booblik_sim::victim::Killed;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::mocking::MockCluster;
+use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::payload;
+
+/// How long nothing may arrive before the missing records count as lost.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(20);
+const MOCK_TOPIC: &str = "out";
+
+enum Host<'a> {
+    Mock(Killed),
+    Real(&'a Cluster),
+}
+
+pub(crate) struct Kafka<'a> {
+    pub(crate) bootstrap: String,
+    pub(crate) topic: String,
+    partitions: i32,
+    consumer: BaseConsumer,
+    host: Host<'a>,
+}
+
+pub(crate) fn serve_mock(partitions: i32) -> anyhow::Result<()> {
+    let cluster = MockCluster::new(1)?;
+    cluster.create_topic(MOCK_TOPIC, partitions, 1)?;
+    println!("{}", cluster.bootstrap_servers());
+    crate::subject::wait_for_parent()
+}
+
+impl<'a> Kafka<'a> {
+    pub(crate) fn name(real: Option<&Cluster>) -> &'static str {
+        if real.is_some() { "real Kafka" } else { "mock cluster" }
+    }
+
+    pub(crate) fn new(real: Option<&'a Cluster>, partitions: u8) -> anyhow::Result<Self> {
+        let (host, bootstrap, topic) = if let Some(cluster) = real {
+            let topic = format!("out-{}", payload::now_micros());
+            cluster.create_topic(&topic, partitions.into(), &[("file.delete.delay.ms", "0")])?;
+            (Host::Real(cluster), cluster.bootstrap.clone(), topic)
+        } else {
+            let mut command = Command::new(std::env::current_exe()?);
+            command
+                .args(["mock", &partitions.to_string()])
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped());
+            let mut mock = Killed(command.spawn()?);
+            let line =
+                mock.0.stdout.take().and_then(|output| BufReader::new(output).lines().next());
+            (
+                Host::Mock(mock),
+                line.context("the mock cluster did not start")??,
+                MOCK_TOPIC.to_owned(),
+            )
+        };
+        let consumer = ClientConfig::new()
+            .set("bootstrap.servers", &bootstrap)
+            .set("group.id", "bench")
+            .set("enable.auto.commit", "false")
+            // The mock cluster does not wake a fetch that it holds.
+            .set("fetch.wait.max.ms", if real.is_some() { "100" } else { "1" })
+            .set("fetch.queue.backoff.ms", "5")
+            .create()?;
+        let kafka = Self { bootstrap, topic, partitions: partitions.into(), consumer, host };
+        ensure!(kafka.count()? == 0, "a new topic is not empty");
+        Ok(kafka)
+    }
+
+    fn each_partition(&self, at: Offset) -> anyhow::Result<TopicPartitionList> {
+        let mut list = TopicPartitionList::new();
+        for partition in 0..self.partitions {
+            list.add_partition_offset(&self.topic, partition, at)?;
+        }
+        Ok(list)
+    }
+
+    /// The sum of the partitions' end offsets.
+    pub(crate) fn count(&self) -> anyhow::Result<u64> {
+        let ends = self.consumer.offsets_for_times(self.each_partition(Offset::End)?, PATIENCE)?;
+        let end = |offset: Offset| offset.to_raw().and_then(|end| u64::try_from(end).ok());
+        let ends =
+            ends.elements().iter().map(|partition| end(partition.offset())).sum::<Option<u64>>();
+        ends.context("Kafka does not name a partition's end")
+    }
+
+    /// The mock cluster keeps only the last 5 MiB of a partition.
+    pub(crate) fn keeps_everything(&self) -> bool {
+        matches!(self.host, Host::Real(_))
+    }
+
+    /// Reads until it has seen each of the records numbered below `records`, and returns how many
+    /// microseconds after its writing it saw each.
+    pub(crate) fn read_each(&self, records: u64) -> anyhow::Result<Vec<u64>> {
+        self.consumer.assign(&self.each_partition(Offset::Offset(0))?)?;
+        let (mut delays, mut missing, mut heard) =
+            (vec![None; records.try_into()?], records, Instant::now());
+        while missing > 0 {
+            ensure!(heard.elapsed() < PATIENCE, "{missing} of {records} records never arrived");
+            let Some(message) = self.consumer.poll(Duration::from_millis(100)) else { continue };
+            let found = message?.payload().and_then(payload::read).and_then(|(number, written)| {
+                Some((delays.get_mut(usize::try_from(number).ok()?)?, written))
+            });
+            if let (delay @ None, written) = found.context("a record arrived that nobody wrote")? {
+                *delay = Some(payload::now_micros().saturating_sub(written));
+                (missing, heard) = (missing - 1, Instant::now());
+            }
+        }
+        self.consumer.unassign()?;
+        Ok(delays.into_iter().flatten().collect())
+    }
+
+    pub(crate) fn freeze(&self, is_frozen: bool) -> anyhow::Result<()> {
+        match &self.host {
+            Host::Mock(mock) => {
+                let signal = if is_frozen { Signal::STOP } else { Signal::CONT };
+                Ok(kill_process(Pid::from_child(&mock.0), signal)?)
+            }
+            Host::Real(cluster) if is_frozen => cluster.nodes[0].freeze(),
+            Host::Real(cluster) => cluster.nodes[0].thaw(),
+        }
+    }
+}
+
+impl Drop for Kafka<'_> {
+    fn drop(&mut self) {
+        if let Host::Real(cluster) = self.host {
+            cluster.delete_topic(&self.topic).ok();
+        }
+    }
+}

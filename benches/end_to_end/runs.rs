@@ -1,0 +1,191 @@
+//! One subject through one workload. A run in which a record is missing or repeated has no figures.
+
+use std::thread::{self, sleep};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use booblik_sim::broker::{Broker, DEFAULT_SEGMENT_BYTES, Server};
+
+use crate::kafka::{Kafka, PATIENCE};
+use crate::payload::{self, STEADY_RATE};
+use crate::subject::{Running, Subject};
+
+pub(crate) const TOPIC: &str = "in";
+const LOOK_INTERVAL: Duration = Duration::from_millis(5);
+const STALL: Duration = Duration::from_secs(2);
+/// For a start, or for the last save.
+const SETTLE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// A backlog, as fast as it goes.
+    Drain,
+    /// The same, with Kafka frozen for a while after its first record.
+    Stalled,
+    /// No backlog, and 10,000 records a second.
+    Steady,
+    /// A backlog, and then a second of nothing for every 300 records of it.
+    Idle,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Workload {
+    pub(crate) name: &'static str,
+    pub(crate) kind: Kind,
+    pub(crate) records: u64,
+    pub(crate) bytes: usize,
+    pub(crate) partitions: u8,
+    pub(crate) variables: &'static [(&'static str, &'static str)],
+    /// Whether the other subjects and real Kafka get it too.
+    pub(crate) is_compared: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Figures {
+    pub(crate) records_per_second: Option<f64>,
+    pub(crate) cpu_seconds_per_million: Option<f64>,
+    pub(crate) peak_mib: Option<f64>,
+    pub(crate) p50_ms: Option<f64>,
+    pub(crate) p99_ms: Option<f64>,
+    pub(crate) idle_cpu_percent: Option<f64>,
+    pub(crate) idle_disk_bytes: Option<f64>,
+}
+
+/// The records of a workload, made once for all its runs.
+pub(crate) struct Backlog(Broker);
+
+impl Backlog {
+    fn empty(workload: &Workload) -> Self {
+        let broker = Broker::new(DEFAULT_SEGMENT_BYTES, None);
+        broker.set_partitions(TOPIC, workload.partitions.into());
+        Self(broker)
+    }
+
+    pub(crate) fn new(workload: &Workload) -> Self {
+        let (backlog, mut payload) = (Self::empty(workload), vec![b'.'; workload.bytes]);
+        for number in (0..workload.records).filter(|_| workload.kind != Kind::Steady) {
+            payload::stamp(&mut payload, number, 0);
+            backlog.append(workload, number, &payload);
+        }
+        backlog
+    }
+
+    fn append(&self, workload: &Workload, number: u64, payload: &[u8]) {
+        let partition = u32::try_from(number % u64::from(workload.partitions)).unwrap_or(0);
+        self.0.with_log(TOPIC, partition, |log| log.append(&[payload]));
+    }
+}
+
+pub(crate) fn run(
+    workload: &Workload,
+    backlog: &Backlog,
+    subject: &Subject,
+    kafka: &Kafka,
+) -> anyhow::Result<Figures> {
+    let fresh = Backlog::empty(workload);
+    let source = if workload.kind == Kind::Steady { &fresh } else { backlog };
+    let server = Server::start(source.0.clone(), "127.0.0.1:0")?;
+    let mut running = subject.start(workload, &server, kafka)?;
+    let mut measure = || {
+        let figures = match workload.kind {
+            Kind::Drain | Kind::Stalled => drain(workload, &mut running, kafka)?,
+            Kind::Steady => steady(workload, source, subject, &running, kafka)?,
+            Kind::Idle => {
+                drain(workload, &mut running, kafka).and_then(|_| idle(workload, &running))?
+            }
+        };
+        if workload.kind != Kind::Steady && kafka.keeps_everything() {
+            kafka.read_each(workload.records)?;
+        }
+        // On the mock cluster a repeat could hide a loss, so it gets time to show.
+        sleep(Duration::from_millis(200));
+        let (count, records) = (kafka.count()?, workload.records);
+        ensure!(count == records, "{count} records arrived, and {records} were written");
+        Ok(figures)
+    };
+    measure().with_context(|| format!("its output ends:\n{}", running.last_words()))
+}
+
+/// The rate is from the first record's arrival to the last's, so that it leaves out the start.
+fn drain(workload: &Workload, running: &mut Running, kafka: &Kafka) -> anyhow::Result<Figures> {
+    let (records, mut latest) = (workload.records, (Instant::now(), 0));
+    let (mut first, mut before) = (None, latest);
+    while latest.1 < records {
+        running.check_alive()?;
+        ensure!(
+            latest.0.elapsed() < PATIENCE,
+            "{} of {records} records never arrived",
+            records - latest.1
+        );
+        sleep(LOOK_INTERVAL);
+        let count = kafka.count()?;
+        if count == 0 {
+            before.0 = Instant::now();
+        } else if count > latest.1 {
+            latest = (Instant::now(), count);
+            if first.replace(()).is_none() && workload.kind == Kind::Stalled {
+                kafka.freeze(true)?;
+                sleep(STALL);
+                kafka.freeze(false)?;
+            }
+        }
+    }
+    let (usage, seconds) = (running.usage()?, (latest.0 - before.0).as_secs_f64());
+    Ok(Figures {
+        records_per_second: (workload.kind == Kind::Drain).then_some(records as f64 / seconds),
+        cpu_seconds_per_million: Some(usage.cpu_seconds / records as f64 * 1e6),
+        peak_mib: Some(usage.peak_mib),
+        ..Figures::default()
+    })
+}
+
+/// Kafka shows a record to a reader when it acknowledges it, so a reader times any subject alike.
+fn steady(
+    workload: &Workload,
+    source: &Backlog,
+    subject: &Subject,
+    running: &Running,
+    kafka: &Kafka,
+) -> anyhow::Result<Figures> {
+    let write = || {
+        sleep(SETTLE);
+        payload::steadily(workload.records, workload.bytes, |number, payload| {
+            source.append(workload, number, payload)
+        });
+    };
+    let mut delays = thread::scope(|scope| {
+        if !matches!(subject, Subject::Bare) {
+            scope.spawn(write);
+        }
+        kafka.read_each(workload.records)
+    })?;
+    // The first second is a warm-up, unless there is little else.
+    delays.drain(..delays.len().div_ceil(5).min(STEADY_RATE.try_into()?));
+    delays.sort_unstable();
+    let (usage, at) =
+        (running.usage()?, |percent| Some(delays[delays.len() * percent / 100] as f64 / 1000.0));
+    Ok(Figures {
+        cpu_seconds_per_million: Some(usage.cpu_seconds / workload.records as f64 * 1e6),
+        peak_mib: Some(usage.peak_mib),
+        p50_ms: at(50),
+        p99_ms: at(99),
+        ..Figures::default()
+    })
+}
+
+fn idle(workload: &Workload, running: &Running) -> anyhow::Result<Figures> {
+    sleep(SETTLE);
+    let (before, rest) =
+        (running.usage()?, Duration::from_secs_f64(workload.records as f64 / 300.0));
+    ensure!(before.disk_bytes > 0.0, "Linux counts none of its writes; put `target` on a disk");
+    sleep(rest);
+    let after = running.usage()?;
+    Ok(Figures {
+        peak_mib: Some(after.peak_mib),
+        idle_cpu_percent: Some(
+            (after.cpu_seconds - before.cpu_seconds) / rest.as_secs_f64() * 100.0,
+        ),
+        idle_disk_bytes: Some(after.disk_bytes - before.disk_bytes),
+        ..Figures::default()
+    })
+}

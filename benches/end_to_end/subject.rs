@@ -1,0 +1,119 @@
+//! What is measured, as a process, and what Linux says it has used.
+
+use std::fs;
+use std::io::{self, Read};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, bail};
+use booblik_sim::broker::Server;
+use booblik_sim::victim::Killed;
+use tempfile::{NamedTempFile, TempDir};
+
+use crate::kafka::Kafka;
+use crate::runs::{Kind, TOPIC, Workload};
+
+pub(crate) enum Subject {
+    Relay(PathBuf),
+    Bare,
+    /// Its number, and its command.
+    Peer(usize, String),
+}
+
+pub(crate) struct Running {
+    child: Killed,
+    log: NamedTempFile,
+    _state: TempDir,
+}
+
+/// Since the process started.
+pub(crate) struct Usage {
+    pub(crate) cpu_seconds: f64,
+    pub(crate) peak_mib: f64,
+    pub(crate) disk_bytes: f64,
+}
+
+/// Standard input ends only if the benchmark has died.
+pub(crate) fn wait_for_parent() -> anyhow::Result<()> {
+    Ok(io::stdin().read_to_end(&mut Vec::new()).map(drop)?)
+}
+
+impl Subject {
+    pub(crate) fn name(&self) -> String {
+        match self {
+            Self::Relay(_) => "booblik-relay".to_owned(),
+            Self::Bare => "bare producer".to_owned(),
+            Self::Peer(number, _) => format!("peer {number}"),
+        }
+    }
+
+    pub(crate) fn start(
+        &self,
+        workload: &Workload,
+        booblik: &Server,
+        kafka: &Kafka,
+    ) -> anyhow::Result<Running> {
+        let mut command = Command::new(match self {
+            Self::Relay(program) => program.clone(),
+            Self::Bare => std::env::current_exe()?,
+            Self::Peer(..) => "sh".into(),
+        });
+        match self {
+            Self::Relay(_) => command.env_clear(),
+            Self::Bare => command
+                .env_clear()
+                .args(["bare", &workload.records.to_string(), &workload.bytes.to_string()])
+                .args((workload.kind == Kind::Steady).then_some("--steady")),
+            // One process, so that it can be measured and ended.
+            Self::Peer(_, line) => command.args(["-c", &format!("exec env {line}")]),
+        };
+        // Under `target`, since `/tmp` is often not a disk.
+        let (state, log) =
+            (tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?, NamedTempFile::new()?);
+        command.env("STATE_DIR", state.path()).envs(workload.variables.iter().copied()).envs([
+            ("RELAY_DIRECTION", "booblik-to-kafka"),
+            ("BOOBLIK_HOST", "127.0.0.1"),
+            ("BOOBLIK_PORT", &booblik.address().port().to_string()),
+            ("BOOBLIK_TOPIC", TOPIC),
+            ("KAFKA_BOOTSTRAP", &kafka.bootstrap),
+            ("KAFKA_TOPIC", &kafka.topic),
+            ("HTTP_HOST", "127.0.0.1"),
+            ("HTTP_PORT", "0"),
+        ]);
+        command
+            .stdin(Stdio::piped())
+            .stdout(log.as_file().try_clone()?)
+            .stderr(log.as_file().try_clone()?);
+        Ok(Running { child: Killed(command.spawn()?), log, _state: state })
+    }
+}
+
+impl Running {
+    pub(crate) fn check_alive(&mut self) -> anyhow::Result<()> {
+        match self.child.0.try_wait()? {
+            Some(status) => bail!("it ended by itself, with {status}"),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn last_words(&self) -> String {
+        let log = fs::read(&self.log).unwrap_or_default();
+        let end = String::from_utf8_lossy(&log[log.len().saturating_sub(2000)..]);
+        end.replace(|c: char| c.is_control() && c != '\n', " ")
+    }
+
+    pub(crate) fn usage(&self) -> anyhow::Result<Usage> {
+        let number = |file: &str, after: &str, index: usize| -> anyhow::Result<f64> {
+            let text = fs::read_to_string(format!("/proc/{}/{file}", self.child.0.id()))?;
+            let word =
+                text.rsplit_once(after).and_then(|(_, rest)| rest.split_whitespace().nth(index));
+            Ok(word.with_context(|| format!("/proc has no {after:?} for it"))?.parse()?)
+        };
+        let ticks = number("stat", ")", 11)? + number("stat", ")", 12)?;
+        Ok(Usage {
+            cpu_seconds: ticks / rustix::param::clock_ticks_per_second() as f64,
+            peak_mib: number("status", "VmHWM:", 0)? / 1024.0,
+            disk_bytes: number("io", "\nwrite_bytes:", 0)?,
+        })
+    }
+}
