@@ -13,6 +13,7 @@ use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::payload;
+use crate::runs::Workload;
 
 /// How long nothing may arrive before the missing records count as lost.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(20);
@@ -31,9 +32,10 @@ pub(crate) struct Kafka<'a> {
     host: Host<'a>,
 }
 
-pub(crate) fn serve_mock(partitions: i32) -> anyhow::Result<()> {
+pub(crate) fn serve_mock(partitions: i32, round_trip_ms: u64) -> anyhow::Result<()> {
     let cluster = MockCluster::new(1)?;
     cluster.create_topic(MOCK_TOPIC, partitions, 1)?;
+    cluster.broker_round_trip_time(1, Duration::from_millis(round_trip_ms))?;
     println!("{}", cluster.bootstrap_servers());
     crate::subject::wait_for_parent()
 }
@@ -43,7 +45,8 @@ impl<'a> Kafka<'a> {
         if real.is_some() { "real Kafka" } else { "mock cluster" }
     }
 
-    pub(crate) fn new(real: Option<&'a Cluster>, partitions: u8) -> anyhow::Result<Self> {
+    pub(crate) fn new(real: Option<&'a Cluster>, workload: &Workload) -> anyhow::Result<Self> {
+        let Workload { partitions, round_trip_ms, .. } = *workload;
         let (host, bootstrap, topic) = if let Some(cluster) = real {
             let topic = format!("out-{}", payload::now_micros());
             cluster.create_topic(&topic, partitions.into(), &[("file.delete.delay.ms", "0")])?;
@@ -51,7 +54,7 @@ impl<'a> Kafka<'a> {
         } else {
             let mut command = Command::new(std::env::current_exe()?);
             command
-                .args(["mock", &partitions.to_string()])
+                .args(["mock", &partitions.to_string(), &round_trip_ms.to_string()])
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped());
             let mut mock = Killed(command.spawn()?);

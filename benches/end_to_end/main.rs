@@ -60,7 +60,7 @@ struct Options {
 #[derive(Subcommand)]
 enum Child {
     #[command(hide = true)]
-    Mock { partitions: i32 },
+    Mock { partitions: i32, round_trip_ms: u64 },
     #[command(hide = true)]
     Bare(bare::Bare),
 }
@@ -72,24 +72,25 @@ fn workloads(quick: bool) -> Vec<Workload> {
         bytes,
         partitions: 3,
         kind: runs::Kind::Drain,
+        round_trip_ms: 0,
         variables: &[],
         is_compared: false,
     };
     let (small, large) = (|name| of(name, 10_000_000, 100), |name| of(name, 2_000_000, 1024));
     let stalled = |workload| Workload { kind: runs::Kind::Stalled, ..workload };
     let wide = |workload| Workload { partitions: 64, ..workload };
+    let steady = |name| Workload { kind: runs::Kind::Steady, ..of(name, 50_000, 100) };
+    let far = |workload| Workload { round_trip_ms: 10, ..workload };
     let traced = &[("RELAY_PARTITIONING", "mirror"), ("RELAY_PROVENANCE_HEADERS", "on")];
     vec![
         Workload { is_compared: true, ..small("100 B") },
         Workload { is_compared: true, ..large("1 KiB") },
-        Workload {
-            is_compared: true,
-            kind: runs::Kind::Steady,
-            ..of("100 B at 10,000/s", 50_000, 100)
-        },
+        Workload { is_compared: true, ..steady("100 B at 10,000/s") },
+        far(steady("100 B at 10,000/s, Kafka 10 ms away")),
         of("100 B, a tenth of the backlog", 1_000_000, 100),
         Workload { variables: traced, ..of("100 B, mirrored, with headers", 3_000_000, 100) },
         wide(small("100 B, 64 partitions")),
+        far(of("1 KiB, Kafka 10 ms away", 500_000, 1024)),
         stalled(small("100 B, Kafka stalled")),
         stalled(large("1 KiB, Kafka stalled")),
         wide(stalled(large("1 KiB, 64 partitions, Kafka stalled"))),
@@ -120,7 +121,7 @@ fn measure(options: &Options) -> anyhow::Result<Report> {
             let (backlog, kafka) = (Backlog::new(workload), Kafka::name(real));
             let run = |subject: &Subject| {
                 eprintln!("{kafka}: {}: {}", workload.name, subject.name());
-                runs::run(workload, &backlog, subject, &Kafka::new(real, workload.partitions)?)
+                runs::run(workload, &backlog, subject, &Kafka::new(real, workload)?)
             };
             if real.is_some() && !options.quick {
                 // Java compiles the broker's hot code during a first run.
@@ -150,7 +151,9 @@ fn measure(options: &Options) -> anyhow::Result<Report> {
 
 fn main() -> anyhow::Result<()> {
     match Cli::parse() {
-        Cli { child: Some(Child::Mock { partitions }), .. } => kafka::serve_mock(partitions),
+        Cli { child: Some(Child::Mock { partitions, round_trip_ms }), .. } => {
+            kafka::serve_mock(partitions, round_trip_ms)
+        }
         Cli { child: Some(Child::Bare(bare)), .. } => bare.main(),
         Cli { child: None, options } => {
             let out = &options.out;

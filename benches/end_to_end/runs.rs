@@ -35,6 +35,8 @@ pub(crate) struct Workload {
     pub(crate) records: u64,
     pub(crate) bytes: usize,
     pub(crate) partitions: u8,
+    /// How long the mock cluster holds each answer back.
+    pub(crate) round_trip_ms: u64,
     pub(crate) variables: &'static [(&'static str, &'static str)],
     /// Whether the other subjects and real Kafka get it too.
     pub(crate) is_compared: bool,

@@ -1,6 +1,8 @@
 //! What Kafka can do to a writer, as far as librdkafka's mock cluster can act it out.
 
-use fault_tests::{assert_says, payloads};
+use std::collections::BTreeSet;
+
+use fault_tests::{assert_says, payloads, until};
 use rdkafka::types::RDKafkaApiKey::{InitProducerId, Produce};
 use rdkafka::types::RDKafkaRespErr::{
     RD_KAFKA_RESP_ERR_CLUSTER_AUTHORIZATION_FAILED as CLUSTER_NOT_AUTHORISED,
@@ -27,6 +29,26 @@ fn records_go_without_key_or_headers_by_default() {
         .map(|arrival| (arrival.key, arrival.headers, arrival.payload))
         .collect();
     assert_eq!(arrivals, [(None, vec![], every_byte)]);
+}
+
+#[test]
+fn one_partition_is_spread_over_those_of_kafkas_that_have_a_leader() {
+    let rig = Rig::new();
+    let burst = || rig.log(0, |log| log.append(&vec![[b'x'; 1000]; 1000]));
+    rig.kafka.partition_leader("out", 1, None).unwrap();
+    burst();
+    let relay = rig.start("--window-records 400");
+    relay.checkpoints(&[1000, 0, 0]);
+    rig.kafka.partition_leader("out", 1, Some(1)).unwrap();
+    let used = || rig.arrivals().iter().map(|arrival| arrival.partition).collect::<BTreeSet<_>>();
+    assert_eq!(used(), [0, 2].into());
+
+    // The next check finds its leader.
+    let is_used = || {
+        rig.append(0, 1);
+        used().contains(&1).then_some(())
+    };
+    until(|| relay.log(), is_used);
 }
 
 #[test]

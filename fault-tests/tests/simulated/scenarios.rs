@@ -223,6 +223,29 @@ fn a_partition_that_has_forgotten_an_idle_producer_keeps_the_order() {
 }
 
 #[test]
+fn new_records_wait_for_those_on_their_way_until_100_ms_or_half_a_window() {
+    let sent_after_ms = |ack_ms, window_bytes| {
+        let steps = [
+            (1000, append(0, 1)),
+            (1000, Action::Kafka(KafkaFault::SlowAck { ms: ack_ms })),
+            (0, append(0, 1)),
+            (20, append(0, 1)),
+            (1000, Action::Wait),
+        ];
+        let history = play(Setup { window_bytes, ..Setup::default() }, steps);
+        let at = |text| times(&history, text)[0];
+        (at("sent p0 2..3") - at("sent p0 1..2"), at("acknowledged p0 1..2") - at("sent p0 1..2"))
+    };
+    let (sent, acknowledged) = sent_after_ms(40, 4096);
+    assert!(
+        (acknowledged..=acknowledged + 10).contains(&sent) && sent < 100,
+        "{sent}, {acknowledged}"
+    );
+    assert!((100..=110).contains(&sent_after_ms(500, 4096).0));
+    assert!(sent_after_ms(500, 2000).0 <= 40);
+}
+
+#[test]
 fn patience_with_silent_producers_doubles_and_a_good_one_restores_it() {
     let (silent, minute) = (Action::Kafka(KafkaFault::Silent), (60_000, Action::Wait));
     let twice = [

@@ -107,6 +107,11 @@ impl Batch {
         self.end.next - self.first
     }
 
+    /// With the records' headers.
+    pub fn bytes(&self) -> usize {
+        self.frames.len()
+    }
+
     /// Each record's offset and payload.
     pub fn records(&self) -> impl Iterator<Item = (u64, &[u8])> {
         let mut rest = &self.frames[..];
@@ -142,15 +147,15 @@ fn split_record(frames: &[u8]) -> Option<(&[u8], &[u8])> {
 }
 
 #[cfg(test)]
-pub(super) mod tests {
+pub(crate) mod tests {
     use super::*;
 
-    fn frames(payloads: &[&[u8]]) -> Vec<u8> {
-        let frame = |p: &&[u8]| {
-            [&u32::try_from(p.len()).unwrap().to_be_bytes(), &crc32c::crc32c(p).to_be_bytes(), *p]
+    pub(crate) fn frames(payloads: &[&[u8]]) -> Vec<u8> {
+        let frame = |p: &[u8]| {
+            [&u32::try_from(p.len()).unwrap().to_be_bytes(), &crc32c::crc32c(p).to_be_bytes(), p]
                 .concat()
         };
-        payloads.iter().flat_map(frame).collect()
+        payloads.iter().copied().flat_map(frame).collect()
     }
 
     pub(crate) fn batch(first: u64, payloads: &[&[u8]]) -> Batch {

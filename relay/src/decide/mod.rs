@@ -9,6 +9,7 @@ pub mod delivery;
 pub mod event;
 pub mod legacy;
 pub mod route;
+pub mod spread;
 pub mod status;
 pub mod window;
 

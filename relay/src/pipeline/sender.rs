@@ -25,6 +25,9 @@ pub const FIRST_BATCH_BYTES: usize = 1_000_000;
 /// For a new producer, for a check, and for the last reports of a producer that has failed.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(10);
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
+/// How long new records wait for those on their way, unless the window is filling. librdkafka sends
+/// a partition's next request only after the last is answered, and spins a core while it has one to send.
+const HOLD_BACK: Duration = Duration::from_millis(100);
 /// A producer that reports nothing for this long is replaced. The time doubles with each such
 /// producer, so that a link which is merely slow gets long enough in the end.
 const FIRST_PATIENCE: Duration = Duration::from_secs(60);
@@ -75,8 +78,12 @@ impl Sender<'_> {
         // When each outstanding chunk was sent, oldest first.
         let (mut sent_at, mut tickets) = (BTreeMap::new(), 0_u64);
         let (mut heard_at, mut is_stalled) = (Instant::now(), false);
+        let mut held_until = Instant::now();
         let mut end = loop {
-            while let Some(chunk) = self.shared.next_chunk() {
+            let is_held =
+                !sent_at.is_empty() && Instant::now() < held_until && !self.shared.is_pressed();
+            while !is_held && let Some(chunk) = self.shared.next_chunk() {
+                held_until = Instant::now() + HOLD_BACK;
                 tickets += 1;
                 sent_at.insert(tickets, Instant::now());
                 let flush = producer.send(chunk.partition, chunk.batch.clone());
@@ -113,6 +120,7 @@ impl Sender<'_> {
                     let reason = "records have waited over 5 s for Kafka's acknowledgement; check the topic's leaders and in-sync replicas";
                     self.shared.trouble(Part::Delivery, reason);
                 }
+                () = sleep_until(held_until), if is_held => {}
                 () = self.shared.wake_sender.notified() => {}
             }
         };

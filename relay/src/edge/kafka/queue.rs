@@ -1,0 +1,192 @@
+//! librdkafka's queue: records go in by the batch, and a report for each batch comes out.
+//!
+//! This is the project's only unsafe code. The rdkafka crate takes one record at a time, copies it,
+//! and looks up its topic and its partition. `rd_kafka_produce_batch` does without all that, but
+//! then librdkafka reads each payload in place, from its own threads, until it has reported on it. So:
+//!
+//! - A batch is put into [`Awaited`] before any of its records is queued.
+//! - It leaves only when each record has had its one outcome: a delivery report, or a refusal to queue it.
+//! - What is never reported stays until the producer's context is dropped, which rdkafka does after
+//!   it has destroyed the client and joined its threads.
+
+use std::collections::BTreeMap;
+use std::ffi::{CString, c_int};
+use std::ptr::{null_mut, without_provenance_mut};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rdkafka::ClientContext;
+use rdkafka::bindings::{
+    rd_kafka_message_t, rd_kafka_produce_batch, rd_kafka_topic_destroy, rd_kafka_topic_new,
+};
+use rdkafka::config::{ClientConfig, RDKafkaLogLevel};
+use rdkafka::error::{KafkaError, KafkaResult};
+use rdkafka::message::{DeliveryResult, Message, OwnedHeaders};
+use rdkafka::producer::{BaseRecord, Producer, ProducerContext, ThreadedProducer};
+use rdkafka::types::RDKafkaRespErr::{
+    RD_KAFKA_RESP_ERR__INVALID_ARG as INVALID, RD_KAFKA_RESP_ERR_NO_ERROR as QUEUED,
+};
+use tokio::sync::oneshot;
+
+use super::errors::failure;
+use crate::decide::batch::Batch;
+use crate::decide::delivery::{Failure, Report, Tally};
+
+/// Records in one call, so that their descriptors stay in the processor's cache.
+const SLICE: usize = 512;
+
+pub(super) struct Queue {
+    producer: ThreadedProducer<Reports>,
+    topic: String,
+    c_topic: CString,
+}
+
+impl Queue {
+    pub(super) fn new(config: &ClientConfig, topic: &str) -> KafkaResult<Self> {
+        let producer = config.create_with_context(Reports::default())?;
+        Ok(Self { producer, topic: topic.to_owned(), c_topic: CString::new(topic)? })
+    }
+
+    /// For its metadata, its fatal error and its purge.
+    pub(super) fn producer(&self) -> &impl Producer<Reports> {
+        &self.producer
+    }
+
+    /// Queues the batch for a partition. Records with `headers`, given by offset, go one by one.
+    pub(super) fn send(
+        &self,
+        partition: i32,
+        batch: &Batch,
+        headers: Option<&dyn Fn(u64) -> OwnedHeaders>,
+    ) -> oneshot::Receiver<Report> {
+        let reports = self.producer.context();
+        let (first_ticket, report, mut has_failed) = reports.lock().expect(batch.clone());
+        let mut records = (first_ticket..).zip(batch.records()).peekable();
+        // Gapless mode does not cover a record that never got into the queue, so nothing may follow one.
+        while !has_failed && records.peek().is_some() {
+            let refused = match headers {
+                None => self.lend(partition, records.by_ref().take(SLICE)),
+                Some(headers) => Vec::from_iter(records.find_map(|(ticket, (offset, payload))| {
+                    let record = BaseRecord::<(), _, _>::with_opaque_to(&self.topic, ticket);
+                    let record =
+                        record.partition(partition).payload(payload).headers(headers(offset));
+                    Some((ticket, self.producer.send(record).err()?.0))
+                })),
+            };
+            for (ticket, error) in refused {
+                has_failed = true;
+                reports.lock().add(ticket, Err(failure(&error, &self.topic)));
+            }
+        }
+        for (ticket, _) in records {
+            reports.lock().add(ticket, Err(Failure::Abandoned));
+        }
+        report
+    }
+
+    /// Queues records of an awaited batch in place, and returns those that were refused. A refusal
+    /// takes all records behind it too, since the producer's size limit is above booblik's.
+    #[expect(unsafe_code, reason = "it gains over half, end to end; see docs/performance.md")]
+    fn lend<'a>(
+        &self,
+        partition: i32,
+        records: impl Iterator<Item = (usize, (u64, &'a [u8]))>,
+    ) -> Vec<(usize, KafkaError)> {
+        let describe = |(ticket, (_, payload)): (usize, (u64, &[u8]))| rd_kafka_message_t {
+            // librdkafka sets this for every record that it is given.
+            err: INVALID,
+            rkt: null_mut(),
+            partition,
+            payload: payload.as_ptr().cast_mut().cast(),
+            len: payload.len(),
+            key: null_mut(),
+            key_len: 0,
+            offset: 0,
+            // rdkafka hands this back as the report's `usize`, and never reads through it.
+            _private: without_provenance_mut(ticket),
+        };
+        let mut messages = Vec::with_capacity(SLICE);
+        messages.extend(records.map(describe));
+        let count = c_int::try_from(messages.len()).unwrap_or(0);
+        // SAFETY: the client and the name outlive the calls, and the topic's handle is released once.
+        // `messages` has `count` entries, and is not kept. Without flags librdkafka neither writes
+        // to a payload nor frees it, and the module's rules keep each alive while it is read.
+        unsafe {
+            let client = self.producer.client().native_ptr();
+            let topic = rd_kafka_topic_new(client, self.c_topic.as_ptr(), null_mut());
+            if !topic.is_null() {
+                rd_kafka_produce_batch(topic, partition, 0, messages.as_mut_ptr(), count);
+                rd_kafka_topic_destroy(topic);
+            }
+        }
+        let refused = messages.into_iter().filter(|message| message.err != QUEUED);
+        let refusal = |rd_kafka_message_t { err, _private: ticket, .. }| {
+            (ticket.addr(), KafkaError::MessageProduction(err.into()))
+        };
+        refused.map(refusal).collect()
+    }
+}
+
+/// Routes each record's delivery report to the tally of its batch. Every record has a ticket, and
+/// those of a batch are consecutive.
+#[derive(Default)]
+pub(super) struct Reports(Mutex<Awaited>);
+
+#[derive(Default)]
+struct Awaited {
+    by_first_ticket: BTreeMap<usize, (Tally, oneshot::Sender<Report>, Batch)>,
+    tickets: usize,
+    has_failed: bool,
+}
+
+impl Reports {
+    fn lock(&self) -> MutexGuard<'_, Awaited> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Awaited {
+    /// Returns the batch's first ticket, its report, and whether an earlier record has failed.
+    fn expect(&mut self, batch: Batch) -> (usize, oneshot::Receiver<Report>, bool) {
+        let (first, (sender, receiver)) = (self.tickets, oneshot::channel());
+        self.tickets += usize::try_from(batch.count()).unwrap_or(usize::MAX);
+        self.by_first_ticket.insert(first, (Tally::new(batch.count()), sender, batch));
+        (first, receiver, self.has_failed)
+    }
+
+    fn add(&mut self, ticket: usize, delivery: Result<i64, Failure>) {
+        self.has_failed |= delivery.is_err();
+        if let Some((&first, (tally, ..))) = self.by_first_ticket.range_mut(..=ticket).next_back()
+            && let Some(report) = tally.add((ticket - first) as u64, delivery)
+            && let Some((_, sender, _)) = self.by_first_ticket.remove(&first)
+        {
+            // Nobody listens once the producer has been given up.
+            sender.send(report).ok();
+        }
+    }
+}
+
+/// The pipeline reports what matters once. librdkafka's running commentary is for debugging.
+impl ClientContext for Reports {
+    fn log(&self, _: RDKafkaLogLevel, facility: &str, text: &str) {
+        tracing::debug!(facility, text, "librdkafka");
+    }
+
+    fn error(&self, error: KafkaError, text: &str) {
+        tracing::debug!(error = error.to_string(), text, "librdkafka");
+    }
+}
+
+impl ProducerContext for Reports {
+    type DeliveryOpaque = usize;
+
+    fn delivery(&self, result: &DeliveryResult<'_>, ticket: usize) {
+        let delivery = match result {
+            Ok(message) => Ok(message.offset()),
+            Err((error, message)) => Err(failure(error, message.topic())),
+        };
+        self.lock().add(ticket, delivery);
+    }
+}
+
+#[cfg(test)]
+mod tests;
