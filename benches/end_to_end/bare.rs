@@ -17,6 +17,7 @@ use crate::payload;
 pub(crate) struct Bare {
     records: u64,
     bytes: usize,
+    partitions: u8,
     #[arg(long)]
     steady: bool,
 }
@@ -44,9 +45,17 @@ impl Bare {
         for _ in 0..2 {
             producer.client().fetch_metadata(Some(&topic), Duration::from_secs(10))?;
         }
-        // Any other error loses the record, and the benchmark notices that.
-        let send = |_, payload: &[u8]| {
-            let record = || BaseRecord::<(), _>::to(&topic).payload(payload);
+        // Naming the partition, as the relay does, is faster than librdkafka's partitioner. It changes
+        // after 10 ms of a steady flow, or after what one fetch would bring.
+        let run = if self.steady {
+            payload::STEADY_RATE / 100
+        } else {
+            (1 << 20) / (self.bytes as u64 + 8)
+        };
+        let send = |number: u64, payload: &[u8]| {
+            let partition = i32::try_from(number / run % u64::from(self.partitions)).unwrap_or(0);
+            let record = || BaseRecord::<(), _>::to(&topic).partition(partition).payload(payload);
+            // Any other error loses the record, and the benchmark notices that.
             while producer
                 .send(record())
                 .is_err_and(|(error, _)| error.rdkafka_error_code() == Some(QueueFull))

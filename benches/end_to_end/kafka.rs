@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use booblik_sim::cluster::Cluster;
@@ -87,36 +87,43 @@ impl<'a> Kafka<'a> {
         Ok(list)
     }
 
-    /// The sum of the partitions' end offsets.
+    /// The records that have arrived.
     pub(crate) fn count(&self) -> anyhow::Result<u64> {
-        let ends = self.consumer.offsets_for_times(self.each_partition(Offset::End)?, PATIENCE)?;
-        let end = |offset: Offset| offset.to_raw().and_then(|end| u64::try_from(end).ok());
-        let ends =
-            ends.elements().iter().map(|partition| end(partition.offset())).sum::<Option<u64>>();
-        ends.context("Kafka does not name a partition's end")
+        self.sum(Offset::End)
     }
 
-    /// The mock cluster keeps only the last 5 MiB of a partition.
-    pub(crate) fn keeps_everything(&self) -> bool {
-        matches!(self.host, Host::Real(_))
+    /// The records that are no longer there. The mock cluster keeps only 5 MiB of a partition.
+    pub(crate) fn dropped(&self) -> anyhow::Result<u64> {
+        self.sum(Offset::Beginning)
     }
 
-    /// Reads until it has seen each of the records numbered below `records`, and returns how many
+    fn sum(&self, which: Offset) -> anyhow::Result<u64> {
+        let found = self.consumer.offsets_for_times(self.each_partition(which)?, PATIENCE)?;
+        let number = |offset: Offset| offset.to_raw().and_then(|raw| u64::try_from(raw).ok());
+        let sum = found
+            .elements()
+            .iter()
+            .map(|partition| number(partition.offset()))
+            .sum::<Option<u64>>();
+        sum.context("Kafka does not name a partition's offsets")
+    }
+
+    /// Reads `count` of a workload's records, each whole and none twice, and returns how many
     /// microseconds after its writing it saw each.
-    pub(crate) fn read_each(&self, records: u64) -> anyhow::Result<Vec<u64>> {
-        self.consumer.assign(&self.each_partition(Offset::Offset(0))?)?;
-        let (mut delays, mut missing, mut heard) =
-            (vec![None; records.try_into()?], records, Instant::now());
-        while missing > 0 {
-            ensure!(heard.elapsed() < PATIENCE, "{missing} of {records} records never arrived");
-            let Some(message) = self.consumer.poll(Duration::from_millis(100)) else { continue };
-            let found = message?.payload().and_then(payload::read).and_then(|(number, written)| {
+    pub(crate) fn read(&self, workload: &Workload, count: u64) -> anyhow::Result<Vec<u64>> {
+        self.consumer.assign(&self.each_partition(Offset::Beginning)?)?;
+        let mut delays = vec![None; workload.records.try_into()?];
+        for missing in (1..=count).rev() {
+            let message = self.consumer.poll(PATIENCE);
+            let message = message
+                .with_context(|| format!("{missing} of {count} records never arrived"))??;
+            let found = message.payload().and_then(|payload| {
+                let (number, written) = payload::read(payload, workload.bytes)?;
                 Some((delays.get_mut(usize::try_from(number).ok()?)?, written))
             });
-            if let (delay @ None, written) = found.context("a record arrived that nobody wrote")? {
-                *delay = Some(payload::now_micros().saturating_sub(written));
-                (missing, heard) = (missing - 1, Instant::now());
-            }
+            let (delay, written) = found.context("a record arrived that nobody wrote")?;
+            let earlier = delay.replace(payload::now_micros().saturating_sub(written));
+            ensure!(earlier.is_none(), "a record arrived twice");
         }
         self.consumer.unassign()?;
         Ok(delays.into_iter().flatten().collect())

@@ -10,11 +10,13 @@ mod runs;
 mod subject;
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use booblik_sim::cluster::{Cluster, Shape};
 use clap::{Args, Parser, Subcommand};
+use rustix::process::{Signal, set_parent_process_death_signal};
 
 use self::kafka::Kafka;
 use self::report::{Report, Row};
@@ -48,9 +50,9 @@ struct Options {
     /// One small run of everything, to show that it works; its figures mean nothing
     #[arg(long)]
     quick: bool,
-    /// Where results.md and chart.svg go
-    #[arg(long, value_name = "DIR", default_value = concat!(env!("CARGO_TARGET_TMPDIR"), "/bench"))]
-    out: PathBuf,
+    /// Where results.md and chart.svg go [default: target/tmp/bench]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
     /// Cargo passes this.
     #[arg(long, hide = true)]
     bench: bool,
@@ -83,87 +85,118 @@ fn workloads(quick: bool) -> Vec<Workload> {
     let far = |workload| Workload { round_trip_ms: 10, ..workload };
     let traced = &[("RELAY_PARTITIONING", "mirror"), ("RELAY_PROVENANCE_HEADERS", "on")];
     vec![
+        // First, since the machine is busy for a while after a large backlog is freed.
+        Workload { is_compared: true, ..steady("100 B at 10,000/s") },
+        Workload { is_compared: true, ..far(steady("100 B at 10,000/s, Kafka 10 ms away")) },
         Workload { is_compared: true, ..small("100 B") },
         Workload { is_compared: true, ..large("1 KiB") },
-        Workload { is_compared: true, ..steady("100 B at 10,000/s") },
-        far(steady("100 B at 10,000/s, Kafka 10 ms away")),
         of("100 B, a tenth of the backlog", 1_000_000, 100),
         Workload { variables: traced, ..of("100 B, mirrored, with headers", 3_000_000, 100) },
         wide(small("100 B, 64 partitions")),
         far(of("1 KiB, Kafka 10 ms away", 500_000, 1024)),
-        stalled(small("100 B, Kafka stalled")),
-        stalled(large("1 KiB, Kafka stalled")),
-        wide(stalled(large("1 KiB, 64 partitions, Kafka stalled"))),
+        stalled(of("100 B, Kafka frozen", 2_000_000, 100)),
+        stalled(of("1 KiB, Kafka frozen", 500_000, 1024)),
+        wide(stalled(of("1 KiB, 64 partitions, Kafka frozen", 500_000, 1024))),
         Workload { kind: runs::Kind::Idle, ..of("idle", 3000, 100) },
     ]
 }
 
-fn measure(options: &Options) -> anyhow::Result<Report> {
-    let relay =
-        std::env::var_os("RELAY_BINARY").context("RELAY_BINARY is not set; run ci/bench")?;
-    let peers = options
-        .peer
-        .iter()
-        .cloned()
-        .enumerate()
-        .map(|(index, command)| Subject::Peer(index + 1, command));
-    let subjects: Vec<_> =
-        [Subject::Relay(relay.into()), Subject::Bare].into_iter().chain(peers).collect();
-    let mut workloads = workloads(options.quick);
-    workloads
-        .retain(|workload| workload.name.to_lowercase().contains(&options.only.to_lowercase()));
-    anyhow::ensure!(!workloads.is_empty(), "no workload has {:?} in its name", options.only);
-
-    let mut report = Report::default();
-    let mut run_all = |real: Option<&Cluster>| -> anyhow::Result<()> {
-        for workload in workloads.iter().filter(|workload| workload.is_compared || real.is_none()) {
-            let subjects = if workload.is_compared { &subjects[..] } else { &subjects[..1] };
-            let (backlog, kafka) = (Backlog::new(workload), Kafka::name(real));
-            let run = |subject: &Subject| {
-                eprintln!("{kafka}: {}: {}", workload.name, subject.name());
-                runs::run(workload, &backlog, subject, &Kafka::new(real, workload)?)
-            };
-            if real.is_some() && !options.quick {
-                // Java compiles the broker's hot code during a first run.
-                run(&Subject::Bare)?;
-            }
-            // Taking turns gives every subject the same share of a noisy machine.
-            let mut rows: Vec<_> =
-                subjects.iter().map(|it| Row::new(kafka, workload, it)).collect();
-            for _ in 0..if options.quick { 1 } else { options.rounds } {
-                for (subject, row) in subjects.iter().zip(&mut rows) {
-                    row.runs.push(
-                        run(subject)
-                            .with_context(|| format!("{} gets no figures", subject.name()))?,
-                    );
+/// Runs one workload for each subject in turn, so that all get the same share of a noisy machine.
+fn compare(
+    workload: &Workload,
+    subjects: &[Subject],
+    real: Option<&Cluster>,
+    rounds: u8,
+) -> Vec<Row> {
+    let (backlog, kafka) = (Backlog::new(workload), Kafka::name(real));
+    let run = |subject: &Subject| {
+        eprintln!("{kafka}: {}: {}", workload.name, subject.name());
+        runs::run(workload, &backlog, subject, &Kafka::new(real, workload)?)
+    };
+    if real.is_some() && rounds > 1 {
+        // Java compiles the broker's hot code during a first run.
+        run(&Subject::Bare).ok();
+    }
+    let mut rows: Vec<_> = subjects.iter().map(|it| Row::new(kafka, workload, it)).collect();
+    for _ in 0..rounds {
+        for (subject, row) in subjects.iter().zip(&mut rows).filter(|(_, row)| !row.is_refused) {
+            match run(subject) {
+                Ok(figures) => row.runs.push(figures),
+                Err(error) => {
+                    eprintln!("{} gets no figures: {error:#}", subject.name());
+                    (row.runs, row.is_refused) = (Vec::new(), true);
                 }
             }
-            report.0.extend(rows);
         }
-        Ok(())
-    };
-    run_all(None)?;
-    if !options.mock_only {
-        run_all(Some(&Cluster::start(Shape { brokers: 1, is_short_lived: options.quick })?))?;
     }
-    Ok(report)
+    rows
 }
 
-fn main() -> anyhow::Result<()> {
-    match Cli::parse() {
+fn measure(options: &Options, report: &mut Report) -> anyhow::Result<()> {
+    let relay =
+        std::env::var_os("RELAY_BINARY").context("RELAY_BINARY is not set; run ci/bench")?;
+    let peers = (1..).zip(&options.peer).map(|(number, line)| Subject::Peer(number, line.clone()));
+    let subjects: Vec<_> =
+        [Subject::Relay(relay.into()), Subject::Bare].into_iter().chain(peers).collect();
+    let rounds = if options.quick { 1 } else { options.rounds };
+    let (mut workloads, only) = (workloads(options.quick), options.only.trim().to_lowercase());
+    let names: Vec<_> = workloads.iter().map(|workload| workload.name).collect();
+    workloads.retain(|workload| workload.name.to_lowercase().contains(&only));
+    ensure!(!workloads.is_empty(), "no workload has {only:?} in its name; they are {names:?}");
+
+    for workload in &workloads {
+        let subjects = if workload.is_compared { &subjects[..] } else { &subjects[..1] };
+        report.0.extend(compare(workload, subjects, None, rounds));
+    }
+    workloads.retain(|it| it.is_compared && it.round_trip_ms == 0 && !options.mock_only);
+    if !workloads.is_empty() {
+        let cluster = Cluster::start(Shape { brokers: 1, is_short_lived: options.quick })?;
+        for workload in &workloads {
+            report.0.extend(compare(workload, &subjects, Some(&cluster), rounds));
+        }
+    }
+    Ok(())
+}
+
+/// Writes whatever was measured, even if the rest fails.
+fn benchmark(options: &Options) -> anyhow::Result<()> {
+    // Cargo starts a benchmark in its package's folder.
+    std::env::var_os("CALLER_DIR").map_or(Ok(()), std::env::set_current_dir)?;
+    let usual = Path::new(env!("CARGO_TARGET_TMPDIR")).join(if options.quick {
+        "bench-quick"
+    } else {
+        "bench"
+    });
+    let out = options.out.as_ref().unwrap_or(&usual);
+    fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
+    let mut report = Report::default();
+    let measured = measure(options, &mut report);
+    if !report.0.is_empty() {
+        let text =
+            format!("{}\n{}", report::heading(&options.peer, options.quick), report.tables());
+        println!("\n{text}");
+        fs::write(out.join("results.md"), text)?;
+        fs::write(out.join("chart.svg"), report.chart())?;
+        println!("Wrote results.md and chart.svg in {}", out.display());
+    }
+    measured?;
+    ensure!(
+        report.0.iter().all(|row| !row.is_refused),
+        "some rows have no figures, for the reasons above"
+    );
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    set_parent_process_death_signal(Some(Signal::KILL)).ok();
+    let result = match Cli::parse() {
         Cli { child: Some(Child::Mock { partitions, round_trip_ms }), .. } => {
             kafka::serve_mock(partitions, round_trip_ms)
         }
         Cli { child: Some(Child::Bare(bare)), .. } => bare.main(),
-        Cli { child: None, options } => {
-            let out = &options.out;
-            fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
-            let report = measure(&options)?;
-            println!("\n{}", report.tables());
-            fs::write(out.join("results.md"), report.tables())?;
-            fs::write(out.join("chart.svg"), report.chart())?;
-            println!("Wrote results.md and chart.svg in {}", out.display());
-            Ok(())
-        }
-    }
+        Cli { child: None, options } => benchmark(&options),
+    };
+    result
+        .inspect_err(|error| eprintln!("error: {error:#}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

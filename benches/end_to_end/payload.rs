@@ -14,7 +14,11 @@ pub(crate) fn stamp(payload: &mut [u8], number: u64, micros: u64) {
     payload[8..16].copy_from_slice(&micros.to_be_bytes());
 }
 
-pub(crate) fn read(payload: &[u8]) -> Option<(u64, u64)> {
+/// The number and the time, if the payload is whole.
+pub(crate) fn read(payload: &[u8], bytes: usize) -> Option<(u64, u64)> {
+    if payload.len() != bytes || payload[16..].iter().any(|&byte| byte != b'.') {
+        return None;
+    }
     let (number, rest) = payload.split_first_chunk()?;
     Some((u64::from_be_bytes(*number), u64::from_be_bytes(*rest.first_chunk()?)))
 }

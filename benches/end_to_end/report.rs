@@ -8,6 +8,8 @@ pub(crate) struct Row {
     workload: Workload,
     subject: String,
     pub(crate) runs: Vec<Figures>,
+    /// A run lost a record or failed otherwise, so none counts.
+    pub(crate) is_refused: bool,
 }
 
 type Figure = fn(&Figures) -> Option<f64>;
@@ -15,9 +17,33 @@ const RATE: Figure = |run| Some(run.records_per_second? / 1e6);
 const CPU: (&str, Figure, usize) = ("CPU s per million", |run| run.cpu_seconds_per_million, 2);
 const PEAK: (&str, Figure, usize) = ("peak MiB", |run| run.peak_mib, 0);
 
+/// What the figures were taken on, and who the peers are.
+pub(crate) fn heading(peers: &[String], is_quick: bool) -> String {
+    let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let model = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+    let cores = std::thread::available_parallelism().map_or(0, usize::from);
+    let mut lines = vec![format!(
+        "On {cores} cores of {}.\n",
+        model.map_or("an unnamed processor", |(_, name)| name.trim())
+    )];
+    lines.extend(is_quick.then(|| "A quick run: its figures mean nothing.\n".to_owned()));
+    lines.extend(
+        (1..)
+            .zip(peers)
+            .map(|(number, line)| format!("\n    peer {number}: {}\n", line.escape_debug())),
+    );
+    lines.concat()
+}
+
 impl Row {
     pub(crate) fn new(kafka: &'static str, workload: &Workload, subject: &Subject) -> Self {
-        Self { kafka, workload: *workload, subject: subject.name(), runs: Vec::new() }
+        Self {
+            kafka,
+            workload: *workload,
+            subject: subject.name(),
+            runs: Vec::new(),
+            is_refused: false,
+        }
     }
 
     fn sorted(&self, figure: Figure) -> Vec<f64> {
@@ -28,12 +54,12 @@ impl Row {
 
     fn median(&self, figure: Figure) -> Option<f64> {
         let values = self.sorted(figure);
-        values.get(values.len() / 2).copied()
+        Some(f64::midpoint(*values.get(values.len() / 2)?, values[(values.len() - 1) / 2]))
     }
 
     fn cells(&self, columns: &[(&str, Figure, usize)]) -> Vec<String> {
         let cell = |&(_, figure, digits): &(_, _, usize)| {
-            self.median(figure).map(|value| format!("{value:.digits$}")).unwrap_or_default()
+            self.median(figure).map_or("no figures".to_owned(), |value| format!("{value:.digits$}"))
         };
         columns.iter().map(cell).collect()
     }
@@ -78,16 +104,16 @@ impl Report {
 
     pub(crate) fn tables(&self) -> String {
         let tables = [
-            self.table(&[Kind::Drain, Kind::Stalled], &[CPU, PEAK]),
+            self.table(&[Kind::Drain], &[CPU, PEAK]),
             self.table(
                 &[Kind::Steady],
                 &[("p50 ms", |run| run.p50_ms, 1), ("p99 ms", |run| run.p99_ms, 1), CPU, PEAK],
             ),
             self.table(
-                &[Kind::Idle],
+                &[Kind::Stalled, Kind::Idle],
                 &[
-                    ("% of a core", |run| run.idle_cpu_percent, 1),
-                    ("bytes to disk", |run| run.idle_disk_bytes, 0),
+                    ("% of a core", |run| run.waiting_cpu_percent, 1),
+                    ("bytes to disk", |run| run.waiting_disk_bytes, 0),
                     PEAK,
                 ],
             ),

@@ -1,9 +1,10 @@
-//! One subject through one workload. A run in which a record is missing or repeated has no figures.
+//! One subject through one workload. A run in which a record is seen to be missing, repeated or
+//! changed has no figures. All are counted, and all that Kafka still holds are read.
 
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
+use anyhow::{anyhow, ensure};
 use booblik_sim::broker::{Broker, DEFAULT_SEGMENT_BYTES, Server};
 
 use crate::kafka::{Kafka, PATIENCE};
@@ -49,8 +50,8 @@ pub(crate) struct Figures {
     pub(crate) peak_mib: Option<f64>,
     pub(crate) p50_ms: Option<f64>,
     pub(crate) p99_ms: Option<f64>,
-    pub(crate) idle_cpu_percent: Option<f64>,
-    pub(crate) idle_disk_bytes: Option<f64>,
+    pub(crate) waiting_cpu_percent: Option<f64>,
+    pub(crate) waiting_disk_bytes: Option<f64>,
 }
 
 /// The records of a workload, made once for all its runs.
@@ -96,22 +97,25 @@ pub(crate) fn run(
                 drain(workload, &mut running, kafka).and_then(|_| idle(workload, &running))?
             }
         };
-        if workload.kind != Kind::Steady && kafka.keeps_everything() {
-            kafka.read_each(workload.records)?;
-        }
-        // On the mock cluster a repeat could hide a loss, so it gets time to show.
+
+        // A repeat could have made up the count, so the rest gets time to show.
         sleep(Duration::from_millis(200));
         let (count, records) = (kafka.count()?, workload.records);
         ensure!(count == records, "{count} records arrived, and {records} were written");
+        if workload.kind != Kind::Steady {
+            kafka.read(workload, records - kafka.dropped()?)?;
+        }
         Ok(figures)
     };
-    measure().with_context(|| format!("its output ends:\n{}", running.last_words()))
+    measure().map_err(|error: anyhow::Error| {
+        anyhow!("{error:#}. Its output ends:\n{}", running.last_words())
+    })
 }
 
 /// The rate is from the first record's arrival to the last's, so that it leaves out the start.
 fn drain(workload: &Workload, running: &mut Running, kafka: &Kafka) -> anyhow::Result<Figures> {
     let (records, mut latest) = (workload.records, (Instant::now(), 0));
-    let (mut first, mut before) = (None, latest);
+    let (mut before, mut frozen) = (latest.0, None);
     while latest.1 < records {
         running.check_alive()?;
         ensure!(
@@ -122,22 +126,23 @@ fn drain(workload: &Workload, running: &mut Running, kafka: &Kafka) -> anyhow::R
         sleep(LOOK_INTERVAL);
         let count = kafka.count()?;
         if count == 0 {
-            before.0 = Instant::now();
+            before = Instant::now();
         } else if count > latest.1 {
             latest = (Instant::now(), count);
-            if first.replace(()).is_none() && workload.kind == Kind::Stalled {
+            if frozen.is_none() && workload.kind == Kind::Stalled {
                 kafka.freeze(true)?;
-                sleep(STALL);
+                sleep(SETTLE);
+                frozen = Some(waiting(running, STALL)?);
                 kafka.freeze(false)?;
             }
         }
     }
-    let (usage, seconds) = (running.usage()?, (latest.0 - before.0).as_secs_f64());
+    let (usage, seconds) = (running.usage()?, (latest.0 - before).as_secs_f64());
     Ok(Figures {
-        records_per_second: (workload.kind == Kind::Drain).then_some(records as f64 / seconds),
+        records_per_second: Some(records as f64 / seconds),
         cpu_seconds_per_million: Some(usage.cpu_seconds / records as f64 * 1e6),
         peak_mib: Some(usage.peak_mib),
-        ..Figures::default()
+        ..frozen.unwrap_or_default()
     })
 }
 
@@ -159,7 +164,7 @@ fn steady(
         if !matches!(subject, Subject::Bare) {
             scope.spawn(write);
         }
-        kafka.read_each(workload.records)
+        kafka.read(workload, workload.records)
     })?;
     // The first second is a warm-up, unless there is little else.
     delays.drain(..delays.len().div_ceil(5).min(STEADY_RATE.try_into()?));
@@ -177,17 +182,22 @@ fn steady(
 
 fn idle(workload: &Workload, running: &Running) -> anyhow::Result<Figures> {
     sleep(SETTLE);
-    let (before, rest) =
-        (running.usage()?, Duration::from_secs_f64(workload.records as f64 / 300.0));
-    ensure!(before.disk_bytes > 0.0, "Linux counts none of its writes; put `target` on a disk");
-    sleep(rest);
+    waiting(running, Duration::from_secs_f64(workload.records as f64 / 300.0))
+}
+
+/// What it uses while it has nothing to do.
+fn waiting(running: &Running, time: Duration) -> anyhow::Result<Figures> {
+    let before = running.usage()?;
+    sleep(time);
     let after = running.usage()?;
     Ok(Figures {
         peak_mib: Some(after.peak_mib),
-        idle_cpu_percent: Some(
-            (after.cpu_seconds - before.cpu_seconds) / rest.as_secs_f64() * 100.0,
+        waiting_cpu_percent: Some(
+            (after.cpu_seconds - before.cpu_seconds) / time.as_secs_f64() * 100.0,
         ),
-        idle_disk_bytes: Some(after.disk_bytes - before.disk_bytes),
+        // Where not even the first save was counted, as on tmpfs, nothing is.
+        waiting_disk_bytes: (before.disk_bytes > 0.0)
+            .then_some(after.disk_bytes - before.disk_bytes),
         ..Figures::default()
     })
 }

@@ -2,12 +2,14 @@
 
 use std::fs;
 use std::io::{self, Read};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use booblik_sim::broker::Server;
 use booblik_sim::victim::Killed;
+use rustix::process::{Pid, Signal, kill_process_group};
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::kafka::Kafka;
@@ -53,19 +55,27 @@ impl Subject {
         booblik: &Server,
         kafka: &Kafka,
     ) -> anyhow::Result<Running> {
-        let mut command = Command::new(match self {
-            Self::Relay(program) => program.clone(),
-            Self::Bare => std::env::current_exe()?,
-            Self::Peer(..) => "sh".into(),
-        });
+        // It has a process group to be ended by, and so needs another way to end with the benchmark.
+        let mut command = Command::new("setpriv");
+        command.args(["--pdeathsig", "KILL"]).process_group(0);
+        // The user's own settings reach only a peer.
+        for (name, _) in std::env::vars_os()
+            .filter(|(name, _)| name != "PATH" && !matches!(self, Self::Peer(..)))
+        {
+            command.env_remove(name);
+        }
         match self {
-            Self::Relay(_) => command.env_clear(),
+            Self::Relay(program) => command.arg(program),
             Self::Bare => command
-                .env_clear()
-                .args(["bare", &workload.records.to_string(), &workload.bytes.to_string()])
+                .arg(std::env::current_exe()?)
+                .args([
+                    "bare",
+                    &workload.records.to_string(),
+                    &workload.bytes.to_string(),
+                    &workload.partitions.to_string(),
+                ])
                 .args((workload.kind == Kind::Steady).then_some("--steady")),
-            // One process, so that it can be measured and ended.
-            Self::Peer(_, line) => command.args(["-c", &format!("exec env {line}")]),
+            Self::Peer(_, line) => command.args(["sh", "-c", &format!("exec env {line}")]),
         };
         // Under `target`, since `/tmp` is often not a disk.
         let (state, log) =
@@ -88,6 +98,12 @@ impl Subject {
     }
 }
 
+impl Drop for Running {
+    fn drop(&mut self) {
+        kill_process_group(Pid::from_child(&self.child.0), Signal::KILL).ok();
+    }
+}
+
 impl Running {
     pub(crate) fn check_alive(&mut self) -> anyhow::Result<()> {
         match self.child.0.try_wait()? {
@@ -103,6 +119,12 @@ impl Running {
     }
 
     pub(crate) fn usage(&self) -> anyhow::Result<Usage> {
+        let children =
+            fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.child.0.id()));
+        ensure!(
+            children.unwrap_or_default().is_empty(),
+            "it has child processes, which would not be measured; end its script with `exec`"
+        );
         let number = |file: &str, after: &str, index: usize| -> anyhow::Result<f64> {
             let text = fs::read_to_string(format!("/proc/{}/{file}", self.child.0.id()))?;
             let word =

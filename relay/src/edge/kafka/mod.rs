@@ -108,7 +108,7 @@ impl Sink for KafkaSink {
                 client,
                 mirrored: partitions.count,
                 led: RefCell::new(partitions.led),
-                spread: RefCell::new(Spread::new(fastrand::u16(..))),
+                spread: RefCell::new(Spread::new(fastrand::u64(..))),
                 began: Instant::now(),
                 _keeper: keeper,
             })

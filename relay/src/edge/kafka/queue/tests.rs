@@ -48,6 +48,17 @@ fn send(
     (queue.send(partition, &Batch::parse(0, &Bytes::from_owner(buffer)).0.unwrap(), headers), alive)
 }
 
+fn landed(kafka: &Mock) -> Vec<Vec<u8>> {
+    let mut config = ClientConfig::new();
+    config.set("bootstrap.servers", kafka.bootstrap_servers()).set("group.id", "test");
+    let (consumer, mut start) =
+        (config.create::<BaseConsumer>().unwrap(), TopicPartitionList::new());
+    start.add_partition_offset("out", 0, Offset::Offset(0)).unwrap();
+    consumer.assign(&start).unwrap();
+    let next = |_| consumer.poll(DEADLINE).unwrap().unwrap().payload().unwrap().to_vec();
+    (0..consumer.fetch_watermarks("out", 0, DEADLINE).unwrap().1).map(next).collect()
+}
+
 fn awaited(queue: &Queue) -> usize {
     queue.producer.context().lock().by_first_ticket.len()
 }
@@ -62,15 +73,23 @@ fn a_batch_lives_through_an_outage_arrives_whole_and_is_then_freed() {
     assert_eq!(report.blocking_recv().unwrap(), Report::new());
     assert_eq!((awaited(&queue), alive.strong_count()), (0, 0));
 
-    let mut config = ClientConfig::new();
-    config.set("bootstrap.servers", kafka.bootstrap_servers()).set("group.id", "test");
-    let (consumer, mut start) =
-        (config.create::<BaseConsumer>().unwrap(), TopicPartitionList::new());
-    start.add_partition_offset("out", 0, Offset::Offset(0)).unwrap();
-    consumer.assign(&start).unwrap();
-    for payload in payloads() {
-        assert!(consumer.poll(DEADLINE).unwrap().unwrap().payload() == Some(&payload));
-    }
+    assert!(landed(&kafka) == payloads());
+}
+
+#[test]
+fn a_client_that_ends_with_a_request_on_the_wire_reports_and_frees_the_batch() {
+    let (kafka, queue) = start(100_000);
+    assert_eq!(send(&queue, 0, None).0.blocking_recv().unwrap(), Report::new());
+    kafka.broker_round_trip_time(1, DEADLINE).unwrap();
+    let (report, alive) = send(&queue, 0, None);
+    std::thread::sleep(Duration::from_millis(200));
+    assert_eq!(alive.strong_count(), 1);
+    drop(queue);
+    assert!(report.blocking_recv().unwrap().into_values().eq(vec![Failure::Abandoned; 1025]));
+    assert_eq!(alive.strong_count(), 0);
+
+    kafka.broker_round_trip_time(1, Duration::ZERO).unwrap();
+    assert!([payloads(), payloads()].concat().starts_with(&landed(&kafka)));
 }
 
 #[test]
