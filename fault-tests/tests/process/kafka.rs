@@ -129,7 +129,9 @@ fn errors_at_any_of_the_first_requests_lose_nothing_and_keep_the_order() {
             let rig = Rig::new();
             rig.kafka.request_errors(Produce, errors);
             rig.append(0, 40);
-            rig.catch_up("--partitioning mirror --window-records 8", 0);
+            // librdkafka lets a second request follow fewer than five records, and the mock cluster
+            // does not check their sequence. This window makes chunks of six.
+            rig.catch_up("--partitioning mirror --window-records 24", 0);
             let mut firsts = Vec::new();
             for arrival in rig.arrivals() {
                 let payload = String::from_utf8(arrival.payload).unwrap();
@@ -173,7 +175,8 @@ fn a_record_that_is_too_large_meets_the_bad_record_policy_and_is_not_counted_as_
     rig.log(0, |log| log.append(&[vec![b'x'; 1_100_000]]));
     rig.append(0, 2);
     rig.kafka.request_errors(Produce, &[NO_ERROR, TOO_LARGE]);
-    let halted = rig.catch_up("--partitioning mirror", 1);
+    // Unlike Kafka, the mock cluster would take a batch that is on its way behind the refused one.
+    let halted = rig.catch_up("--partitioning mirror --window-records 1", 1);
     assert_says(&halted, &["halted", "offsets 1 to 1", "1100000 bytes", "max.message.bytes"]);
     assert_eq!(rig.arrived(), payloads(0, 0..1));
 
