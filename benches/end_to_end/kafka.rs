@@ -13,7 +13,7 @@ use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::payload;
-use crate::runs::Workload;
+use crate::runs::{Destination, Workload};
 
 /// How long nothing may arrive before the missing records count as lost.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(20);
@@ -87,11 +87,6 @@ impl<'a> Kafka<'a> {
         Ok(list)
     }
 
-    /// The records that have arrived.
-    pub(crate) fn count(&self) -> anyhow::Result<u64> {
-        self.sum(Offset::End)
-    }
-
     /// The records that are no longer there. The mock cluster keeps only 5 MiB of a partition.
     pub(crate) fn dropped(&self) -> anyhow::Result<u64> {
         self.sum(Offset::Beginning)
@@ -128,8 +123,14 @@ impl<'a> Kafka<'a> {
         self.consumer.unassign()?;
         Ok(delays.into_iter().flatten().collect())
     }
+}
 
-    pub(crate) fn freeze(&self, is_frozen: bool) -> anyhow::Result<()> {
+impl Destination for Kafka<'_> {
+    fn count(&self) -> anyhow::Result<u64> {
+        self.sum(Offset::End)
+    }
+
+    fn freeze(&self, is_frozen: bool) -> anyhow::Result<()> {
         match &self.host {
             Host::Mock(mock) => {
                 let signal = if is_frozen { Signal::STOP } else { Signal::CONT };

@@ -8,6 +8,7 @@ mod payload;
 mod report;
 mod runs;
 mod subject;
+mod to_booblik;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -77,6 +78,7 @@ fn workloads(quick: bool) -> Vec<Workload> {
         round_trip_ms: 0,
         variables: &[],
         is_compared: false,
+        is_to_booblik: false,
     };
     let (small, large) = (|name| of(name, 10_000_000, 100), |name| of(name, 2_000_000, 1024));
     let stalled = |workload| Workload { kind: runs::Kind::Stalled, ..workload };
@@ -84,6 +86,9 @@ fn workloads(quick: bool) -> Vec<Workload> {
     let steady = |name| Workload { kind: runs::Kind::Steady, ..of(name, 50_000, 100) };
     let far = |workload| Workload { round_trip_ms: 10, ..workload };
     let traced = &[("RELAY_PARTITIONING", "mirror"), ("RELAY_PROVENANCE_HEADERS", "on")];
+    let wrapped = |workload| Workload { variables: &[("RELAY_ENVELOPE", "on")], ..workload };
+    // The mock cluster holds a backlog only if it is spread thin.
+    let back = |workload| wide(Workload { is_to_booblik: true, ..workload });
     vec![
         // First, since the machine is busy for a while after a large backlog is freed.
         Workload { is_compared: true, ..steady("100 B at 10,000/s") },
@@ -98,6 +103,12 @@ fn workloads(quick: bool) -> Vec<Workload> {
         stalled(of("1 KiB, Kafka frozen", 500_000, 1024)),
         wide(stalled(of("1 KiB, 64 partitions, Kafka frozen", 500_000, 1024))),
         Workload { kind: runs::Kind::Idle, ..of("idle", 3000, 100) },
+        wrapped(of("100 B, out of envelopes", 3_000_000, 100)),
+        Workload { is_compared: true, ..back(of("to booblik, 100 B", 1_800_000, 100)) },
+        Workload { is_compared: true, ..back(of("to booblik, 1 KiB", 220_000, 1024)) },
+        wrapped(back(of("to booblik, 100 B, into envelopes", 1_800_000, 100))),
+        stalled(back(of("to booblik, 100 B, booblik frozen", 1_800_000, 100))),
+        stalled(back(of("to booblik, 1 KiB, booblik frozen", 220_000, 1024))),
     ]
 }
 
@@ -111,11 +122,18 @@ fn compare(
     let (backlog, kafka) = (Backlog::new(workload), Kafka::name(real));
     let run = |subject: &Subject| {
         eprintln!("{kafka}: {}: {}", workload.name, subject.name());
-        runs::run(workload, &backlog, subject, &Kafka::new(real, workload)?)
+        let kafka = Kafka::new(real, workload)?;
+        if workload.is_to_booblik {
+            to_booblik::run(workload, subject, &kafka)
+        } else {
+            runs::run(workload, &backlog, subject, &kafka)
+        }
     };
+    let is_fit = |subject: &&Subject| !(workload.is_to_booblik && matches!(subject, Subject::Bare));
+    let subjects: Vec<_> = subjects.iter().filter(is_fit).collect();
     if real.is_some() && rounds > 1 {
         // Java compiles the broker's hot code during a first run.
-        run(&Subject::Bare).ok();
+        run(subjects[0]).ok();
     }
     let mut rows: Vec<_> = subjects.iter().map(|it| Row::new(kafka, workload, it)).collect();
     for _ in 0..rounds {

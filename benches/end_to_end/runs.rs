@@ -4,8 +4,9 @@
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use anyhow::{anyhow, ensure};
+use anyhow::ensure;
 use booblik_sim::broker::{Broker, DEFAULT_SEGMENT_BYTES, Server};
+use booblik_sim::message::Message;
 
 use crate::kafka::{Kafka, PATIENCE};
 use crate::payload::{self, STEADY_RATE};
@@ -21,7 +22,7 @@ const SETTLE: Duration = Duration::from_secs(2);
 pub(crate) enum Kind {
     /// A backlog, as fast as it goes.
     Drain,
-    /// The same, with Kafka frozen for a while after its first record.
+    /// The same, with the destination frozen for a while after its first record.
     Stalled,
     /// No backlog, and 10,000 records a second.
     Steady,
@@ -41,6 +42,20 @@ pub(crate) struct Workload {
     pub(crate) variables: &'static [(&'static str, &'static str)],
     /// Whether the other subjects and real Kafka get it too.
     pub(crate) is_compared: bool,
+    /// `partitions` are then Kafka's.
+    pub(crate) is_to_booblik: bool,
+}
+
+impl Workload {
+    pub(crate) fn is_wrapped(&self) -> bool {
+        self.variables.contains(&("RELAY_ENVELOPE", "on"))
+    }
+}
+
+pub(crate) trait Destination {
+    /// The records that have arrived.
+    fn count(&self) -> anyhow::Result<u64>;
+    fn freeze(&self, is_frozen: bool) -> anyhow::Result<()>;
 }
 
 #[derive(Clone, Copy, Default)]
@@ -66,9 +81,24 @@ impl Backlog {
 
     pub(crate) fn new(workload: &Workload) -> Self {
         let (backlog, mut payload) = (Self::empty(workload), vec![b'.'; workload.bytes]);
-        for number in (0..workload.records).filter(|_| workload.kind != Kind::Steady) {
+        for number in (0..workload.records)
+            .filter(|_| workload.kind != Kind::Steady && !workload.is_to_booblik)
+        {
             payload::stamp(&mut payload, number, 0);
-            backlog.append(workload, number, &payload);
+            let wrap = || {
+                Message {
+                    key: Some(payload::key(number)),
+                    value: Some(payload.clone()),
+                    timestamp_ms: 1,
+                    ..Message::default()
+                }
+                .envelope()
+            };
+            backlog.append(
+                workload,
+                number,
+                workload.is_wrapped().then(wrap).as_ref().unwrap_or(&payload),
+            );
         }
         backlog
     }
@@ -88,32 +118,34 @@ pub(crate) fn run(
     let fresh = Backlog::empty(workload);
     let source = if workload.kind == Kind::Steady { &fresh } else { backlog };
     let server = Server::start(source.0.clone(), "127.0.0.1:0")?;
-    let mut running = subject.start(workload, &server, kafka)?;
-    let mut measure = || {
+    subject.start(workload, &server, kafka)?.explain(|running| {
         let figures = match workload.kind {
-            Kind::Drain | Kind::Stalled => drain(workload, &mut running, kafka)?,
-            Kind::Steady => steady(workload, source, subject, &running, kafka)?,
-            Kind::Idle => {
-                drain(workload, &mut running, kafka).and_then(|_| idle(workload, &running))?
-            }
+            Kind::Drain | Kind::Stalled => drain(workload, running, kafka)?,
+            Kind::Steady => steady(workload, source, subject, running, kafka)?,
+            Kind::Idle => drain(workload, running, kafka).and_then(|_| idle(workload, running))?,
         };
-
-        // A repeat could have made up the count, so the rest gets time to show.
-        sleep(Duration::from_millis(200));
-        let (count, records) = (kafka.count()?, workload.records);
-        ensure!(count == records, "{count} records arrived, and {records} were written");
+        recount(workload, kafka)?;
         if workload.kind != Kind::Steady {
-            kafka.read(workload, records - kafka.dropped()?)?;
+            kafka.read(workload, workload.records - kafka.dropped()?)?;
         }
         Ok(figures)
-    };
-    measure().map_err(|error: anyhow::Error| {
-        anyhow!("{error:#}. Its output ends:\n{}", running.last_words())
     })
 }
 
+/// A repeat could have made up the count, so the rest gets time to show.
+pub(crate) fn recount(workload: &Workload, destination: &impl Destination) -> anyhow::Result<()> {
+    sleep(Duration::from_millis(200));
+    let (count, records) = (destination.count()?, workload.records);
+    ensure!(count == records, "{count} records arrived, and {records} were written");
+    Ok(())
+}
+
 /// The rate is from the first record's arrival to the last's, so that it leaves out the start.
-fn drain(workload: &Workload, running: &mut Running, kafka: &Kafka) -> anyhow::Result<Figures> {
+pub(crate) fn drain(
+    workload: &Workload,
+    running: &mut Running,
+    destination: &impl Destination,
+) -> anyhow::Result<Figures> {
     let (records, mut latest) = (workload.records, (Instant::now(), 0));
     let (mut before, mut frozen) = (latest.0, None);
     while latest.1 < records {
@@ -124,16 +156,16 @@ fn drain(workload: &Workload, running: &mut Running, kafka: &Kafka) -> anyhow::R
             records - latest.1
         );
         sleep(LOOK_INTERVAL);
-        let count = kafka.count()?;
+        let count = destination.count()?;
         if count == 0 {
             before = Instant::now();
         } else if count > latest.1 {
             latest = (Instant::now(), count);
             if frozen.is_none() && workload.kind == Kind::Stalled {
-                kafka.freeze(true)?;
+                destination.freeze(true)?;
                 sleep(SETTLE);
                 frozen = Some(waiting(running, STALL)?);
-                kafka.freeze(false)?;
+                destination.freeze(false)?;
             }
         }
     }

@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use booblik_sim::broker::Server;
 use booblik_sim::victim::Killed;
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -81,7 +81,11 @@ impl Subject {
         let (state, log) =
             (tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?, NamedTempFile::new()?);
         command.env("STATE_DIR", state.path()).envs(workload.variables.iter().copied()).envs([
-            ("RELAY_DIRECTION", "booblik-to-kafka"),
+            (
+                "RELAY_DIRECTION",
+                if workload.is_to_booblik { "kafka-to-booblik" } else { "booblik-to-kafka" },
+            ),
+            ("KAFKA_GROUP", &kafka.topic),
             ("BOOBLIK_HOST", "127.0.0.1"),
             ("BOOBLIK_PORT", &booblik.address().port().to_string()),
             ("BOOBLIK_TOPIC", TOPIC),
@@ -112,7 +116,16 @@ impl Running {
         }
     }
 
-    pub(crate) fn last_words(&self) -> String {
+    /// Measures it, and adds the end of its output to any error.
+    pub(crate) fn explain<T>(
+        mut self,
+        measure: impl FnOnce(&mut Self) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        measure(&mut self)
+            .map_err(|error| anyhow!("{error:#}. Its output ends:\n{}", self.last_words()))
+    }
+
+    fn last_words(&self) -> String {
         let log = fs::read(&self.log).unwrap_or_default();
         let end = String::from_utf8_lossy(&log[log.len().saturating_sub(2000)..]);
         end.replace(|c: char| c.is_control() && c != '\n', " ")

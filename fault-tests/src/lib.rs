@@ -10,9 +10,13 @@ use std::net::TcpStream;
 use std::ops::Range;
 use std::process::Command;
 use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use booblik_sim::message::Message;
 use booblik_sim::victim::Killed;
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 
@@ -30,6 +34,43 @@ pub fn until<T>(what: impl Fn() -> String, mut poll: impl FnMut() -> Option<T>) 
         }
         assert!(Instant::now() < deadline, "waited in vain for {}", what());
         std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Takes a step every 6 ms while `work` runs, and 50,000 at most.
+pub fn meanwhile<T>(step: impl Fn() + Sync, work: impl FnOnce() -> T) -> T {
+    let (working, done) = mpsc::channel::<()>();
+    let (step, pause) = (&step, Duration::from_millis(6));
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            (0..50_000)
+                .take_while(|_| done.recv_timeout(pause) == Err(RecvTimeoutError::Timeout))
+                .for_each(|_| step())
+        });
+        let _working = working;
+        work()
+    })
+}
+
+/// Writes each to its partition, and waits for Kafka.
+pub fn produce(producer: &BaseProducer, topic: &str, messages: &[Message]) {
+    for messages in messages.chunks(20_000) {
+        for Message { partition, timestamp_ms, key, headers, value, .. } in messages {
+            let insert = |all: OwnedHeaders, (key, value): &(String, Option<Vec<u8>>)| {
+                all.insert(Header { key, value: value.as_ref() })
+            };
+            let record =
+                BaseRecord { key: key.as_ref(), payload: value.as_ref(), ..BaseRecord::to(topic) };
+            let record = record.partition(partition.cast_signed()).timestamp(*timestamp_ms);
+            producer
+                .send(record.headers(headers.iter().fold(OwnedHeaders::new(), insert)))
+                .unwrap();
+        }
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while producer.in_flight_count() > 0 {
+            assert!(Instant::now() < deadline, "Kafka takes no records");
+            producer.poll(Duration::from_millis(1));
+        }
     }
 }
 
@@ -138,6 +179,19 @@ impl Relay {
 
     pub fn stats(&self) -> serde_json::Value {
         serde_json::from_str(&self.get("/stats").1).unwrap()
+    }
+
+    pub fn relayed(&self) -> u64 {
+        self.stats()["relayed"].as_u64().unwrap()
+    }
+
+    /// Waits until the destination has acknowledged this many more records.
+    pub fn relays(&self, records: u64) {
+        let target = self.relayed() + records;
+        until(
+            || format!("{records} records after:\n{}", self.log()),
+            || (self.relayed() >= target).then_some(()),
+        );
     }
 
     pub fn positions(&self) -> Vec<u64> {

@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use booblik_relay::decide::batch::{Batch, Fingerprint, Tail};
-use booblik_relay::decide::codec::{Fetch, ReplyError};
+use booblik_relay::decide::codec::{Ack, Fetch, Produce, ReplyError, largest_record_bytes};
 use booblik_relay::edge::tcp::TcpDial;
 use booblik_relay::pipeline::client::{Client, ClientError};
 use booblik_sim::broker::{Broker, DEFAULT_SEGMENT_BYTES, Server};
@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep};
 
 const TOPIC: &str = "relay-test";
 
-type Connected = Client<'static, tokio::net::TcpStream>;
+type Connected = Client<tokio::net::TcpStream>;
 
 /// Runs one test at a time, since a real broker's partition is the same for all.
 fn with_broker(test: impl AsyncFnOnce(&TcpDial, &mut Connected)) {
@@ -162,6 +162,40 @@ fn an_unknown_topic_or_partition_is_named_as_such() {
             [stranger.describe().await.unwrap_err(), client.fingerprint(4095, 1).await.unwrap_err()]
         {
             assert!(matches!(error, ClientError::Reply(ReplyError::UnknownTopic)), "{error}");
+        }
+    });
+}
+
+#[test]
+fn pipelined_requests_are_answered_in_order_and_a_refusal_leaves_the_connection_good() {
+    with_broker(async |_, client| {
+        let first = client.describe().await.unwrap()[&0].end;
+        for (partition, ack) in [(0, Ack::Forced), (4095, Ack::Forced), (0, Ack::Written)] {
+            let records = b"\0\0\0\x01a\0\0\0\x02bc".to_vec();
+            client.produce(&Produce { partition, count: 2, records }, ack).await.unwrap();
+        }
+        assert_eq!(client.produced(2).await.unwrap(), Ok(()));
+        assert_eq!(client.produced(2).await.unwrap(), Err(ReplyError::UnknownTopic));
+        assert_eq!(client.produced(2).await.unwrap(), Ok(()));
+        let fetch = Fetch { partition: 0, offset: first, max_bytes: 100, wait_millis: 1000 };
+        let bytes = client.fetch(fetch).await.unwrap().unwrap().record_bytes;
+        let batch = Batch::parse(first, &client.read(bytes).await.unwrap()).0.unwrap();
+        assert_eq!(
+            batch.records().flat_map(|(_, payload)| payload).copied().collect::<Vec<_>>(),
+            b"abcabc"
+        );
+    });
+}
+
+#[test]
+fn the_largest_record_is_taken_and_one_more_byte_closes_the_connection() {
+    with_broker(async |_, client| {
+        for (more, is_taken) in [(0, true), (1, false)] {
+            let (bytes, mut records) = (largest_record_bytes(TOPIC) + more, Vec::new());
+            records.put_uint(bytes as u64, 4);
+            records.put_bytes(7, bytes);
+            client.produce(&Produce { partition: 0, count: 1, records }, Ack::Forced).await.ok();
+            assert_eq!(client.produced(1).await.ok(), is_taken.then_some(Ok(())));
         }
     });
 }

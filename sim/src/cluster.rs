@@ -11,12 +11,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use futures_executor::block_on;
-use rdkafka::ClientConfig;
 use rdkafka::admin::{
     AdminClient, AdminOptions, AlterConfig, NewTopic, ResourceSpecifier, TopicReplication,
 };
 use rdkafka::client::DefaultClientContext;
 use rdkafka::metadata::{Metadata, MetadataTopic};
+use rdkafka::topic_partition_list::TopicPartitionListElem;
+use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use testcontainers::core::{CmdWaitFor, ExecCommand};
 use testcontainers::runners::SyncRunner;
 use testcontainers::{Container, GenericImage, ImageExt};
@@ -94,6 +95,11 @@ impl Node {
              auto.create.topics.enable=false
              offsets.topic.num.partitions=1
              offsets.topic.replication.factor=1
+             transaction.state.log.num.partitions=1
+             transaction.state.log.replication.factor=1
+             transaction.state.log.min.isr=1
+             group.initial.rebalance.delay.ms=0
+             log.cleaner.backoff.ms=500
              broker.heartbeat.interval.ms=500
              broker.session.timeout.ms=4000",
             voters = voters.join(","),
@@ -246,6 +252,14 @@ impl Cluster {
     pub fn delete_topic(&self, name: &str) -> anyhow::Result<()> {
         done(block_on(Self::admin(&self.bootstrap)?.delete_topics(&[name], &options()))?)?;
         self.wait_until_applied()
+    }
+
+    /// Moves a partition's start, as retention does.
+    pub fn delete_records(&self, topic: &str, partition: i32, before: i64) -> anyhow::Result<()> {
+        let mut starts = TopicPartitionList::new();
+        starts.add_partition_offset(topic, partition, Offset::Offset(before))?;
+        let moved = block_on(Self::admin(&self.bootstrap)?.delete_records(&starts, &options()))?;
+        done(moved.elements().iter().map(TopicPartitionListElem::error).collect())
     }
 
     /// Replaces all of a topic's own settings.

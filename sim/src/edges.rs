@@ -3,6 +3,7 @@
 //! The relay holds no test hook. The simulator puts this wrapper around its models, and the crash
 //! harness puts it around the real adapters.
 
+use std::collections::BTreeMap;
 use std::future::pending;
 use std::io;
 use std::path::Path;
@@ -11,9 +12,14 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
 use booblik_relay::decide::batch::Batch;
+use booblik_relay::decide::checkpoint::Positions;
 use booblik_relay::decide::delivery::Report;
-use booblik_relay::pipeline::ports::{Dial, Disk, Producer, Sink};
+use booblik_relay::decide::route::Direction;
+use booblik_relay::pipeline::ports::{
+    Dial, Disk, Group, Polled, Producer, ReadError, Reader, Revocation, Sink, Standing,
+};
 use serde::{Deserialize, Serialize};
+use strum::VariantArray;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 /// The named crash points.
@@ -45,10 +51,17 @@ pub enum Edge {
     BeforeCheck,
     AfterCheck,
     BeforeSend,
-    /// The producer has the records, and Kafka has not answered.
+    /// The producer has the records, and the destination has not answered.
     MidSend,
-    /// After flush, before checkpoint: Kafka has answered for the records, and no save covers them.
+    /// After flush, before checkpoint or commit: the destination has answered, and no save covers the records.
     AfterFlush,
+    /// Joining the consumer group, or leaving it.
+    BeforeJoin,
+    AfterJoin,
+    /// Records have been read from Kafka.
+    AfterPoll,
+    BeforeCommit,
+    AfterCommit,
     BeforeMkdir,
     AfterMkdir,
     BeforeLock,
@@ -67,6 +80,15 @@ pub enum Edge {
     AfterRename,
     BeforeDirFsync,
     AfterDirFsync,
+}
+
+impl Edge {
+    /// Those that a relay passes in one direction.
+    pub fn all(direction: Direction) -> Vec<Self> {
+        let (_, foreign) = direction
+            .order(Self::BeforeMkdir..=Self::AfterDirFsync, Self::BeforeJoin..=Self::AfterCommit);
+        Self::VARIANTS.iter().copied().filter(|edge| !foreign.contains(edge)).collect()
+    }
 }
 
 /// Asked at every edge whether the process lives on. Once it has said no, it must keep saying so:
@@ -178,6 +200,46 @@ impl<P: Producer> Producer for Gated<P> {
 
     async fn check(&self) -> Result<(), String> {
         self.gate.between(Edge::BeforeCheck, Edge::AfterCheck, self.port.check()).await
+    }
+
+    async fn work(&self) -> String {
+        self.port.work().await
+    }
+}
+
+impl<G: Group> Group for Gated<G> {
+    type Reader = Gated<G::Reader>;
+
+    async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String> {
+        self.gate.between(Edge::BeforeCheck, Edge::AfterCheck, self.port.describe()).await
+    }
+
+    async fn join(&self) -> Result<Vec<u32>, String> {
+        self.gate.between(Edge::BeforeJoin, Edge::AfterJoin, self.port.join()).await
+    }
+
+    async fn revoked(&self) -> Revocation {
+        self.port.revoked().await
+    }
+
+    async fn commit(&self, positions: &Positions) -> Result<(), String> {
+        self.gate.between(Edge::BeforeCommit, Edge::AfterCommit, self.port.commit(positions)).await
+    }
+
+    async fn leave(&self) {
+        self.gate.between(Edge::BeforeJoin, Edge::AfterJoin, self.port.leave()).await;
+    }
+
+    fn read(&self, from: &BTreeMap<u32, u64>) -> Self::Reader {
+        self.gate.wrap(self.port.read(from))
+    }
+}
+
+impl<R: Reader> Reader for Gated<R> {
+    async fn poll(&mut self) -> Result<Polled, ReadError> {
+        let polled = self.port.poll().await;
+        self.gate.pass(Edge::AfterPoll).await;
+        polled
     }
 }
 

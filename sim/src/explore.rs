@@ -9,13 +9,14 @@ use std::sync::{Mutex, PoisonError};
 use indicatif::ProgressBar;
 
 use crate::bugs::Bug;
-use crate::plan::{Action, Crash, KafkaFault, Plan, Setup, Step};
+use crate::plan::{Action, Crash, KafkaFault, Plan, Setup, Step, ToBooblik};
 use crate::sweep::{Sweep, on_all_cores};
 use crate::world::passages;
 
 pub fn workloads() -> Vec<(&'static str, Plan)> {
     let append = |partition, count| Action::Append { partition, count, bytes: 0 };
     let small = Setup { backlog: 3, window_records: 2, mirror: true, ..Setup::default() };
+    let back = Setup { to_booblik: Some(ToBooblik::default()), ..small.clone() };
     vec![
         ("a backlog, and five idle seconds", Plan::new(small.clone(), [(4600, Action::Wait)])),
         (
@@ -46,6 +47,20 @@ pub fn workloads() -> Vec<(&'static str, Plan)> {
             ];
             Plan::new(Setup { backlog: 2, replay_rewinds: true, ..small }, steps)
         }),
+        (
+            "to booblik, with a power cut there",
+            Plan::new(
+                back.clone(),
+                [(200, Action::CutBooblikPower { down_ms: 0 }), (600, Action::Wait)],
+            ),
+        ),
+        (
+            "to booblik, with a rebalance",
+            Plan::new(
+                Setup { partitions: 2, ..back },
+                [(200, Action::Scale { relays: 2 }), (600, Action::Wait)],
+            ),
+        ),
     ]
 }
 
@@ -117,7 +132,7 @@ mod tests {
                 let history =
                     play(&with_crashes(&workload, vec![Crash { skip, ..Crash::default() }]));
                 history.iter().find_map(|entry| {
-                    if let Fact::Crashed(edge) = entry.fact { edge } else { None }
+                    if let Fact::Crashed(edge) = *entry.fact.bare().0 { edge } else { None }
                 })
             };
             let listed: Vec<_> = passages(&workload).into_iter().map(|(edge, _)| edge).collect();

@@ -1,5 +1,6 @@
 //! Makes the plan for a seed, and shrinks a plan that fails. proptest does both.
 
+use booblik_relay::decide::route::Direction;
 use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::{BoxedStrategy, Just, Strategy, any, prop_oneof};
@@ -12,8 +13,8 @@ use crate::broker::Quirk;
 use crate::bugs::Bug;
 use crate::edges::Edge;
 use crate::plan::{
-    Action, ActionDiscriminants, Crash, Damage, Data, DiskCall, KafkaFault, Names, Plan, PowerCut,
-    Setup,
+    Action, ActionDiscriminants, Crash, Damage, Data, DiskCall, GroupFault, KafkaFault, Names,
+    Plan, PowerCut, Setup, ToBooblik,
 };
 
 const MAX_SHRINK_RUNS: u32 = 3000;
@@ -24,9 +25,14 @@ pub struct Generated {
 }
 
 impl Generated {
+    /// Every third seed runs from Kafka to booblik, unless a bug needs its own direction.
     pub fn new(seed: u64, bug: Option<Bug>) -> Self {
         let rng = TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4));
-        let plans = plans().prop_map(move |plan| Plan { seed, bug, ..plan }).boxed();
+        let usual =
+            if seed % 3 == 2 { Direction::KafkaToBooblik } else { Direction::BooblikToKafka };
+        let plans = plans(bug.map_or(usual, Bug::direction))
+            .prop_map(move |plan| Plan { seed, bug, ..plan })
+            .boxed();
         let mut runner = TestRunner::new_with_rng(Config::default(), rng);
         #[expect(clippy::expect_used, reason = "only a strategy with a filter can fail")]
         Self { tree: plans.new_tree(&mut runner).expect("a plan") }
@@ -70,45 +76,59 @@ impl Generated {
 }
 
 /// Each run switches off a random half of the kinds of action, so that rare mixes get their turn.
-fn plans() -> impl Strategy<Value = Plan> {
+fn plans(direction: Direction) -> impl Strategy<Value = Plan> {
     let wait_ms =
         prop_oneof![10 => Just(0), 30 => 0..100_u16, 8 => 0..1000_u16, 1 => 0..15_000_u16];
-    (any::<u32>().no_shrink(), vec((wait_ms, actions()), 0..60), setups()).prop_map(
-        |(switches, mut steps, setup)| {
+    (any::<u32>().no_shrink(), vec((wait_ms, actions(direction)), 0..60), setups(direction))
+        .prop_map(|(switches, mut steps, setup)| {
             steps.retain(|(_, action)| {
                 matches!(action, Action::Append { .. })
                     || switches >> ActionDiscriminants::from(action) as u32 & 1 == 1
             });
             Plan::new(setup, steps)
-        },
-    )
+        })
 }
 
-fn setups() -> impl Strategy<Value = Setup> {
+fn setups(direction: Direction) -> impl Strategy<Value = Setup> {
     let odds = proptest::bool::weighted;
     let log = (1..=3_u8, 264..1500_u16, 0..40_u8, option::weighted(0.15, 0..40_u8));
     let switches = (odds(0.2), odds(0.5), odds(0.7), odds(0.7), odds(0.7), odds(0.15));
     let window =
         (prop_oneof![1 => 1..1024_u16, 3 => 1024..16_384_u16], prop_oneof![1..8_u16, 8..200_u16]);
-    (log, switches, window).prop_map(|(log, switches, (window_bytes, window_records))| {
-        let (partitions, segment_bytes, backlog, imported) = log;
-        let (start_latest, mirror, skip_gaps, replay_rewinds, skip_bad_records, until_caught_up) =
-            switches;
-        Setup {
-            partitions,
-            segment_bytes,
-            backlog,
-            imported,
-            start_latest,
-            mirror,
-            skip_gaps,
-            replay_rewinds,
-            skip_bad_records,
-            until_caught_up,
-            window_bytes,
-            window_records,
-        }
-    })
+    let to_booblik = (1..=4_u8, prop_oneof![0..6_u8, Just(200)], odds(0.4), odds(0.3)).prop_map(
+        |(partitions, keys, envelope, java_hash)| {
+            Some(ToBooblik { partitions, keys, envelope, java_hash })
+        },
+    );
+    let (to_booblik, _) = direction.order(Just(None).boxed(), to_booblik.boxed());
+    (log, switches, window, to_booblik).prop_map(
+        |(log, switches, (window_bytes, window_records), to_booblik)| {
+            let (partitions, segment_bytes, backlog, imported) = log;
+            let (
+                start_latest,
+                mirror,
+                skip_gaps,
+                replay_rewinds,
+                skip_bad_records,
+                until_caught_up,
+            ) = switches;
+            Setup {
+                partitions,
+                segment_bytes,
+                backlog,
+                imported,
+                start_latest,
+                mirror,
+                skip_gaps,
+                replay_rewinds,
+                skip_bad_records,
+                until_caught_up,
+                window_bytes,
+                window_records,
+                to_booblik,
+            }
+        },
+    )
 }
 
 /// Mostly short, and sometimes longer than the relay's deadlines.
@@ -116,11 +136,13 @@ fn millis() -> impl Strategy<Value = u16> {
     prop_oneof![8 => 0..300_u16, 1 => 0..15_000_u16]
 }
 
-fn crashes() -> impl Strategy<Value = Crash> {
+fn crashes(direction: Direction) -> impl Strategy<Value = Crash> {
     let power_cut = (select(Names::VARIANTS), select(Data::VARIANTS))
         .prop_map(|(names, data)| PowerCut { names, data });
-    let place =
-        prop_oneof![(Just(None), 0..60_u16), (select(Edge::VARIANTS).prop_map(Some), 0..2_u16)];
+    let place = prop_oneof![
+        (Just(None), 0..60_u16),
+        (select(Edge::all(direction)).prop_map(Some), 0..2_u16)
+    ];
     (place, option::of(power_cut), 0..300_u16).prop_map(|((at, skip), power_cut, down_ms)| Crash {
         at,
         skip,
@@ -141,6 +163,16 @@ fn kafka_faults() -> impl Strategy<Value = KafkaFault> {
     ]
 }
 
+fn group_faults() -> impl Strategy<Value = GroupFault> {
+    prop_oneof![
+        Just(GroupFault::LostCommit),
+        Just(GroupFault::LostReply),
+        millis().prop_map(|ms| GroupFault::SlowCommit { ms }),
+        Just(GroupFault::FailedJoin),
+        Just(GroupFault::FailedRead),
+    ]
+}
+
 /// A row for each action: its weight, and the values of its fields.
 macro_rules! rows {
     ($($weight:literal => $action:ident { $($field:ident: $values:expr),+ },)+) => {
@@ -148,14 +180,12 @@ macro_rules! rows {
     };
 }
 
-fn actions() -> Union<BoxedStrategy<Action>> {
+fn actions(direction: Direction) -> Union<BoxedStrategy<Action>> {
     let (partition, count) = (|| 0..4_u8, || 0..40_u8);
     let mut rows = rows![
         24 => Append { partition: partition(), count: count(), bytes: prop_oneof![4 => 0..40_u8, 1 => any::<u8>()] },
         3 => Stop { down_ms: 0..300_u16 },
-        5 => DiskError { call: option::of(select(DiskCall::VARIANTS)), full: any::<bool>(), applied: any::<bool>(), times: 1..5_u8 },
         2 => SlowDisk { ms: millis() },
-        1 => DamageCheckpoint { how: select(Damage::VARIANTS), at: 0..2000_u16 },
         2 => Delay { ms: millis() },
         1 => SplitFrames { bytes: 1..20_u8 },
         2 => Reset { after_bytes: any::<u8>() },
@@ -163,17 +193,34 @@ fn actions() -> Union<BoxedStrategy<Action>> {
         2 => RefuseConnects { times: 1..6_u8 },
         2 => RestartBooblik { down_ms: millis() },
         2 => Retention { partition: partition(), append: count(), keep_bytes: 0..2000_u16 },
-        2 => Hole { partition: partition(), append: count(), back: 0..60_u8 },
-        2 => Corrupt { partition: partition(), append: count(), back: count() },
-        3 => TrailWatermark { partition: partition(), append: count(), ms: any::<u8>() },
-        3 => LoseTail { partition: partition(), count: count(), refill: count() },
-        1 => Wipe { partition: partition(), refill: count() },
-        4 => Quirk { partition: partition(), quirk: select(Quirk::VARIANTS) },
         1 => AddPartition { append: count() },
         2 => Outage { ms: millis() },
-        2 => SizeLimit { bytes: 0..600_u16 },
     ];
-    rows.push((14, vec(crashes(), 1..4).prop_map(Action::Crash).boxed()));
-    rows.push((12, kafka_faults().prop_map(Action::Kafka).boxed()));
+    rows.push((14, vec(crashes(direction), 1..4).prop_map(Action::Crash).boxed()));
+    if direction == Direction::BooblikToKafka {
+        rows.extend(rows![
+            5 => DiskError { call: option::of(select(DiskCall::VARIANTS)), full: any::<bool>(), applied: any::<bool>(), times: 1..5_u8 },
+            1 => DamageCheckpoint { how: select(Damage::VARIANTS), at: 0..2000_u16 },
+            2 => Hole { partition: partition(), append: count(), back: 0..60_u8 },
+            2 => Corrupt { partition: partition(), append: count(), back: count() },
+            3 => TrailWatermark { partition: partition(), append: count(), ms: any::<u8>() },
+            3 => LoseTail { partition: partition(), count: count(), refill: count() },
+            1 => Wipe { partition: partition(), refill: count() },
+            4 => Quirk { partition: partition(), quirk: select(Quirk::VARIANTS) },
+            2 => SizeLimit { bytes: 0..600_u16 },
+        ]);
+        rows.push((12, kafka_faults().prop_map(Action::Kafka).boxed()));
+    } else {
+        rows.extend(rows![
+            6 => Quirk { partition: partition(), quirk: Just(Quirk::Unavailable) },
+            8 => Scale { relays: 1..=3_u8 },
+            4 => Expire { relay: 0..3_u8, ms: millis() },
+            5 => Unserved { partition: partition(), count: 1..5_u8 },
+            4 => BadRecord { partition: partition(), oversize: any::<bool>() },
+            5 => CutBooblikPower { down_ms: millis() },
+            1 => AddKafkaPartition { append: count() },
+        ]);
+        rows.push((6, group_faults().prop_map(Action::Group).boxed()));
+    }
     Union::new_weighted(rows)
 }

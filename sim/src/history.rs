@@ -3,17 +3,19 @@
 //! What booblik held and what Kafka took come from the models, or from reading them, and not from the relay's word for it.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 use std::rc::Rc;
 
 use booblik_relay::decide::batch::Batch;
 use booblik_relay::decide::checkpoint::Positions;
-use booblik_relay::decide::event::{Halt, Loss};
+use booblik_relay::decide::event::{Halt, Loss, Release};
 use booblik_relay::pipeline::RunError;
 use serde::{Deserialize, Serialize};
 
 use crate::edges::Edge;
+use crate::message::Message;
 use crate::plan::{Action, json};
 
 /// A fault that really took effect, which a planned one may not.
@@ -66,6 +68,19 @@ pub enum Fault {
     SpuriousOutOfRange,
     PartitionUnavailable,
     AddedPartition,
+    BooblikPowerCut,
+
+    Rebalance,
+    SessionExpired,
+    FencedCommit,
+    LostCommit,
+    LostCommitReply,
+    SlowCommit,
+    FailedJoin,
+    FailedRead,
+    UnservedOffsets,
+    KafkaRetention,
+    AddedKafkaPartition,
 
     SlowAck,
     ReorderedAck,
@@ -82,7 +97,7 @@ pub enum Fault {
 }
 
 impl Fault {
-    /// Kafka's faults are the last of the list.
+    /// The faults of Kafka as a destination are the last of the list.
     pub fn is_kafkas(self) -> bool {
         self >= Self::SlowAck
     }
@@ -162,6 +177,37 @@ pub enum Fact {
     Acknowledged(Records),
     /// Refused for its size, and too large even alone.
     Oversize(Records),
+
+    /// From Kafka to booblik: committed records of one partition, and where its log ends after them.
+    Produced {
+        partition: u32,
+        messages: Vec<Message>,
+        end: u64,
+    },
+    /// Kafka's retention has moved a log's start.
+    Expired {
+        partition: u32,
+        start: u64,
+    },
+    /// How many partitions booblik has from now on.
+    Listed(u32),
+    /// Written to booblik.
+    Stored(Records),
+    /// booblik's acknowledgement has reached the relay.
+    Taken {
+        partition: u32,
+        offsets: Range<u64>,
+    },
+    /// A new generation of the group: each relay's share.
+    Assigned(BTreeMap<u8, Vec<u32>>),
+    /// The group's offsets have changed, by a relay's commit if that is known.
+    Committed {
+        relay: Option<u8>,
+        offsets: BTreeMap<u32, u64>,
+    },
+    Released(Release),
+    /// A fact about one of several relays.
+    Of(u8, Box<Fact>),
 
     /// The original relay left these.
     Inherited(Positions),
@@ -247,7 +293,16 @@ pub(crate) fn show(positions: &Positions) -> String {
     if each.is_empty() { "nothing".to_owned() } else { each.join(" ") }
 }
 
+fn show_each<K, V>(all: &BTreeMap<K, V>, show: impl Fn(&K, &V) -> String) -> String {
+    all.iter().map(|(key, value)| show(key, value)).collect::<Vec<_>>().join(" ")
+}
+
 impl Fact {
+    /// The fact itself, and the number of the relay that it is about.
+    pub fn bare(&self) -> (&Self, u8) {
+        if let Self::Of(relay, fact) = self { (fact, *relay) } else { (self, 0) }
+    }
+
     /// Who it is about, and what.
     pub fn describe(&self) -> (&'static str, String) {
         match self {
@@ -271,6 +326,30 @@ impl Fact {
             Self::Landed(records) => ("kafka", format!("wrote {records}")),
             Self::Acknowledged(records) => ("kafka", format!("acknowledged {records}")),
             Self::Oversize(records) => ("kafka", format!("refused {records} as too large")),
+            Self::Produced { partition, messages, end } => {
+                ("kafka", format!("p{partition} got {} records, and ends at {end}", messages.len()))
+            }
+            Self::Expired { partition, start } => {
+                ("kafka", format!("p{partition} now starts at {start}"))
+            }
+            Self::Listed(count) => ("booblik", format!("has {count} partitions")),
+            Self::Stored(records) => ("booblik", format!("wrote its {records}")),
+            Self::Taken { partition, offsets } => {
+                ("relay", format!("booblik acknowledged p{partition} {offsets:?}"))
+            }
+            Self::Assigned(shares) => (
+                "kafka",
+                format!(
+                    "assigned {}",
+                    show_each(shares, |relay, share| format!("#{relay}={share:?}"))
+                ),
+            ),
+            Self::Committed { offsets, .. } => (
+                "kafka",
+                format!("committed {}", show_each(offsets, |at, next| format!("p{at}={next}"))),
+            ),
+            Self::Released(release) => ("relay", format!("released its share: {release}")),
+            Self::Of(relay, fact) => ("relay", format!("#{relay} {}", fact.describe().1)),
             Self::Inherited(positions) => {
                 ("disk", format!("the original relay left {}", show(positions)))
             }

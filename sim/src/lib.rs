@@ -17,6 +17,7 @@ pub mod explore;
 pub mod generate;
 pub mod guarantee;
 pub mod history;
+pub mod message;
 pub mod model;
 pub mod plan;
 mod process;

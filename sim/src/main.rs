@@ -112,7 +112,7 @@ fn main() -> ExitCode {
         Command::Run { seeds, planted } => commands::run(seeds, planted.bug),
         Command::Explore { singles, planted } => commands::explore(planted.bug, !singles),
         Command::Replay { plan, seed, html, planted } => match plan.map_or_else(
-            || Ok(Generated::new(seed.unwrap_or(0), None).plan()),
+            || Ok(Generated::new(seed.unwrap_or(0), planted.bug).plan()),
             |path| Plan::read(&path),
         ) {
             Ok(plan) => {

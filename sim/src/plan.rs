@@ -7,6 +7,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
+use booblik_relay::decide::route::Direction;
 use booblik_relay::decide::trim;
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +15,9 @@ use crate::broker::Quirk;
 use crate::bugs::Bug;
 use crate::edges::Edge;
 
-pub const VERSION: u32 = 1;
+/// Version 2 added `to_booblik` and its steps. A plan without them is still saved as version 1.
+const NEWEST_VERSION: u32 = 2;
+pub(crate) const MAX_RELAYS: u8 = 3;
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_STEPS: usize = 1000;
 
@@ -39,7 +42,7 @@ pub struct Setup {
     pub segment_bytes: u16,
     /// Records in each partition before the relay first starts.
     pub backlog: u8,
-    /// The original relay's position in each partition, if it left `.offset` files.
+    /// The original relay's position in each partition, if it left `.offset` files or a group.
     pub imported: Option<u8>,
     pub start_latest: bool,
     pub mirror: bool,
@@ -50,6 +53,32 @@ pub struct Setup {
     pub until_caught_up: bool,
     pub window_bytes: u16,
     pub window_records: u16,
+    /// Turns the relay round. `partitions` and `backlog` are then Kafka's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub to_booblik: Option<ToBooblik>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ToBooblik {
+    /// booblik's.
+    pub partitions: u8,
+    /// How many different keys each Kafka partition has. Some records have none.
+    pub keys: u8,
+    pub envelope: bool,
+    pub java_hash: bool,
+}
+
+impl Default for ToBooblik {
+    fn default() -> Self {
+        Self { partitions: 3, keys: 5, envelope: false, java_hash: false }
+    }
+}
+
+impl Setup {
+    pub fn direction(&self) -> Direction {
+        self.to_booblik.map_or(Direction::BooblikToKafka, |_| Direction::KafkaToBooblik)
+    }
 }
 
 impl Default for Setup {
@@ -67,6 +96,7 @@ impl Default for Setup {
             until_caught_up: false,
             window_bytes: 4096,
             window_records: 16,
+            to_booblik: None,
         }
     }
 }
@@ -181,6 +211,48 @@ pub enum Action {
     SizeLimit {
         bytes: u16,
     },
+
+    /// From here on, for `to_booblik` alone. Starts or stops relays until this many run, from 1 to 3.
+    Scale {
+        relays: u8,
+    },
+    /// The group drops a relay, which goes on for `ms` before it notices.
+    Expire {
+        relay: u8,
+        ms: u16,
+    },
+    /// Applies to the next call that it fits.
+    Group(GroupFault),
+    /// Offsets that Kafka does not serve, as after compaction or an aborted transaction.
+    Unserved {
+        partition: u8,
+        count: u8,
+    },
+    /// Between two good ones. It is too large for booblik, or else has a null or an empty value.
+    BadRecord {
+        partition: u8,
+        oversize: bool,
+    },
+    /// booblik restarts without what it had not forced to disk.
+    CutBooblikPower {
+        down_ms: u16,
+    },
+    AddKafkaPartition {
+        append: u8,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+pub enum GroupFault {
+    LostCommit,
+    /// Stored, and reported as failed.
+    LostReply,
+    SlowCommit {
+        ms: u16,
+    },
+    FailedJoin,
+    FailedRead,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -276,7 +348,13 @@ pub enum KafkaFault {
 impl Plan {
     pub fn new(setup: Setup, steps: impl IntoIterator<Item = (u16, Action)>) -> Self {
         let steps = steps.into_iter().map(|(wait_ms, action)| Step { wait_ms, action }).collect();
-        Self { version: VERSION, seed: 0, bug: None, setup, steps }
+        Self {
+            version: 1 + u32::from(setup.to_booblik.is_some()),
+            seed: 0,
+            bug: None,
+            setup,
+            steps,
+        }
     }
 
     pub fn read(path: &Path) -> anyhow::Result<Self> {
@@ -298,12 +376,16 @@ impl Plan {
         }
         let Versioned { version } = serde_json::from_str(trim(text))?;
         ensure!(
-            version == VERSION,
-            "it has version {version}, and this booblik-sim reads version {VERSION}; use the one that saved it"
+            (1..=NEWEST_VERSION).contains(&version),
+            "it has version {version}, and this booblik-sim reads up to version {NEWEST_VERSION}; use the one that saved it"
         );
         let plan: Self = serde_json::from_str(trim(text))?;
         let Setup { partitions, segment_bytes, window_bytes, window_records, .. } = plan.setup;
-        ensure!((1..=8).contains(&partitions), "partitions must be from 1 to 8");
+        let others = plan.setup.to_booblik.map(|setup| setup.partitions);
+        ensure!(
+            others.into_iter().chain([partitions]).all(|count| (1..=8).contains(&count)),
+            "partitions must be from 1 to 8"
+        );
         ensure!(
             segment_bytes >= 264,
             "segment_bytes must be at least 264, to hold the largest record"

@@ -7,19 +7,23 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use booblik_relay::decide::checkpoint::Positions;
+use booblik_relay::decide::codec::Ack;
 use booblik_relay::decide::event::{Event, Halt};
+use booblik_relay::decide::placement::KeyHash;
 use booblik_relay::decide::route::Route;
 use booblik_relay::decide::status::Status;
-use booblik_relay::pipeline::ports::{Observer, Ports};
+use booblik_relay::pipeline::ports::{MemberPorts, Observer, Ports};
 use booblik_relay::pipeline::settings::{OnLoss, OnRewind, Settings, Start};
-use booblik_relay::pipeline::{self, RunError};
+use booblik_relay::pipeline::writer::BooblikSink;
+use booblik_relay::pipeline::{self, RunError, member};
 use tokio::sync::Notify;
 
-use crate::bugs::{self, LyingStore};
+use crate::bugs::{self, Bug, LyingGroup, LyingStore};
 use crate::edges::{Edge, Gate};
 use crate::history::{Fact, Fault, Recorder};
 use crate::model::booblik::TOPIC;
 use crate::model::disk::{DIR, SimDisk};
+use crate::model::group::SimGroup;
 use crate::model::kafka::SimKafka;
 use crate::model::network::Network;
 use crate::plan::{Crash, Plan, PowerCut};
@@ -65,6 +69,8 @@ pub(crate) struct Process {
     pub(crate) disk: SimDisk,
     pub(crate) kafka: SimKafka,
     pub(crate) network: Network,
+    /// From Kafka to booblik: the group, and which of its relays this is. The disk and `kafka` lie idle.
+    pub(crate) member: Option<(SimGroup, u8)>,
 }
 
 pub(crate) fn route() -> Route {
@@ -74,6 +80,8 @@ pub(crate) fn route() -> Route {
 fn settings(Plan { seed, setup, .. }: &Plan) -> Settings {
     let on_loss = |skip| if skip { OnLoss::Skip } else { OnLoss::Halt };
     Settings {
+        direction: setup.direction(),
+        envelope: setup.to_booblik.is_some_and(|it| it.envelope),
         route: route(),
         start: if setup.start_latest { Start::Latest } else { Start::Earliest },
         on_gap: on_loss(setup.skip_gaps),
@@ -88,15 +96,32 @@ fn settings(Plan { seed, setup, .. }: &Plan) -> Settings {
 }
 
 impl Process {
+    pub(crate) fn new(
+        plan: &Plan,
+        network: Network,
+        seeds: &mut fastrand::Rng,
+        offset_files: Option<BTreeMap<String, Vec<u8>>>,
+    ) -> Self {
+        let history = network.history.clone();
+        Self {
+            state: Rc::default(),
+            disk: SimDisk::new(history.clone(), seeds.u64(..), offset_files),
+            kafka: SimKafka::new(history.clone(), seeds.u64(..), plan.setup.mirror),
+            network,
+            member: None,
+            history,
+        }
+    }
+
     /// Begins a life, and returns its `main`.
     pub(crate) fn boot(&self, plan: &Plan) -> impl Future<Output = ()> + use<> {
         let mut state = self.state.borrow_mut();
         (state.life, state.lives) = (Life::default(), state.lives + 1);
 
         self.disk.freeze(false);
-        self.history.record(Fact::Booted);
-
         let (this, stop, settings) = (self.clone(), state.life.stop.clone(), settings(plan));
+        drop(state);
+        self.record(Fact::Booted);
         let gate = Gate::new({
             let this = self.clone();
             move |edge| this.lives_past(edge)
@@ -121,12 +146,33 @@ impl Process {
                 route(),
             )),
         };
+        let member =
+            self.member.as_ref().zip(plan.setup.to_booblik).map(|((group, relay), setup)| {
+                let ack =
+                    if plan.bug == Some(Bug::UnforcedWrites) { Ack::Written } else { Ack::Forced };
+                let hash = if setup.java_hash { KeyHash::Java } else { KeyHash::Fnv1a };
+                let sink = BooblikSink::new(gate.wrap(self.network.clone()), &settings, ack, hash);
+                MemberPorts {
+                    group: gate
+                        .wrap(LyingGroup::new(plan.bug, group.client(*relay, setup.envelope))),
+                    sink: gate.wrap(bugs::plant(plan.bug, sink)),
+                }
+            });
         async move {
-            let result = pipeline::run(&settings, ports, &this, stop.notified()).await;
+            let result = match member {
+                Some(ports) => member::run(&settings, ports, &this, stop.notified()).await,
+                None => pipeline::run(&settings, ports, &this, stop.notified()).await,
+            };
             let is_refusal = matches!(result, Err(RunError::Refused(_)));
             this.record(Fact::Exited(result));
             this.state.borrow_mut().life.end.get_or_insert(End::Exited { is_refusal });
         }
+    }
+
+    /// Why it is not ready, halts aside.
+    pub(crate) fn unready(&self) -> Vec<String> {
+        let life = &self.state.borrow().life;
+        life.status.problems().split_off(life.halts.len())
     }
 
     pub(crate) fn stop(&self) {
@@ -156,7 +202,10 @@ impl Process {
             return false;
         }
         if let Some(passages) = &mut state.passages {
-            passages.push((edge, self.disk.distinct_cuts()));
+            passages.push((
+                edge,
+                if self.member.is_some() { Vec::new() } else { self.disk.distinct_cuts() },
+            ));
         }
         let due = state.crashes.iter_mut().find_map(|chain| {
             let crash = chain.front_mut().filter(|crash| crash.at.is_none_or(|at| at == edge))?;
@@ -170,7 +219,10 @@ impl Process {
 
     fn record(&self, fact: Fact) {
         if self.state.borrow().life.end.is_none() {
-            self.history.record(fact);
+            self.history.record(match self.member {
+                Some((_, relay)) => Fact::Of(relay, Box::new(fact)),
+                None => fact,
+            });
         }
     }
 }
@@ -200,6 +252,13 @@ impl Observer for Process {
                 };
                 state.life.halts.insert(partition, offset);
                 Fact::Halted { partition, halt }
+            }
+            Event::Released(release) => {
+                state.life.halts.clear();
+                Fact::Released(release)
+            }
+            Event::Acknowledged { partition, batch } if self.member.is_some() => {
+                Fact::Taken { partition, offsets: batch.first()..batch.end().next }
             }
             Event::Trouble { part, reason } => Fact::Said(format!("not ready, {part}: {reason}")),
             Event::Working { part } => Fact::Said(format!("recovered, {part}")),

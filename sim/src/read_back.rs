@@ -8,8 +8,10 @@ use rdkafka::error::KafkaError;
 use rdkafka::error::RDKafkaErrorCode::BrokerTransportFailure;
 use rdkafka::message::Headers;
 use rdkafka::topic_partition_list::TopicPartitionListElem;
-use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
+use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
 use tokio::time::Instant;
+
+use crate::message::Message;
 
 const DEADLINE: Duration = Duration::from_secs(20);
 
@@ -23,8 +25,23 @@ pub struct Arrival {
     pub payload: Vec<u8>,
 }
 
-/// Every record of `topic`, each partition's in order.
+/// Every record of `topic`, with null taken for empty and headers for text.
 pub fn read_topic(bootstrap: &str, topic: &str) -> anyhow::Result<Vec<Arrival>> {
+    let text = |(name, value): (_, Option<Vec<u8>>)| {
+        (name, String::from_utf8_lossy(&value.unwrap_or_default()).into_owned())
+    };
+    let arrival = |message: Message| Arrival {
+        partition: message.partition.cast_signed(),
+        sent_ms: message.timestamp_ms.max(0).cast_unsigned(),
+        key: message.key,
+        headers: message.headers.into_iter().map(text).collect(),
+        payload: message.value.unwrap_or_default(),
+    };
+    Ok(read_messages(bootstrap, topic)?.into_iter().map(arrival).collect())
+}
+
+/// Every committed record of `topic`, each partition's in order.
+pub fn read_messages(bootstrap: &str, topic: &str) -> anyhow::Result<Vec<Message>> {
     let consumer: BaseConsumer = ClientConfig::new()
         .set("bootstrap.servers", bootstrap)
         .set("group.id", "booblik-sim")
@@ -57,18 +74,16 @@ pub fn read_topic(bootstrap: &str, topic: &str) -> anyhow::Result<Vec<Arrival>> 
             }
             message => {
                 let message = message?;
-                let text = |value: Option<&[u8]>| {
-                    String::from_utf8_lossy(value.unwrap_or_default()).into_owned()
-                };
                 let headers = message.headers().into_iter().flat_map(Headers::iter);
-                arrivals.push(Arrival {
-                    partition: message.partition(),
-                    sent_ms: message.timestamp().to_millis().unwrap_or(0).unsigned_abs(),
+                arrivals.push(Message {
+                    partition: message.partition().cast_unsigned(),
+                    offset: message.offset().cast_unsigned(),
+                    timestamp_ms: message.timestamp().to_millis().unwrap_or(-1),
                     key: message.key().map(<[u8]>::to_vec),
                     headers: headers
-                        .map(|header| (header.key.to_owned(), text(header.value)))
+                        .map(|it| (it.key.to_owned(), it.value.map(<[u8]>::to_vec)))
                         .collect(),
-                    payload: message.payload().unwrap_or_default().to_vec(),
+                    value: message.payload().map(<[u8]>::to_vec),
                 });
             }
         }

@@ -30,7 +30,7 @@ impl Coverage {
     fn count(&mut self, history: &[Entry]) {
         self.runs += 1;
         for entry in history {
-            match entry.fact {
+            match *entry.fact.bare().0 {
                 Fact::Fault(fault) => *self.faults.entry(fault).or_default() += 1,
                 Fact::Crashed(Some(edge)) => *self.edges.entry(edge).or_default() += 1,
                 _ => {}

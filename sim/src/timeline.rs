@@ -43,8 +43,34 @@ impl Chart {
 
 fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
     let (mut charts, mut landed) = (BTreeMap::<u32, Chart>::new(), BTreeSet::new());
+    let mut produced = BTreeMap::new();
     for &Entry { at_ms, ref fact } in history {
-        match fact {
+        match fact.bare().0 {
+            Fact::Produced { partition, messages, end } => {
+                charts.entry(*partition).or_default().log.push((at_ms, *end));
+                for it in messages {
+                    produced.extend(
+                        [true, false]
+                            .map(|envelope| (it.payload(envelope), (*partition, it.offset))),
+                    );
+                }
+            }
+            Fact::Stored(records) => {
+                let repeats = records.payloads.iter().filter(|payload| !landed.insert(*payload));
+                for &(partition, offset) in repeats.filter_map(|payload| produced.get(payload)) {
+                    charts.entry(partition).or_default().repeats.push((at_ms, offset));
+                }
+            }
+            Fact::Taken { partition, offsets } => {
+                charts.entry(*partition).or_default().acknowledged.push((at_ms, offsets.end))
+            }
+            Fact::Committed { offsets, .. } => {
+                for (&partition, &next) in offsets {
+                    charts.entry(partition).or_default().checkpointed.push((at_ms, next));
+                }
+            }
+            // It is about the destination.
+            Fact::Rewound { .. } if !produced.is_empty() => {}
             Fact::Appended(records) => charts
                 .entry(records.partition)
                 .or_default()
@@ -100,7 +126,7 @@ fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
 fn marks(history: &[Entry]) -> BTreeMap<u64, Vec<String>> {
     let mut marks = BTreeMap::<_, Vec<_>>::new();
     for Entry { at_ms, fact } in history {
-        if matches!(fact, Fact::Crashed(Some(_)) | Fact::Fault(_))
+        if matches!(fact.bare().0, Fact::Crashed(Some(_)) | Fact::Fault(_))
             && *fact != Fact::Fault(Fault::ReorderedAck)
         {
             marks.entry(*at_ms).or_default().push(fact.describe().1);
@@ -219,7 +245,11 @@ pub fn page(plan: &Plan, history: &[Entry], violations: &[Violation]) -> String 
     let key = |class| {
         format!(
             r#"<span><svg><path class="{class}" d="M0 6h26"/></svg>{}</span>"#,
-            if class == "log" { "end of booblik's log" } else { class }
+            if class == "log" {
+                plan.setup.direction().order("end of booblik's log", "end of Kafka's log").0
+            } else {
+                class
+            }
         )
     };
     parts.push(format!(

@@ -12,9 +12,9 @@ use anyhow::{Context, ensure};
 use booblik_relay::edge::app;
 use booblik_relay::edge::cli::Cli;
 use booblik_relay::edge::disk::RealDisk;
-use booblik_relay::pipeline::ports::Ports;
+use booblik_relay::pipeline::ports::{MemberPorts, Ports};
 
-use crate::bugs::{self, Bug, LyingStore};
+use crate::bugs::{self, Bug, LyingGroup, LyingStore};
 use crate::edges::{Edge, Gate};
 use crate::witness::{Witness, testify};
 
@@ -68,7 +68,13 @@ impl Victim {
             }
         });
         let sink = gate.wrap(bugs::plant(self.bug, witness.watch(sink)));
-        app::main(&cli, Ports { dial: gate.wrap(dial), sink, store: witness.watch(store) })
+        let to_kafka = Ports { dial: gate.wrap(dial.clone()), sink, store: witness.watch(store) };
+        let MemberPorts { group, sink } = app::member_ports(&cli, gate.wrap(dial));
+        let to_booblik = MemberPorts {
+            group: gate.wrap(LyingGroup::new(self.bug, group)),
+            sink: gate.wrap(bugs::plant(self.bug, sink)),
+        };
+        app::main(&cli, to_kafka, to_booblik)
     }
 
     /// The command for the child, from a `program` that has booblik-sim's `victim` command.

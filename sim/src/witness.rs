@@ -78,6 +78,10 @@ impl<P: Producer> Producer for Watched<P> {
     async fn check(&self) -> Result<(), String> {
         self.port.check().await
     }
+
+    async fn work(&self) -> String {
+        self.port.work().await
+    }
 }
 
 /// Records its outcome when it is dropped, so that a flush that nobody waits for is in doubt.

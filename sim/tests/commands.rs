@@ -83,7 +83,7 @@ fn a_trace_is_the_same_in_every_process() {
         let arguments = format!("replay --seed {seed}");
         let first = sim(&arguments);
         assert!(
-            first.0 == 0 && first.1.contains("saved") && first == sim(&arguments),
+            first.0 == 0 && first.1.contains("all faults healed") && first == sim(&arguments),
             "seed {seed}"
         );
     }

@@ -3,7 +3,9 @@
 #![allow(clippy::unwrap_used, clippy::panic, clippy::disallowed_types, clippy::disallowed_methods)]
 
 mod booblik;
+mod envelopes;
 mod kafka;
 mod operating;
 mod rig;
 mod state;
+mod to_booblik;

@@ -8,8 +8,10 @@ mod journal;
 mod outages;
 mod proxy;
 mod scene;
+mod to_booblik;
 mod topics;
 
+use std::process::Command;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use booblik_sim::cluster::{Cluster, Shape};
@@ -26,6 +28,13 @@ fn shared_kafka() -> Arc<Cluster> {
     let cluster = shared.upgrade().unwrap_or_else(|| own_kafka(1));
     *shared = Arc::downgrade(&cluster);
     cluster
+}
+
+/// The release build, under `ci/kafka-tests`.
+fn shipped() -> Command {
+    Command::new(
+        std::env::var_os("RELAY_BINARY").unwrap_or(env!("CARGO_BIN_EXE_relay-under-test").into()),
+    )
 }
 
 fn new_topic_name() -> String {

@@ -3,10 +3,9 @@
 use std::collections::BTreeSet;
 use std::ops::Deref;
 use std::process::Command;
-use std::sync::atomic::{AtomicBool, Ordering};
+
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, fs};
 
 use booblik_relay::decide::checkpoint::{self, Positions};
 use booblik_relay::decide::route::Route;
@@ -20,7 +19,7 @@ use booblik_sim::plan::Setup;
 use booblik_sim::read_back::{Arrival, read_topic};
 use booblik_sim::victim::{PARKED, Victim};
 use booblik_sim::witness::testify;
-use fault_tests::{Log, Relay, payloads, route, shared_file, until};
+use fault_tests::{Log, Relay, meanwhile, payloads, route, shared_file, until};
 use rustix::process::Signal;
 use tempfile::{NamedTempFile, TempDir};
 
@@ -125,25 +124,9 @@ impl Scene {
         (0..PARTITIONS).map(end).collect()
     }
 
-    /// Appends up to 10,000 records a second while `work` runs, and for five minutes at most.
+    /// Appends up to 10,000 records a second while `work` runs.
     pub(crate) fn under_load<T>(&self, work: impl FnOnce() -> T) -> T {
-        struct Done<'a>(&'a AtomicBool);
-        impl Drop for Done<'_> {
-            fn drop(&mut self) {
-                self.0.store(true, Ordering::Relaxed);
-            }
-        }
-        let is_done = AtomicBool::new(false);
-        thread::scope(|scope| {
-            scope.spawn(|| {
-                for _ in (0..50_000).take_while(|_| !is_done.load(Ordering::Relaxed)) {
-                    self.append_to_all(20, 0);
-                    thread::sleep(Duration::from_millis(6));
-                }
-            });
-            let _done = Done(&is_done);
-            work()
-        })
+        meanwhile(|| self.append_to_all(20, 0), work)
     }
 
     fn victim(&self, park_at: Option<Edge>, skip: u32, testify: bool) -> Command {
@@ -167,10 +150,7 @@ impl Scene {
         if self.bug.is_some() {
             return self.victim(None, 0, false);
         }
-        let program = env::var_os("RELAY_BINARY");
-        self.configured(Command::new(
-            program.unwrap_or(env!("CARGO_BIN_EXE_relay-under-test").into()),
-        ))
+        self.configured(crate::shipped())
     }
 
     pub(crate) fn witnessed_command(&self) -> Command {
@@ -266,19 +246,6 @@ impl Life<'_> {
     /// From now on, a record whose delivery this life doubts may repeat.
     pub(crate) fn meets(&self, fault: Fault) {
         self.scene.record(Fact::Fault(fault));
-    }
-
-    pub(crate) fn relayed(&self) -> u64 {
-        self.stats()["relayed"].as_u64().unwrap()
-    }
-
-    /// Waits until Kafka has acknowledged this many more records.
-    pub(crate) fn relays(&self, records: u64) {
-        let target = self.relayed() + records;
-        until(
-            || format!("{records} records after:\n{}", self.log()),
-            || (self.relayed() >= target).then_some(()),
-        );
     }
 
     pub(crate) fn catches_up(&self) {

@@ -17,7 +17,8 @@ use strum::VariantArray;
 
 use crate::holds;
 
-const V1: &str = include_str!("../fixtures/v1.plan.json");
+const SAMPLES: [&str; 2] =
+    [include_str!("../fixtures/v1.plan.json"), include_str!("../fixtures/v2.plan.json")];
 
 #[test]
 fn each_planted_bug_is_caught_as_its_guarantee_and_shrinks_to_a_few_steps() {
@@ -77,17 +78,20 @@ fn a_seed_repeats_exactly_and_so_does_its_saved_plan() {
 }
 
 #[test]
-fn the_sample_of_plan_version_1_opens_whole_however_it_was_saved() {
-    for copy in [V1.to_owned(), format!("\u{feff}{}", V1.replace('\n', "\r\n"))] {
-        assert_eq!(Plan::from_json(&copy).unwrap().to_json(), V1);
+fn the_sample_of_each_plan_version_opens_whole_however_it_was_saved() {
+    for sample in SAMPLES {
+        for copy in [sample.to_owned(), format!("\u{feff}{}", sample.replace('\n', "\r\n"))] {
+            assert_eq!(Plan::from_json(&copy).unwrap().to_json(), sample);
+        }
+        holds(&Plan { bug: None, ..Plan::from_json(sample).unwrap() });
     }
-    holds(&Plan { bug: None, ..Plan::from_json(V1).unwrap() });
 }
 
 #[test]
 fn a_plan_that_cannot_be_played_says_why() {
     for (json, cause) in [
-        (r#"{"version":2,"other":1}"#, "it has version 2"),
+        (r#"{"version":3,"other":1}"#, "it has version 3"),
+        (r#"{"version":2,"steps":[],"setup":{"to_booblik":{"partitions":0}}}"#, "from 1 to 8"),
         (r#"{"steps":[]}"#, "missing field `version`"),
         (r#"{"version":1,"steps":[{"do":"explode"}]}"#, "unknown variant `explode`"),
         (r#"{"version":1,"steps":[{"wait":1,"do":"wait"}]}"#, "unknown field `wait`"),

@@ -5,6 +5,7 @@ mod guarantees;
 mod harness;
 mod scenarios;
 mod scripted;
+mod to_booblik;
 
 use booblik_sim::checker::check;
 use booblik_sim::history::{Entry, Fact};

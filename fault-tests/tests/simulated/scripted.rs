@@ -9,7 +9,7 @@ use booblik_relay::decide::batch::{Batch, Position};
 use booblik_relay::decide::checkpoint::Positions;
 use booblik_relay::decide::delivery::Report;
 use booblik_relay::decide::event::{Event, Origin};
-use booblik_relay::decide::route::Route;
+use booblik_relay::decide::route::{Direction, Route};
 use booblik_relay::pipeline::ports::{
     Dial, Observer, OffsetStore, Ports, Producer, Sink, StoreError,
 };
@@ -115,6 +115,8 @@ fn play(
     script: impl Fn(Fetch) -> Answer,
 ) -> Outcome {
     let settings = Settings {
+        direction: Direction::BooblikToKafka,
+        envelope: false,
         route: Route { booblik_topic: "t".into(), kafka_topic: "t".into() },
         start: Start::Earliest,
         on_gap: OnLoss::Halt,

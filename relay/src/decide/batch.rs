@@ -94,6 +94,11 @@ impl Batch {
         ((!frames.is_empty()).then_some(Self { first, end, frames }), tail)
     }
 
+    /// `frames` holds one record for each offset from `first` up to `end`.
+    pub(super) fn of(first: u64, end: Position, frames: Bytes) -> Self {
+        Self { first, end, frames }
+    }
+
     pub fn first(&self) -> u64 {
         self.first
     }

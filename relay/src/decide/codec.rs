@@ -1,4 +1,4 @@
-//! The reader's half of booblik's wire protocol: FETCH and METADATA.
+//! The client's half of booblik's wire protocol.
 //!
 //! A reply is decoded in the order it arrives, so that each length is checked before anything is
 //! allocated or awaited for it. All integers are big-endian and signed.
@@ -13,6 +13,8 @@ pub const MAX_PARTITIONS: u32 = 4096;
 pub const REPLY_HEAD_BYTES: usize = 6;
 /// The high watermark and the byte count, which precede the records of a FETCH reply.
 pub const FETCH_HEAD_BYTES: usize = 12;
+/// The base offset and the log's end.
+pub const PRODUCED_BYTES: usize = 16;
 /// Twenty bytes a partition, and room for the longest name.
 pub const MAX_METADATA_BYTES: usize = 20 * MAX_PARTITIONS as usize + 1024;
 
@@ -24,6 +26,8 @@ pub enum ReplyError {
         "booblik has no such topic or partition; check BOOBLIK_TOPIC against the broker's BOOBLIK_TOPICS"
     )]
     UnknownTopic,
+    #[error("booblik says that a record is larger than its segments")]
+    TooLarge,
     #[error("booblik says the partition is unavailable; check the broker's disk")]
     Unavailable,
     #[error("booblik refused the request with error {0}; check the broker's log and version")]
@@ -60,6 +64,36 @@ pub struct Fetch {
     pub wait_millis: u32,
 }
 
+/// When booblik answers a PRODUCE request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ack {
+    Written = 1,
+    Forced = 2,
+}
+
+#[derive(Debug)]
+pub struct Produce {
+    pub partition: u32,
+    pub count: usize,
+    /// Each with its size before it.
+    pub records: Vec<u8>,
+}
+
+/// The record that fills a request of 8 MiB.
+pub fn largest_record_bytes(topic: &str) -> usize {
+    8_388_585 - topic.len()
+}
+
+pub fn produce_request(id: u32, topic: &str, ack: Ack, produce: &Produce) -> Vec<u8> {
+    request(1, 1, id, |body| {
+        put_name(body, topic);
+        body.put_u32(produce.partition);
+        body.put_u8(ack as u8);
+        body.put_uint(produce.count as u64, 4);
+        body.put_slice(&produce.records);
+    })
+}
+
 pub fn fetch_request(id: u32, topic: &str, fetch: Fetch) -> Vec<u8> {
     request(2, 2, id, |body| {
         put_name(body, topic);
@@ -79,12 +113,11 @@ pub fn metadata_request(id: u32, topic: &str) -> Vec<u8> {
 }
 
 fn request(api: u16, version: u16, id: u32, put_body: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
-    let mut rest = [api.to_be_bytes(), version.to_be_bytes()].concat();
-    rest.put_u32(id);
-    put_body(&mut rest);
-    let mut frame = Vec::new();
-    frame.put_uint(rest.len() as u64, 4);
-    frame.extend(rest);
+    let mut frame = [&[0; 4][..], &api.to_be_bytes(), &version.to_be_bytes()].concat();
+    frame.put_u32(id);
+    put_body(&mut frame);
+    let length = (frame.len() as u64 - 4).to_be_bytes();
+    frame[..4].copy_from_slice(&length[4..]);
     frame
 }
 
@@ -111,10 +144,11 @@ pub fn reply_head(mut head: &[u8], id: u32, body_bytes: usize) -> Result<(), Rep
     }
     match head.try_get_i16()? {
         0 => Ok(()),
+        // The connection may be used again, so nothing may be left unread.
+        _ if body_bytes > 0 => Err(ReplyError::Malformed("an error has a body")),
         1 => Err(ReplyError::UnknownTopic),
-        // The one error after which the connection is used again, so nothing may be left unread.
-        2 if body_bytes > 0 => Err(ReplyError::Malformed("an error has a body")),
         2 => Err(ReplyError::OutOfRange),
+        3 => Err(ReplyError::TooLarge),
         6 => Err(ReplyError::Unavailable),
         code => Err(ReplyError::Refused(code)),
     }
@@ -133,6 +167,15 @@ pub fn fetch_head(mut head: &[u8], body_bytes: usize) -> Result<FetchHead, Reply
         return Err(ReplyError::Malformed("its byte count disagrees with its length"));
     }
     Ok(FetchHead { watermark, record_bytes })
+}
+
+/// Checks that a PRODUCE reply has room in the log for `count` records.
+pub fn produced_body(mut body: &[u8], count: usize) -> Result<(), ReplyError> {
+    let (base, end) = (offset(&mut body)?, offset(&mut body)?);
+    if end < base + count as u64 {
+        return Err(ReplyError::Malformed("it acknowledges fewer records than were sent"));
+    }
+    Ok(())
 }
 
 pub fn metadata_body(mut body: &[u8], topic: &str) -> Result<BTreeMap<u32, Bounds>, ReplyError> {

@@ -1,11 +1,13 @@
-//! What Kafka's delivery reports mean for the records they cover.
+//! What the destination's reports mean for the records they cover.
 //!
-//! A record is acknowledged only by its own good report with a real offset. It is bad only if Kafka
-//! refused it for its size while it travelled alone. Everything else is the destination's problem,
-//! and the record is sent again.
+//! A record is acknowledged only by its own good report with a real offset. It is bad only if it was
+//! refused for its size while it travelled alone. Everything else is the destination's problem, and
+//! the record is sent again.
 
 use std::collections::BTreeMap;
 
+use super::content::Content;
+use super::event::Cause;
 use super::window::Chunk;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -15,8 +17,11 @@ pub enum Failure {
     #[error("Kafka's client reported a delivery without an offset, which does not prove one")]
     Unconfirmed,
     /// Given up because another record failed.
-    #[error("Kafka's client gave up its queue")]
+    #[error("the producer gave up its queue")]
     Abandoned,
+    /// The producer knows that this one record is at fault.
+    #[error(transparent)]
+    Bad(Cause),
     #[error("{0}")]
     Refused(String),
 }
@@ -36,7 +41,7 @@ impl Tally {
         Self { awaited: records, report: Report::new() }
     }
 
-    /// Takes a record's Kafka offset or failure, and returns the report once it is complete.
+    /// Takes a record's new offset or its failure, and returns the report once it is complete.
     pub fn add(&mut self, index: u64, delivery: Result<i64, Failure>) -> Option<Report> {
         match delivery {
             Ok(0..) => {}
@@ -52,42 +57,30 @@ impl Tally {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Fate {
     Acknowledged,
-    /// One record of this many bytes, which the topic does not take.
-    Bad {
-        bytes: usize,
-    },
+    Bad(Cause),
     Retry(Failure),
 }
 
 /// Divides a chunk into runs of one fate. `batch_bytes` is the producer's batch size: a record at
 /// least that large had a batch to itself.
-pub fn judge(chunk: Chunk, report: &Report, batch_bytes: usize) -> Vec<(Chunk, Fate)> {
+pub fn judge(
+    chunk: Chunk,
+    report: &Report,
+    content: Content,
+    batch_bytes: usize,
+) -> Vec<(Chunk, Fate)> {
     if report.is_empty() {
         return vec![(chunk, Fate::Acknowledged)];
     }
-    let mut runs: Vec<(u64, Fate)> = Vec::new();
-    for (index, (_, payload)) in (0..).zip(chunk.batch.records()) {
-        let fate = match report.get(&index) {
-            None => Fate::Acknowledged,
-            Some(Failure::TooLarge) if payload.len() >= batch_bytes => {
-                Fate::Bad { bytes: payload.len() }
-            }
-            Some(failure) => Fate::Retry(failure.clone()),
-        };
-        match runs.last_mut() {
-            Some((count, last)) if *last == fate && !matches!(fate, Fate::Bad { .. }) => {
-                *count += 1
-            }
-            _ => runs.push((1, fate)),
-        }
-    }
-    let mut rest = Some(chunk);
-    let cut = |(count, fate)| {
-        let mut run = rest.take()?;
-        rest = run.split_off(count);
-        Some((run, fate))
-    };
-    runs.into_iter().map_while(cut).collect()
+    chunk.runs(|index, record| match report.get(&index) {
+        None => Fate::Acknowledged,
+        Some(Failure::Bad(cause)) => Fate::Bad(*cause),
+        Some(Failure::TooLarge) => match content.open(record).map_or(0, |it| it.content_bytes()) {
+            bytes if bytes.max(1) >= batch_bytes => Fate::Bad(Cause::TooLarge { bytes }),
+            _ => Fate::Retry(Failure::TooLarge),
+        },
+        Some(failure) => Fate::Retry(failure.clone()),
+    })
 }
 
 #[cfg(test)]
@@ -106,20 +99,20 @@ mod tests {
 
     #[test]
     fn only_a_record_refused_alone_for_its_size_is_bad() {
-        let payloads: [&[u8]; 7] = [b"a", b"b", b"ccc", b"dddd", b"eeee", b"ffff", b"g"];
+        let payloads: [&[u8]; 7] = [b"a", b"b", b"ccc", b"dddd", b"eeeee", b"ffff", b"g"];
         let chunk = Chunk { partition: 0, sequence: 100, batch: batch(10, &payloads) };
         let refused = Failure::Refused("no".into());
         let report =
             (2..=4).map(|index| (index, Failure::TooLarge)).chain([(5, refused.clone())]).collect();
-        let runs: Vec<_> = judge(chunk, &report, 4)
+        let runs: Vec<_> = judge(chunk, &report, Content::Values, 4)
             .into_iter()
             .map(|(run, fate)| (run.sequence, run.batch.first(), run.batch.count(), fate))
             .collect();
         let expected = [
             (100, 10, 2, Fate::Acknowledged),
             (102, 12, 1, Fate::Retry(Failure::TooLarge)),
-            (103, 13, 1, Fate::Bad { bytes: 4 }),
-            (104, 14, 1, Fate::Bad { bytes: 4 }),
+            (103, 13, 1, Fate::Bad(Cause::TooLarge { bytes: 4 })),
+            (104, 14, 1, Fate::Bad(Cause::TooLarge { bytes: 5 })),
             (105, 15, 1, Fate::Retry(refused)),
             (106, 16, 1, Fate::Acknowledged),
         ];

@@ -15,6 +15,8 @@ pub enum Event {
         positions: Positions,
         origin: Origin,
     },
+    /// The consumer group has taken all partitions back. Another `Started` may follow.
+    Released(Release),
     /// The checkpoint has a partition that the broker does not. Its position is kept.
     Unlisted {
         partition: u32,
@@ -72,8 +74,23 @@ pub enum Event {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
     Checkpoint,
+    Group,
     Imported,
     FirstStart,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+pub enum Release {
+    #[error("the group is rebalancing, and all that was sent is committed")]
+    Drained,
+    #[error("the group is rebalancing, and could not wait for {0} sent records; they may repeat")]
+    Undrained(u64),
+    #[error("the group did not hear from this relay in time; what it had not committed may repeat")]
+    Lost,
+    #[error(
+        "the group's offsets are gone, as when the topic is made again; reading it from its start"
+    )]
+    Forgotten,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -81,6 +98,8 @@ pub enum Part {
     Booblik,
     Partition(u32),
     Kafka,
+    Group,
+    Reader,
     Delivery,
     Checkpoint,
 }
@@ -91,6 +110,8 @@ impl fmt::Display for Part {
             Self::Booblik => f.write_str("booblik"),
             Self::Partition(partition) => write!(f, "partition {partition}"),
             Self::Kafka => f.write_str("kafka"),
+            Self::Group => f.write_str("group"),
+            Self::Reader => f.write_str("reader"),
             Self::Delivery => f.write_str("delivery"),
             Self::Checkpoint => f.write_str("checkpoint"),
         }
@@ -110,19 +131,37 @@ pub struct Loss {
 pub enum Cause {
     #[error("removed by booblik's retention before they were relayed")]
     Trimmed,
+    #[error("removed by Kafka's retention before they were relayed")]
+    Expired,
     #[error("missing from booblik's log, which has a hole there")]
     Hole,
     #[error("the record fails its checksum on every read")]
     Corrupt,
     #[error("Kafka refuses the record's {bytes} bytes as too large")]
     TooLarge { bytes: usize },
+    #[error("the record is no envelope, or one of a later version")]
+    NoEnvelope,
+    #[error("booblik cannot store the record's {bytes} bytes")]
+    Oversize { bytes: usize },
+    #[error("the value is null or empty, which booblik cannot store")]
+    NoValue,
+    #[error("the name of a header is not UTF-8")]
+    HeaderName,
+}
+
+impl Cause {
+    /// Whether the gap policy applies, and not the bad-record policy.
+    pub fn is_gap(self) -> bool {
+        matches!(self, Self::Trimmed | Self::Expired | Self::Hole)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
-#[error("booblik's log was rewound or replaced: it no longer holds what was read before offset {position}, and now starts at {} and ends at {}", log.start, log.end)]
+#[error("{}'s log was rewound or replaced: it no longer holds what was read before offset {position}, and now starts at {} and ends at {}", if *is_kafkas { "Kafka" } else { "booblik" }, log.start, log.end)]
 pub struct Rewind {
     pub position: u64,
     pub log: Range<u64>,
+    pub is_kafkas: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
@@ -140,13 +179,25 @@ impl Halt {
                 "restart with --on-rewind replay to relay the log again from its start"
             }
             Self::Loss(loss) => match loss.cause {
-                Cause::Trimmed | Cause::Hole => "restart with --on-gap skip to go on without them",
+                Cause::Trimmed | Cause::Expired | Cause::Hole => {
+                    "restart with --on-gap skip to go on without them"
+                }
                 Cause::Corrupt => {
                     "restore the segment and restart, or restart with --on-bad-record skip"
                 }
                 Cause::TooLarge { .. } => {
                     "raise the Kafka topic's max.message.bytes and restart, or restart with --on-bad-record skip"
                 }
+                Cause::NoEnvelope => {
+                    "restart with --on-bad-record skip, or without --envelope if the topic holds plain records"
+                }
+                Cause::Oversize { .. } => {
+                    "below 8 MiB, raise booblik's BOOBLIK_SEGMENT_CAPACITY_BYTES and restart; or restart with --on-bad-record skip"
+                }
+                Cause::NoValue => {
+                    "restart with --on-bad-record skip, or with --envelope if the topic's readers can unwrap it"
+                }
+                Cause::HeaderName => "restart with --on-bad-record skip",
             },
         }
     }

@@ -2,12 +2,18 @@
 
 pub mod backoff;
 pub mod batch;
+pub mod bookmark;
 pub mod checkpoint;
 pub mod codec;
+pub mod content;
 pub mod continuity;
 pub mod delivery;
+pub mod envelope;
 pub mod event;
+pub mod gather;
 pub mod legacy;
+pub mod outbox;
+pub mod placement;
 pub mod route;
 pub mod spread;
 pub mod status;

@@ -7,6 +7,19 @@ const MAX_NAME_CHARS: usize = 249;
 /// File systems allow 255 bytes, and the longest suffix is `.checkpoint.damaged`.
 const MAX_STEM_BYTES: usize = 230;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    BooblikToKafka,
+    KafkaToBooblik,
+}
+
+impl Direction {
+    /// Puts what belongs to booblik and to Kafka into the order of source and destination.
+    pub fn order<T>(self, booblik: T, kafka: T) -> (T, T) {
+        if self == Self::BooblikToKafka { (booblik, kafka) } else { (kafka, booblik) }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Route {
     pub booblik_topic: String,

@@ -17,12 +17,15 @@ pub struct PartitionStatus {
     pub relayed: u64,
     pub skipped: u64,
     pub halted: Option<String>,
+    /// The consumer group has taken it back.
+    #[serde(skip)]
+    pub is_released: bool,
 }
 
 #[derive(Debug)]
 pub struct Status {
     pub partitions: BTreeMap<u32, PartitionStatus>,
-    /// Runs of records that Kafka acknowledged together.
+    /// Runs of records that were acknowledged together.
     pub batches: u64,
     /// The offset after the latest of them, whatever its partition.
     pub position: Option<u64>,
@@ -52,8 +55,15 @@ impl Status {
         match event {
             Event::Started { positions, .. } | Event::Checkpointed { positions } => {
                 for (&partition, position) in positions {
-                    self.partition(partition).position = position.next;
+                    let status = self.partition(partition);
+                    (status.position, status.is_released) = (position.next, false);
                 }
+            }
+            Event::Released(_) => {
+                for status in self.partitions.values_mut() {
+                    (status.halted, status.is_released) = (None, true);
+                }
+                self.troubles.retain(|part, _| matches!(part, Part::Booblik | Part::Kafka));
             }
             Event::EndSeen { partition, end } => self.partition(*partition).end = Some(*end),
             Event::Acknowledged { partition, batch } => {
@@ -144,7 +154,7 @@ mod tests {
             end: Some(20),
             relayed: 3,
             skipped: 3,
-            halted: None,
+            ..PartitionStatus::default()
         };
         assert_eq!(
             (&status.partitions[&1], status.batches, status.position),

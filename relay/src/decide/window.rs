@@ -25,6 +25,24 @@ impl Chunk {
         let batch = self.batch.split_off(count)?;
         Some(Self { partition: self.partition, sequence: self.sequence + count, batch })
     }
+
+    /// Divides it into runs of records of one kind. `kind` is given each record and its place.
+    pub fn runs<K: PartialEq>(self, kind: impl Fn(u64, &[u8]) -> K) -> Vec<(Self, K)> {
+        let mut runs: Vec<(u64, K)> = Vec::new();
+        for (index, (_, record)) in (0..).zip(self.batch.records()) {
+            match (runs.last_mut(), kind(index, record)) {
+                (Some((count, last)), kind) if *last == kind => *count += 1,
+                (_, kind) => runs.push((1, kind)),
+            }
+        }
+        let mut rest = Some(self);
+        let cut = |(count, kind)| {
+            let mut run = rest.take()?;
+            rest = run.split_off(count);
+            Some((run, kind))
+        };
+        runs.into_iter().map_while(cut).collect()
+    }
 }
 
 #[derive(Debug)]
@@ -210,10 +228,19 @@ impl<Hold> Window<Hold> {
         Some(Chunk { partition, sequence, batch })
     }
 
-    /// Marks all or part of a chunk as acknowledged or accounted for.
+    /// Marks all or part of a chunk as acknowledged.
     pub fn settle(&mut self, chunk: &Chunk) {
+        self.pass(chunk, |_| Flow::Open);
+    }
+
+    /// Marks it as accounted for by a policy. If it was to go first, the next record does.
+    pub fn skip(&mut self, chunk: &Chunk) {
+        self.pass(chunk, |flow| if flow == Flow::Open { Flow::Open } else { Flow::First });
+    }
+
+    fn pass(&mut self, chunk: &Chunk, flow: fn(Flow) -> Flow) {
         let Some(lane) = self.lanes.get_mut(&chunk.partition) else { return };
-        lane.flow = Flow::Open;
+        lane.flow = flow(lane.flow);
         lane.cut(chunk.sequence);
         lane.cut(chunk.sequence + chunk.batch.count());
         if let Some(entry) = lane.entries.get_mut(&chunk.sequence) {

@@ -6,17 +6,21 @@ use std::process::ExitCode;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 use super::cli::Cli;
 use super::disk::RealDisk;
 use super::http;
-use super::kafka::KafkaSink;
+use super::kafka::{KafkaGroup, KafkaSink};
 use super::monitor::Monitor;
 use super::tcp::TcpDial;
+use crate::decide::route::Direction;
 use crate::pipeline::file_store::FileOffsetStore;
-use crate::pipeline::ports::{Dial, OffsetStore, Ports, Sink};
+use crate::pipeline::ports::{Dial, Group, MemberPorts, OffsetStore, Ports, Sink};
+use crate::pipeline::writer::BooblikSink;
+use crate::pipeline::{self, member};
 
+/// None of them touches anything until it is used.
 pub fn ports(cli: &Cli) -> Ports<TcpDial, KafkaSink, FileOffsetStore<RealDisk>> {
     let settings = cli.settings();
     Ports {
@@ -26,8 +30,20 @@ pub fn ports(cli: &Cli) -> Ports<TcpDial, KafkaSink, FileOffsetStore<RealDisk>> 
     }
 }
 
-/// Runs the relay on `ports` as this process's one job.
-pub fn main(cli: &Cli, ports: Ports<impl Dial, impl Sink, impl OffsetStore>) -> ExitCode {
+pub fn member_ports<D: Dial>(cli: &Cli, dial: D) -> MemberPorts<KafkaGroup, BooblikSink<D>> {
+    let settings = cli.settings();
+    MemberPorts {
+        group: KafkaGroup::new(cli.kafka(), &settings),
+        sink: BooblikSink::new(dial, &settings, cli.booblik_ack, cli.key_hash),
+    }
+}
+
+/// Runs the relay as this process's one job, on the ports of its direction.
+pub fn main(
+    cli: &Cli,
+    to_kafka: Ports<impl Dial, impl Sink, impl OffsetStore>,
+    to_booblik: MemberPorts<impl Group, impl Sink>,
+) -> ExitCode {
     // A closed standard error must not stop the relay, and reporting it there would panic.
     let log = tracing_subscriber::fmt().with_writer(io::stderr).log_internal_errors(false);
     log.with_target(false).with_max_level(cli.log_level).init();
@@ -37,7 +53,7 @@ pub fn main(cli: &Cli, ports: Ports<impl Dial, impl Sink, impl OffsetStore>) -> 
         .build()
         .map_err(|error| error.to_string())
         .and_then(|runtime| {
-            let result = runtime.block_on(serve(cli, ports));
+            let result = runtime.block_on(serve(cli, to_kafka, to_booblik));
             // Waiting for a hung disk or a closing Kafka client would overrun the shutdown deadline.
             runtime.shutdown_background();
             result
@@ -53,7 +69,8 @@ pub fn main(cli: &Cli, ports: Ports<impl Dial, impl Sink, impl OffsetStore>) -> 
 
 async fn serve(
     cli: &Cli,
-    ports: Ports<impl Dial, impl Sink, impl OffsetStore>,
+    to_kafka: Ports<impl Dial, impl Sink, impl OffsetStore>,
+    to_booblik: MemberPorts<impl Group, impl Sink>,
 ) -> Result<(), String> {
     let listen = |kind| signal(kind).map_err(|error| format!("cannot listen for signals: {error}"));
     let (mut terminate, mut interrupt) =
@@ -67,14 +84,18 @@ async fn serve(
     let listener = TcpListener::bind((host, port)).await.map_err(cannot_bind)?;
 
     let (settings, booblik) = (cli.settings(), cli.dial());
-    info!(
-        version = env!("CARGO_PKG_VERSION"),
-        from = format!("{}:{}/{}", booblik.host, booblik.port, settings.route.booblik_topic),
-        to = format!("{}/{}", cli.kafka().bootstrap, settings.route.kafka_topic),
-        http = %listener.local_addr().map_err(cannot_bind)?,
-        "starting"
+    let (from, to) = settings.direction.order(
+        format!("{}:{}/{}", booblik.host, booblik.port, settings.route.booblik_topic),
+        format!("{}/{}", cli.kafka().bootstrap, settings.route.kafka_topic),
     );
-    let monitor = Monitor::new(cli.name.clone(), settings.route.clone(), cli.show_last_record);
+    let group = (settings.direction == Direction::KafkaToBooblik).then(|| cli.kafka().group);
+    info!(version = env!("CARGO_PKG_VERSION"), from, to, group, http = %listener.local_addr().map_err(cannot_bind)?, "starting");
+    if cli.has_idle_settings() {
+        warn!(
+            "RELAY_PARTITIONING and RELAY_PROVENANCE_HEADERS have no effect from Kafka to booblik"
+        );
+    }
+    let monitor = Monitor::new(cli.name.clone(), settings.clone(), cli.show_last_record);
     let stop = Notify::new();
     let signals = async {
         let mut next =
@@ -84,10 +105,20 @@ async fn serve(
         stop.notify_one();
         next().await;
     };
+    let relay = async {
+        match settings.direction {
+            Direction::BooblikToKafka => {
+                pipeline::run(&settings, to_kafka, &monitor, stop.notified()).await
+            }
+            Direction::KafkaToBooblik => {
+                member::run(&settings, to_booblik, &monitor, stop.notified()).await
+            }
+        }
+    };
     let result = tokio::select! {
         () = signals => Err("stopped at once; nothing is lost, and the next start may repeat records".to_owned()),
         never = http::serve(listener, &monitor) => match never {},
-        result = crate::pipeline::run(&settings, ports, &monitor, stop.notified()) => result.map_err(|error| error.to_string()),
+        result = relay => result.map_err(|error| error.to_string()),
     };
     let (relayed, skipped) = monitor.totals();
     info!(relayed, skipped, "stopped");

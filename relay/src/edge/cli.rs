@@ -4,16 +4,27 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 use tracing::Level;
 
 use super::kafka::KafkaOptions;
 use super::tcp::TcpDial;
 use super::values::{self, Port, number, switch, topic, word};
-use crate::decide::route::{Route, check_booblik_topic, check_kafka_topic};
+use crate::decide::codec::Ack;
+use crate::decide::placement::KeyHash;
+use crate::decide::route::{Direction, Route, check_booblik_topic, check_kafka_topic};
 use crate::pipeline::settings::{OnLoss, OnRewind, Settings, Start};
 
 const ON_LOSS: &[(&str, OnLoss)] = &[("halt", OnLoss::Halt), ("skip", OnLoss::Skip)];
+const DIRECTIONS: &[(&str, Direction)] = &[
+    ("booblik-to-kafka", Direction::BooblikToKafka),
+    ("kafka-to-booblik", Direction::KafkaToBooblik),
+];
+const ACKS: &[(&str, Ack)] =
+    &[("forced", Ack::Forced), ("written", Ack::Written), ("2", Ack::Forced), ("1", Ack::Written)];
+const HASHES: &[(&str, KeyHash)] =
+    &[("fnv1a", KeyHash::Fnv1a), ("fnv-1a", KeyHash::Fnv1a), ("java", KeyHash::Java)];
 const LEVELS: &[(&str, Level)] = &[
     ("error", Level::ERROR),
     ("warn", Level::WARN),
@@ -25,22 +36,26 @@ const LEVELS: &[(&str, Level)] = &[
 #[derive(Clone, Copy, Debug)]
 struct OnlyChoice;
 
-const EXAMPLE: &str = "Example:
+const EXAMPLE: &str = "Examples:
   booblik-relay --direction booblik-to-kafka --booblik-topic orders \\
-    --kafka-bootstrap localhost:19092 --kafka-topic orders --state-dir state";
+    --kafka-bootstrap localhost:19092 --kafka-topic orders --state-dir state
+  booblik-relay --direction kafka-to-booblik --booblik-topic mirrored \\
+    --kafka-bootstrap localhost:19092 --kafka-topic orders --envelope";
+const TO_KAFKA: &str = "booblik-to-kafka only";
+const TO_BOOBLIK: &str = "kafka-to-booblik only";
 
-/// Carries a booblik topic into Apache Kafka, at least once, through any crash.
+/// Carries a topic from booblik to Apache Kafka or back, at least once, through any crash.
 #[derive(Debug, Parser)]
 #[command(name = "booblik-relay", version, override_usage = "booblik-relay [run] [OPTIONS]", after_help = EXAMPLE)]
 #[expect(clippy::struct_excessive_bools, reason = "they are the flags")]
 pub struct Cli {
-    /// booblik-to-kafka (required)
-    #[arg(long, env = "RELAY_DIRECTION", value_parser = word(&[("booblik-to-kafka", OnlyChoice)], &["kafka-to-booblik"]))]
-    direction: OnlyChoice,
-    /// The topic to read (required)
+    /// booblik-to-kafka or kafka-to-booblik (required)
+    #[arg(long, env = "RELAY_DIRECTION", value_parser = word(DIRECTIONS, &[]))]
+    direction: Direction,
+    /// booblik's topic (required)
     #[arg(long, env = "BOOBLIK_TOPIC", value_parser = topic(check_booblik_topic))]
     booblik_topic: String,
-    /// The topic to write (required)
+    /// Kafka's topic (required)
     #[arg(long, env = "KAFKA_TOPIC", value_parser = topic(check_kafka_topic))]
     kafka_topic: String,
     /// Kafka's brokers, as host:port with commas between (required)
@@ -53,7 +68,7 @@ pub struct Cli {
     #[arg(long, env = "BOOBLIK_PORT", default_value = "9092", value_parser = values::port)]
     booblik_port: Port,
     /// Where the checkpoint is kept
-    #[arg(long, env = "STATE_DIR", default_value = "/var/lib/relay", value_parser = values::directory)]
+    #[arg(long, env = "STATE_DIR", help_heading = TO_KAFKA, default_value = "/var/lib/relay", value_parser = values::directory)]
     pub state_dir: PathBuf,
 
     /// Where to begin when no position is stored: earliest or latest
@@ -61,12 +76,15 @@ pub struct Cli {
         value_parser = word(&[("earliest", Start::Earliest), ("latest", Start::Latest)], &[]))]
     start: Start,
     /// kafka (its default partitioner), or mirror (partition n to n modulo the count, in order)
-    #[arg(long = "partitioning", env = "RELAY_PARTITIONING", default_value = "kafka", action = ArgAction::Set,
+    #[arg(long = "partitioning", env = "RELAY_PARTITIONING", help_heading = TO_KAFKA, default_value = "kafka", action = ArgAction::Set,
         value_parser = word(&[("kafka", false), ("mirror", true)], &[]))]
     mirror: bool,
     /// Add the headers booblik.topic, booblik.partition and booblik.offset
-    #[arg(long, env = "RELAY_PROVENANCE_HEADERS")]
+    #[arg(long, env = "RELAY_PROVENANCE_HEADERS", help_heading = TO_KAFKA)]
     provenance_headers: bool,
+    /// booblik's records are envelopes, which keep Kafka's key, headers, timestamp and null value
+    #[arg(long, env = "RELAY_ENVELOPE")]
+    envelope: bool,
     /// When retention or a hole took records: halt or skip
     #[arg(long, env = "RELAY_ON_GAP", default_value = "halt", value_parser = word(ON_LOSS, &[]))]
     on_gap: OnLoss,
@@ -74,7 +92,7 @@ pub struct Cli {
     #[arg(long, env = "RELAY_ON_REWIND", default_value = "halt",
         value_parser = word(&[("halt", OnRewind::Halt), ("replay", OnRewind::Replay)], &[]))]
     on_rewind: OnRewind,
-    /// When a record is corrupt or too large for Kafka: halt or skip
+    /// When a record is corrupt, or the other side cannot take it: halt or skip
     #[arg(long, env = "RELAY_ON_BAD_RECORD", default_value = "halt", value_parser = word(ON_LOSS, &["dead-letter"]))]
     on_bad_record: OnLoss,
     /// Exit at the end offsets seen at the start
@@ -107,9 +125,16 @@ pub struct Cli {
     #[arg(long, env = "RELAY_LOG_LEVEL", default_value = "info", value_parser = word(LEVELS, &[]))]
     pub(super) log_level: Level,
 
-    /// Accepted so that the original relay's settings work; this direction has no consumer group.
-    #[arg(long, env = "KAFKA_GROUP", hide = true)]
-    kafka_group: Option<OsString>,
+    /// The consumer group that holds the position
+    #[arg(long, env = "KAFKA_GROUP", default_value = "booblik-relay", help_heading = TO_BOOBLIK)]
+    kafka_group: OsString,
+    /// forced (2), or written (1), which loses records if booblik's machine loses power
+    #[arg(long, env = "BOOBLIK_ACK", default_value = "forced", help_heading = TO_BOOBLIK, value_parser = word(ACKS, &[]))]
+    pub booblik_ack: Ack,
+    /// How a key picks its partition: fnv1a, or java as booblik's clients before 0.3.0 did
+    #[arg(long, env = "RELAY_KEY_HASH", default_value = "fnv1a", help_heading = TO_BOOBLIK, value_parser = word(HASHES, &[]))]
+    pub key_hash: KeyHash,
+
     /// Read so that `kafka` is refused and not ignored.
     #[arg(long, env = "RELAY_STATE", default_value = "file", hide = true, value_parser = word(&[("file", OnlyChoice)], &["kafka"]))]
     state: OnlyChoice,
@@ -126,11 +151,28 @@ impl Cli {
             .args_override_self(true)
             .mut_args(lenient)
             .get_matches_from(arguments);
-        Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+        let cli = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        if let (Direction::KafkaToBooblik, Err(reason)) = (cli.direction, cli.group()) {
+            let message = format!("invalid value for '--kafka-group <KAFKA_GROUP>': {reason}");
+            Self::command().error(ErrorKind::InvalidValue, message).exit();
+        }
+        cli
+    }
+
+    /// The other direction has no group, and takes any value for it.
+    fn group(&self) -> Result<String, String> {
+        values::text(self.kafka_group.to_str().ok_or("it is not UTF-8")?)
+    }
+
+    /// Whether a setting asks for something that this direction does not do.
+    pub(super) fn has_idle_settings(&self) -> bool {
+        self.direction == Direction::KafkaToBooblik && (self.mirror || self.provenance_headers)
     }
 
     pub fn settings(&self) -> Settings {
         Settings {
+            direction: self.direction,
+            envelope: self.envelope,
             route: Route {
                 booblik_topic: self.booblik_topic.clone(),
                 kafka_topic: self.kafka_topic.clone(),
@@ -147,7 +189,7 @@ impl Cli {
         }
     }
 
-    pub(super) fn dial(&self) -> TcpDial {
+    pub fn dial(&self) -> TcpDial {
         let host = self
             .booblik_host
             .as_deref()
@@ -156,11 +198,12 @@ impl Cli {
         TcpDial { host: host.to_owned(), port: self.booblik_port.number }
     }
 
-    pub(super) fn kafka(&self) -> KafkaOptions {
+    pub fn kafka(&self) -> KafkaOptions {
         KafkaOptions {
             bootstrap: self.kafka_bootstrap.clone(),
             mirror: self.mirror,
             provenance_headers: self.provenance_headers,
+            group: self.group().unwrap_or_default(),
         }
     }
 }

@@ -9,26 +9,26 @@ use tracing::{debug, error, info, warn};
 
 use crate::decide::batch::{Fingerprint, Position};
 use crate::decide::checkpoint::Positions;
-use crate::decide::event::{Event, Origin};
-use crate::decide::route::Route;
+use crate::decide::event::{Event, Origin, Release};
 use crate::decide::status::{PartitionStatus, Status};
 use crate::pipeline::ports::Observer;
+use crate::pipeline::settings::Settings;
 
 const LAST_RECORD_CHARS: usize = 120;
 
 pub(super) struct Monitor {
     name: String,
-    route: Route,
+    settings: Settings,
     show_last_record: bool,
     last_record: RefCell<Option<String>>,
     status: RefCell<Status>,
 }
 
 impl Monitor {
-    pub(super) fn new(name: String, route: Route, show_last_record: bool) -> Self {
+    pub(super) fn new(name: String, settings: Settings, show_last_record: bool) -> Self {
         Self {
             name,
-            route,
+            settings,
             show_last_record,
             last_record: RefCell::default(),
             status: RefCell::default(),
@@ -49,18 +49,20 @@ impl Monitor {
 
     pub(super) fn stats(&self) -> serde_json::Value {
         let status = self.status.borrow();
+        let Settings { direction, route, .. } = &self.settings;
+        let (from, to) = direction.order(&route.booblik_topic, &route.kafka_topic);
         json!({
             "name": self.name,
-            "direction": "BOOBLIK_TO_KAFKA",
-            "from": self.route.booblik_topic,
-            "to": self.route.kafka_topic,
+            "direction": direction.order("BOOBLIK_TO_KAFKA", "KAFKA_TO_BOOBLIK").0,
+            "from": from,
+            "to": to,
             "relayed": self.totals().0,
             "batches": status.batches,
             "position": status.position,
             "restarts": status.restarts,
             "lastFailure": status.last_failure,
             "lastRecord": *self.last_record.borrow(),
-            "partitions": status.partitions.values().collect::<Vec<_>>(),
+            "partitions": status.partitions.values().filter(|it| !it.is_released).collect::<Vec<_>>(),
         })
     }
 }
@@ -69,7 +71,8 @@ impl Observer for Monitor {
     fn observe(&self, event: Event) {
         if self.show_last_record
             && let Event::Acknowledged { batch, .. } = &event
-            && let Some((_, payload)) = batch.records().last()
+            && let Some((_, record)) = batch.records().last()
+            && let Some(payload) = self.settings.content().open(record).and_then(|it| it.value)
         {
             let head = &payload[..payload.len().min(4 * LAST_RECORD_CHARS)];
             self.last_record.replace(Some(
@@ -87,11 +90,16 @@ fn log(event: &Event) {
         Event::Started { positions, origin } => {
             let from = match origin {
                 Origin::Checkpoint => "the checkpoint",
+                Origin::Group => "the consumer group",
                 Origin::Imported => "the original relay's .offset files",
                 Origin::FirstStart => "RELAY_START",
             };
             info!(from, positions = list(positions), "positions stored");
         }
+        Event::Released(release @ Release::Drained) => {
+            info!(cause = release.to_string(), "partitions released")
+        }
+        Event::Released(release) => warn!(cause = release.to_string(), "partitions released"),
         Event::Unlisted { partition } => {
             warn!(partition, "booblik no longer has this partition; its position is kept")
         }

@@ -11,10 +11,12 @@ use tokio::time::timeout;
 
 use super::ports::{Dial, Socket};
 use crate::decide::batch::{Fingerprint, HEADER_BYTES};
-use crate::decide::codec::{self, Bounds, Fetch, FetchHead, ReplyError};
+use crate::decide::codec::{self, Ack, Bounds, Fetch, FetchHead, Produce, ReplyError};
 
-/// How long the broker may say nothing. It applies to each read, so a slow link still works.
+/// How long the broker may say nothing. It applies to each read and write, so a slow link still works.
 const SILENCE: Duration = Duration::from_secs(10);
+/// How much longer it may take to force records to its disk.
+const FORCE: Duration = Duration::from_secs(20);
 /// Probes sent together while searching a hole. They and their replies fit any socket buffer.
 const PROBES_AT_ONCE: u64 = 128;
 
@@ -26,46 +28,43 @@ pub enum ClientError {
     Broken(io::Error),
     #[error("booblik closed the connection")]
     Closed,
-    #[error("booblik was silent for {} s", SILENCE.as_secs())]
-    Silent,
+    #[error("booblik was silent for {} s", .0.as_secs())]
+    Silent(Duration),
     #[error("the record at offset {0} fails its checksum; reading it again")]
     Checksum(u64),
     #[error(transparent)]
     Reply(#[from] ReplyError),
 }
 
-pub struct Client<'a, S> {
+pub struct Client<S> {
     stream: BufReader<S>,
-    topic: &'a str,
+    topic: String,
     /// Correlation ids count requests and replies, which booblik keeps in order.
     requests: u32,
     replies: u32,
 }
 
-impl<'a, S: Socket> Client<'a, S> {
-    pub async fn connect(
-        dial: &impl Dial<Stream = S>,
-        topic: &'a str,
-    ) -> Result<Self, ClientError> {
+impl<S: Socket> Client<S> {
+    pub async fn connect(dial: &impl Dial<Stream = S>, topic: &str) -> Result<Self, ClientError> {
         let dialled = timeout(SILENCE, dial.dial())
             .await
             .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
         let stream = BufReader::with_capacity(4096, dialled.map_err(ClientError::Connect)?);
-        Ok(Self { stream, topic, requests: 0, replies: 0 })
+        Ok(Self { stream, topic: topic.to_owned(), requests: 0, replies: 0 })
     }
 
     pub async fn describe(&mut self) -> Result<BTreeMap<u32, Bounds>, ClientError> {
-        let request = codec::metadata_request(next_id(&mut self.requests), self.topic);
-        self.write(&request).await?;
+        let request = codec::metadata_request(next_id(&mut self.requests), &self.topic);
+        self.write(&request, Duration::ZERO).await?;
         let body_bytes = self.reply(codec::MAX_METADATA_BYTES, Duration::ZERO).await?;
-        Ok(codec::metadata_body(&self.read(body_bytes).await?, self.topic)?)
+        Ok(codec::metadata_body(&self.read(body_bytes).await?, &self.topic)?)
     }
 
     /// Returns `None` if the offset is out of range. The records stay in the socket, so that the
     /// caller can find room for them first; it must then [`read`](Self::read) them.
     pub async fn fetch(&mut self, fetch: Fetch) -> Result<Option<FetchHead>, ClientError> {
-        let request = codec::fetch_request(next_id(&mut self.requests), self.topic, fetch);
-        self.write(&request).await?;
+        let request = codec::fetch_request(next_id(&mut self.requests), &self.topic, fetch);
+        self.write(&request, Duration::ZERO).await?;
         self.fetch_reply(fetch).await
     }
 
@@ -83,12 +82,12 @@ impl<'a, S: Socket> Client<'a, S> {
             let request = |offset| {
                 codec::fetch_request(
                     next_id(&mut self.requests),
-                    self.topic,
+                    &self.topic,
                     probe(partition, offset),
                 )
             };
             let requests: Vec<u8> = round.clone().flat_map(request).collect();
-            self.write(&requests).await?;
+            self.write(&requests, Duration::ZERO).await?;
             let mut found = None;
             for offset in round {
                 if let Some(head) = self.fetch_reply(probe(partition, offset)).await? {
@@ -124,6 +123,25 @@ impl<'a, S: Socket> Client<'a, S> {
         Ok(Fingerprint::Absent)
     }
 
+    /// Sends a request, and leaves its answer to [`produced`](Self::produced).
+    pub async fn produce(&mut self, produce: &Produce, ack: Ack) -> Result<(), ClientError> {
+        let request =
+            codec::produce_request(next_id(&mut self.requests), &self.topic, ack, produce);
+        self.write(&request, FORCE).await
+    }
+
+    /// The answer to the oldest request, which had `count` records. A refusal leaves the connection good.
+    pub async fn produced(&mut self, count: usize) -> Result<Result<(), ReplyError>, ClientError> {
+        use ReplyError::{Refused, TooLarge, Unavailable, UnknownTopic};
+        match self.reply(codec::PRODUCED_BYTES, FORCE).await {
+            Ok(body_bytes) => Ok(Ok(codec::produced_body(&self.read(body_bytes).await?, count)?)),
+            Err(ClientError::Reply(
+                refusal @ (Refused(_) | TooLarge | Unavailable | UnknownTopic),
+            )) => Ok(Err(refusal)),
+            Err(error) => Err(error),
+        }
+    }
+
     pub async fn read(&mut self, bytes: usize) -> Result<Bytes, ClientError> {
         let mut buffer = Vec::with_capacity(bytes);
         while buffer.len() < bytes {
@@ -135,8 +153,13 @@ impl<'a, S: Socket> Client<'a, S> {
         Ok(buffer.into())
     }
 
-    async fn write(&mut self, request: &[u8]) -> Result<(), ClientError> {
-        within(SILENCE, self.stream.write_all(request)).await
+    async fn write(&mut self, mut request: &[u8], wait: Duration) -> Result<(), ClientError> {
+        while !request.is_empty() {
+            if within(wait + SILENCE, self.stream.write_buf(&mut request)).await? == 0 {
+                return Err(ClientError::Closed);
+            }
+        }
+        Ok(())
     }
 
     async fn fetch_reply(&mut self, fetch: Fetch) -> Result<Option<FetchHead>, ClientError> {
@@ -177,7 +200,7 @@ async fn within<T>(
     deadline: Duration,
     step: impl Future<Output = io::Result<T>>,
 ) -> Result<T, ClientError> {
-    timeout(deadline, step).await.map_err(|_| ClientError::Silent)?.map_err(|error| {
+    timeout(deadline, step).await.map_err(|_| ClientError::Silent(deadline))?.map_err(|error| {
         match error.kind() {
             io::ErrorKind::UnexpectedEof => ClientError::Closed,
             _ => ClientError::Broken(error),

@@ -11,15 +11,14 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::client::{Client, ClientError};
 use super::ports::{Dial, Socket};
-use super::settings::{OnLoss, OnRewind};
+
 use super::shared::Shared;
 use crate::decide::backoff::Backoff;
 use crate::decide::batch::{Batch, Fingerprint, HEADER_BYTES, Position, Tail};
 use crate::decide::codec::{Bounds, Fetch, FetchHead, ReplyError};
 use crate::decide::continuity::{self, Look};
-use crate::decide::event::{Cause, Event, Halt, Loss, Part, Rewind};
+use crate::decide::event::{Cause, Event, Part};
 
-const MAX_FETCH_BYTES: usize = 1 << 20;
 /// Short, because booblik reports an offset out of range only after the whole wait.
 const WAIT_MILLIS: u32 = 2_000;
 /// Keeps a broker that does not hold fetches from being asked in a busy loop.
@@ -95,8 +94,7 @@ impl<'a> Follower<'a> {
         let mut wait_millis = 0;
         while step.is_continue() && self.wants_more() {
             // With one header to spare, the reply shows the size of the record after a large one.
-            let usual_bytes = MAX_FETCH_BYTES.min(self.shared.settings.window_bytes as usize / 4);
-            let max_bytes = usual_bytes.max(self.needs_bytes + HEADER_BYTES);
+            let max_bytes = self.shared.settings.fetch_bytes().max(self.needs_bytes + HEADER_BYTES);
             let fetch = Fetch {
                 partition: self.partition,
                 offset: self.position.next,
@@ -133,13 +131,14 @@ impl<'a> Follower<'a> {
     }
 
     fn wants_more(&self) -> bool {
-        self.is_open() && self.target.is_none_or(|target| self.position.next < target)
+        self.shared.window().is_open(self.partition)
+            && self.target.is_none_or(|target| self.position.next < target)
     }
 
     /// Reads a reply's records once the window has room for them.
     async fn receive(
         &mut self,
-        client: &mut Client<'_, impl Socket>,
+        client: &mut Client<impl Socket>,
         record_bytes: usize,
         max_bytes: usize,
     ) -> Step {
@@ -152,9 +151,7 @@ impl<'a> Follower<'a> {
                     batch.split_off(target - batch.first());
                 }
                 self.move_to(batch.end());
-                self.shared
-                    .emit(Event::Fetched { partition: self.partition, batch: batch.clone() });
-                self.shared.change(|window| window.push(self.partition, batch, hold));
+                self.shared.admit(self.partition, batch, hold);
             }
             (None, Tail::Cut { .. }) if record_bytes == max_bytes => {}
             (None, Tail::BadChecksum(fingerprint)) => {
@@ -180,11 +177,11 @@ impl<'a> Follower<'a> {
             return Err(ClientError::Checksum(self.position.next));
         }
         let end = Position { next: self.position.next + 1, before };
-        Ok(self.lose(end, Cause::Corrupt, self.shared.settings.on_bad_record).await)
+        Ok(self.lose(end, Cause::Corrupt).await)
     }
 
     /// Makes sure that the log continues from the position, or applies the policy for what broke it.
-    async fn align(&mut self, client: &mut Client<'_, impl Socket>) -> Step {
+    async fn align(&mut self, client: &mut Client<impl Socket>) -> Step {
         let next = self.position.next;
         let look = self.look(client).await?;
         if look.continues(self.position) {
@@ -193,27 +190,30 @@ impl<'a> Follower<'a> {
                     .emit(Event::Unverified { partition: self.partition, position: self.position });
             }
             if self.position.before == Fingerprint::Unknown {
-                return Ok(self.jump(Position { next, before: look.before }, None).await);
+                let known = Position { next, before: look.before };
+                return Ok(self.go_on(self.shared.jump(self.partition, known, None).await));
             }
             return Ok(Continue(()));
         }
         let bounds =
             *client.describe().await?.get(&self.partition).ok_or(ReplyError::UnknownTopic)?;
-        let on_gap = self.shared.settings.on_gap;
+
         Ok(match look.diagnose(self.position, bounds) {
-            continuity::Break::Rewound => self.rewind(bounds).await,
+            continuity::Break::Rewound => {
+                self.go_on(self.shared.rewind(self.partition, next, bounds).await)
+            }
             continuity::Break::Trimmed => {
-                self.lose(Position::bare(bounds.start), Cause::Trimmed, on_gap).await
+                self.lose(Position::bare(bounds.start), Cause::Trimmed).await
             }
             continuity::Break::Hole => match self.end_of_hole(client, bounds).await? {
-                end if end > next => self.lose(Position::bare(end), Cause::Hole, on_gap).await,
+                end if end > next => self.lose(Position::bare(end), Cause::Hole).await,
                 _ => return Err(ReplyError::OutOfRange.into()),
             },
         })
     }
 
     /// The first look at which the log continues, or else the last.
-    async fn look(&self, client: &mut Client<'_, impl Socket>) -> Result<Look, ClientError> {
+    async fn look(&self, client: &mut Client<impl Socket>) -> Result<Look, ClientError> {
         let (next, mut looks) = (self.position.next, 0);
         loop {
             // In this order: once the position is in range, the record before it is below the watermark.
@@ -230,7 +230,7 @@ impl<'a> Follower<'a> {
     /// Searches twice, since one spurious answer would skip a record that is there.
     async fn end_of_hole(
         &self,
-        client: &mut Client<'_, impl Socket>,
+        client: &mut Client<impl Socket>,
         bounds: Bounds,
     ) -> Result<u64, ClientError> {
         let search = async {
@@ -247,54 +247,12 @@ impl<'a> Follower<'a> {
         self.shared.unready_if_slow(Part::Partition(self.partition), reason, search).await
     }
 
-    /// Passes over the records from the position up to `end`, if the policy allows it.
-    async fn lose(&mut self, end: Position, cause: Cause, policy: OnLoss) -> ControlFlow<()> {
-        let loss = Loss { offsets: self.position.next..end.next, cause };
-        match policy {
-            OnLoss::Halt => self.halt(Halt::Loss(loss)),
-            OnLoss::Skip => {
-                self.jump(end, Some(Event::Skipped { partition: self.partition, loss })).await
-            }
-        }
+    async fn lose(&mut self, end: Position, cause: Cause) -> ControlFlow<()> {
+        self.go_on(self.shared.lose(self.partition, self.position.next, end, cause).await)
     }
 
-    /// One fingerprint cannot show where two logs part, so only the start is sure to lose nothing.
-    async fn rewind(&mut self, bounds: Bounds) -> ControlFlow<()> {
-        let rewind = Rewind { position: self.position.next, log: bounds.start..bounds.end };
-        match self.shared.settings.on_rewind {
-            OnRewind::Halt => self.halt(Halt::Rewind(rewind)),
-            OnRewind::Replay => {
-                let event = Event::Replaying { partition: self.partition, rewind };
-                // A replay never goes forward: what retention took beyond the position is a gap.
-                let start = bounds.start.min(self.position.next);
-                self.jump(Position::bare(start), Some(event)).await
-            }
-        }
-    }
-
-    fn halt(&self, halt: Halt) -> ControlFlow<()> {
-        if self.is_open() {
-            self.shared.halt(self.partition, halt);
-        }
-        Break(())
-    }
-
-    async fn jump(&mut self, end: Position, reason: Option<Event>) -> ControlFlow<()> {
-        let hold = self.shared.hold(0).await;
-        if !self.is_open() {
-            return Break(());
-        }
-        if let Some(event) = reason {
-            self.shared.emit(event);
-        }
-        self.move_to(end);
-        self.shared.change(|window| window.jump(self.partition, end, hold));
-        Continue(())
-    }
-
-    /// False once the sender has halted the partition. What lies beyond that is not reported.
-    fn is_open(&self) -> bool {
-        self.shared.window().is_open(self.partition)
+    fn go_on(&mut self, from: Option<Position>) -> ControlFlow<()> {
+        from.map(|position| self.move_to(position)).map_or(Break(()), Continue)
     }
 
     fn move_to(&mut self, position: Position) {

@@ -1,5 +1,11 @@
-//! The relay at work: followers fetch into the window, the sender empties it into Kafka, and the
-//! saver checkpoints what Kafka acknowledged.
+//! The relay at work: the source is read into the window, the sender empties it into the
+//! destination, and the saver stores the position of what was acknowledged.
+//!
+//! | | [`run`], to Kafka | [`member::run`], to booblik |
+//! | --- | --- | --- |
+//! | reads | `survey`, and a `follower` for each partition | `intake` |
+//! | the sender's producer | librdkafka | [`writer`] |
+//! | the saver's store | [`file_store`] | the consumer group |
 //!
 //! All of them are futures of one task and meet only in [`shared::Shared`]. This code runs unchanged
 //! in the simulator, so it has no thread, no spawned task and no clock but tokio's.
@@ -7,12 +13,16 @@
 pub mod client;
 pub mod file_store;
 mod follower;
+mod intake;
+pub mod member;
+mod policy;
 pub mod ports;
 mod saver;
 mod sender;
 pub mod settings;
 mod shared;
 mod survey;
+pub mod writer;
 
 use std::convert::Infallible;
 use std::pin::pin;
@@ -28,6 +38,7 @@ pub use self::sender::FIRST_BATCH_BYTES;
 use self::settings::Settings;
 use self::shared::Shared;
 use self::survey::Survey;
+use crate::decide::checkpoint::Positions;
 use crate::decide::event::{Event, Origin};
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
@@ -44,7 +55,7 @@ pub enum RunError {
     Undrained(u64),
 }
 
-/// Relays until `stop` ends or, if the settings say so, until it has caught up.
+/// Relays booblik to Kafka until `stop` ends or, if the settings say so, until it has caught up.
 pub async fn run(
     settings: &Settings,
     ports: Ports<impl Dial, impl Sink, impl OffsetStore>,
@@ -52,54 +63,83 @@ pub async fn run(
     stop: impl Future<Output = ()>,
 ) -> Result<(), RunError> {
     let shared = &Shared::new(settings, observer);
-    let stopped = if settings.until_caught_up { Err(RunError::Interrupted) } else { Ok(()) };
     let mut stop = pin!(stop);
     let mut saver = Saver::new(shared, ports.store);
     let mut survey = Survey::new(shared, &ports.dial);
-
+    let start = async {
+        let (mut positions, origin) = saver.load().await.map_err(RunError::Refused)?;
+        if origin == Origin::FirstStart {
+            positions = survey.first_positions().await;
+        }
+        begin(shared, &mut saver, positions, origin).await
+    };
     tokio::select! {
         biased;
-        () = &mut stop => return stopped,
-        started = start(shared, &mut saver, &mut survey) => started?,
+        () = &mut stop => return settings.stopped(),
+        started = start => started?,
     }
-    let lead = async {
-        let catch_up = async {
-            survey.follow_all().await;
-            shared.drained().await;
-        };
-        tokio::select! {
-            biased;
-            () = stop => drain(shared, settings.shutdown_timeout).await.and(stopped),
-            () = catch_up => if shared.has_halted() { Err(RunError::Halted) } else { Ok(()) },
-        }
-    };
-    // Fetched records go out and acknowledged ones are saved before more are fetched.
-    let never: Infallible = tokio::select! {
-        biased;
-        never = saver.run() => never,
-        never = sender::run(shared, &ports.sink) => never,
-        result = lead => return result,
-    };
-    match never {}
+    match carry(shared, &mut saver, &ports.sink, survey.follow_all(), stop).await? {
+        Ending::CaughtUp => Ok(()),
+        Ending::Stopped => settings.stopped(),
+    }
 }
 
-/// Finds the positions and stores them before anything is sent. Storing a checkpoint that was just
-/// read shows that the directory takes writes, and makes durable what a killed relay only renamed.
-async fn start(
+impl Settings {
+    /// How a run ends that was stopped in good order.
+    fn stopped(&self) -> Result<(), RunError> {
+        if self.until_caught_up { Err(RunError::Interrupted) } else { Ok(()) }
+    }
+}
+
+/// Stores the first positions before anything is sent. Storing what was just read shows that the
+/// store takes writes, and makes durable a checkpoint that a killed relay only renamed.
+async fn begin(
     shared: &Shared<'_>,
     saver: &mut Saver<'_, impl OffsetStore>,
-    survey: &mut Survey<'_, impl Dial>,
+    positions: Positions,
+    origin: Origin,
 ) -> Result<(), RunError> {
-    let (mut positions, origin) = saver.load().await.map_err(RunError::Refused)?;
-    if origin == Origin::FirstStart {
-        positions = survey.first_positions().await;
-    }
     saver.save_first(&positions).await.map_err(RunError::Refused)?;
     for (&partition, &position) in &positions {
         shared.change(|window| window.open(partition, position));
     }
     shared.emit(Event::Started { positions, origin });
     Ok(())
+}
+
+/// After either, all that was sent is saved.
+enum Ending {
+    CaughtUp,
+    Stopped,
+}
+
+/// Sends and saves what `read` puts into the window, until that or `stop` ends.
+async fn carry(
+    shared: &Shared<'_>,
+    saver: &mut Saver<'_, impl OffsetStore>,
+    sink: &impl Sink,
+    read: impl Future<Output = ()>,
+    stop: impl Future<Output = ()>,
+) -> Result<Ending, RunError> {
+    let lead = async {
+        let catch_up = async {
+            read.await;
+            shared.drained().await;
+        };
+        tokio::select! {
+            biased;
+            () = stop => drain(shared, shared.settings.shutdown_timeout).await.map(|()| Ending::Stopped),
+            () = catch_up => if shared.has_halted() { Err(RunError::Halted) } else { Ok(Ending::CaughtUp) },
+        }
+    };
+    // Fetched records go out and acknowledged ones are saved before more are fetched.
+    let never: Infallible = tokio::select! {
+        biased;
+        never = saver.run() => never,
+        never = sender::run(shared, sink) => never,
+        result = lead => return result,
+    };
+    match never {}
 }
 
 /// Waits for what was already sent to be acknowledged and saved, so that a restart repeats nothing.

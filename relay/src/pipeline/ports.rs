@@ -4,13 +4,16 @@
 //! The whole pipeline is one task, so no future here needs to be `Send`.
 #![allow(async_fn_in_trait)]
 
+use std::collections::BTreeMap;
+use std::future::pending;
 use std::io;
 use std::path::Path;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::decide::batch::Batch;
+use crate::decide::batch::{Batch, Position};
 use crate::decide::checkpoint::Positions;
+use crate::decide::codec::Bounds;
 use crate::decide::delivery::Report;
 use crate::decide::event::{Event, Origin};
 
@@ -25,7 +28,7 @@ pub trait Dial {
     async fn dial(&self) -> io::Result<Self::Stream>;
 }
 
-/// Makes producers for the Kafka topic.
+/// Makes producers for the destination topic.
 pub trait Sink {
     type Producer: Producer;
 
@@ -41,6 +44,67 @@ pub trait Producer {
 
     /// Asks whether the cluster answers and still has the topic.
     async fn check(&self) -> Result<(), String>;
+
+    /// The input and output of a producer that has no thread for it. It ends, with the reason, only
+    /// when the producer is of no more use.
+    async fn work(&self) -> String {
+        pending().await
+    }
+}
+
+/// A partition of the Kafka topic, and the group's offset in it.
+#[derive(Clone, Copy, Debug)]
+pub struct Standing {
+    /// `None` while the partition has no leader.
+    pub log: Option<Bounds>,
+    /// `None` only if Kafka said that there is none.
+    pub committed: Option<Position>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Revocation {
+    /// The group waits for the next `join`, and takes commits until then.
+    Asked,
+    /// Another member may have the partitions already.
+    Lost,
+}
+
+/// The Kafka topic as a source, and the consumer group that holds its positions.
+pub trait Group {
+    type Reader: Reader;
+
+    async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String>;
+    /// Gives up the partitions it had, and waits for its share of the group's next generation. A
+    /// commit that was begun before this call has no effect after it.
+    async fn join(&self) -> Result<Vec<u32>, String>;
+    /// Ends when the group wants that share back.
+    async fn revoked(&self) -> Revocation;
+    /// Kafka refuses it once the group has moved on. After an error either offset may be stored.
+    async fn commit(&self, positions: &Positions) -> Result<(), String>;
+    /// Spares the other members the wait for a session to expire.
+    async fn leave(&self);
+    /// Reads each partition from the given offset on, and commits nothing.
+    fn read(&self, from: &BTreeMap<u32, u64>) -> Self::Reader;
+}
+
+#[derive(Debug, Default)]
+pub struct Polled {
+    /// Committed records, in envelopes.
+    pub batches: Vec<(u32, Batch)>,
+    /// Partitions whose end was reached, each with an offset before which no record is left unread.
+    pub ends: Vec<(u32, u64)>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum ReadError {
+    /// Some partition's log does not have the offset that is next.
+    OutOfRange,
+    Failed(String),
+}
+
+/// It takes a bounded amount of memory while it is not polled. After an error it must be dropped.
+pub trait Reader {
+    async fn poll(&mut self) -> Result<Polled, ReadError>;
 }
 
 /// The state directory, one system call at a time.
@@ -90,4 +154,9 @@ pub struct Ports<D, K, S> {
     pub dial: D,
     pub sink: K,
     pub store: S,
+}
+
+pub struct MemberPorts<G, K> {
+    pub group: G,
+    pub sink: K,
 }

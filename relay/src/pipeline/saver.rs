@@ -80,7 +80,10 @@ async fn watched<T>(
     shared: &Shared<'_>,
     call: impl Future<Output = Result<T, StoreError>>,
 ) -> Result<T, StoreError> {
-    let reason = "the state directory has not answered for 5 s; check its disk";
+    let (reason, _) = shared.settings.direction.order(
+        "the state directory has not answered for 5 s; check its disk",
+        "the group's coordinator has not answered for 5 s; check Kafka's brokers",
+    );
     shared
         .unready_if_slow(Part::Checkpoint, reason, call)
         .await

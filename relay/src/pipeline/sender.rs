@@ -1,4 +1,4 @@
-//! Hands the window's records to Kafka, and settles each one by its delivery report.
+//! Hands the window's records to the destination, and settles each one by its delivery report.
 //!
 //! A producer is used until its first failure. Then its outstanding reports are collected, it is
 //! dropped, and a new one is given whatever is still unsettled. A dropped producer's reports die
@@ -10,14 +10,15 @@ use std::convert::Infallible;
 use std::pin::pin;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::ports::{Producer, Sink};
-use super::settings::OnLoss;
+
 use super::shared::{STALL, Shared};
 use crate::decide::delivery::{Failure, Fate, Report, judge};
-use crate::decide::event::{Cause, Event, Halt, Loss, Part};
+use crate::decide::event::{Event, Part};
 use crate::decide::window::{Chunk, Window};
 
 /// Just under what a Kafka topic takes by default.
@@ -36,6 +37,7 @@ const MAX_PATIENCE: Duration = Duration::from_secs(16 * 60);
 /// Why a producer was given up. Of several reasons, the greatest is the cause of the others.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum End {
+    Broken,
     Abandoned,
     Silent,
     Failed(String),
@@ -43,9 +45,32 @@ enum End {
     BatchTooLarge,
 }
 
+/// How to speak of a destination.
+struct Words {
+    part: Part,
+    stalled: &'static str,
+    unanswered: &'static str,
+}
+
+const BOOBLIK: Words = Words {
+    part: Part::Booblik,
+    stalled: "records have waited over 5 s for booblik's acknowledgement; check the broker and its disk",
+    unanswered: "no answer in 10 s; check BOOBLIK_HOST and BOOBLIK_PORT",
+};
+const KAFKA: Words = Words {
+    part: Part::Kafka,
+    stalled: "records have waited over 5 s for Kafka's acknowledgement; check the topic's leaders and in-sync replicas",
+    unanswered: "no answer in 10 s; check KAFKA_BOOTSTRAP",
+};
+
 pub(super) async fn run(shared: &Shared<'_>, sink: &impl Sink) -> Infallible {
-    let mut sender =
-        Sender { shared, batch_bytes: FIRST_BATCH_BYTES, patience: Cell::new(FIRST_PATIENCE) };
+    let (_, words) = shared.settings.direction.order(BOOBLIK, KAFKA);
+    let mut sender = Sender {
+        shared,
+        words,
+        batch_bytes: FIRST_BATCH_BYTES,
+        patience: Cell::new(FIRST_PATIENCE),
+    };
     let mut backoff = shared.backoff();
     loop {
         if let Some(producer) = sender.ask(sink.connect(sender.batch_bytes)).await {
@@ -67,6 +92,7 @@ pub(super) async fn run(shared: &Shared<'_>, sink: &impl Sink) -> Infallible {
 
 struct Sender<'a> {
     shared: &'a Shared<'a>,
+    words: Words,
     batch_bytes: usize,
     patience: Cell<Duration>,
 }
@@ -74,7 +100,7 @@ struct Sender<'a> {
 impl Sender<'_> {
     /// Sends until something fails.
     async fn pump(&self, producer: &impl Producer) -> End {
-        let mut flushes = FuturesUnordered::new();
+        let (mut flushes, mut work) = (FuturesUnordered::new(), pin!(producer.work().fuse()));
         // When each outstanding chunk was sent, oldest first.
         let (mut sent_at, mut tickets) = (BTreeMap::new(), 0_u64);
         let (mut heard_at, mut is_stalled) = (Instant::now(), false);
@@ -84,10 +110,12 @@ impl Sender<'_> {
                 !sent_at.is_empty() && Instant::now() < held_until && !self.shared.is_pressed();
             while !is_held && let Some(chunk) = self.shared.next_chunk() {
                 held_until = Instant::now() + HOLD_BACK;
-                tickets += 1;
-                sent_at.insert(tickets, Instant::now());
-                let flush = producer.send(chunk.partition, chunk.batch.clone());
-                flushes.push(async move { (tickets, chunk, flush.await) });
+                for chunk in self.shared.screen(chunk) {
+                    tickets += 1;
+                    sent_at.insert(tickets, Instant::now());
+                    let flush = producer.send(chunk.partition, chunk.batch.clone());
+                    flushes.push(async move { (tickets, chunk, flush.await) });
+                }
             }
             let oldest = sent_at.values().next().copied().unwrap_or_else(Instant::now);
             let alarm = if is_stalled {
@@ -112,13 +140,16 @@ impl Sender<'_> {
                         self.shared.working(Part::Delivery);
                     }
                 }
+                reason = &mut work => {
+                    self.shared.trouble(self.words.part, reason);
+                    break End::Broken;
+                }
                 () = sleep_until(alarm), if !sent_at.is_empty() => {
                     if is_stalled {
                         return End::Silent;
                     }
                     is_stalled = true;
-                    let reason = "records have waited over 5 s for Kafka's acknowledgement; check the topic's leaders and in-sync replicas";
-                    self.shared.trouble(Part::Delivery, reason);
+                    self.shared.trouble(Part::Delivery, self.words.stalled);
                 }
                 () = sleep_until(held_until), if is_held => {}
                 () = self.shared.wake_sender.notified() => {}
@@ -133,6 +164,7 @@ impl Sender<'_> {
                     Some((_, chunk, report)) => end = self.settle(chunk, &report).into_iter().fold(end, End::max),
                     None => return end,
                 },
+                _ = &mut work => {}
                 () = &mut deadline => return end,
             }
         }
@@ -147,28 +179,16 @@ impl Sender<'_> {
                     .emit(Event::Acknowledged { partition: run.partition, batch: run.batch });
                 None
             }
-            Fate::Bad { bytes } => {
-                self.refuse(&run, bytes);
+            Fate::Bad(cause) => {
+                self.shared.refuse(&run, cause);
                 Some(End::BadRecord)
             }
             Fate::Retry(Failure::TooLarge) => Some(End::BatchTooLarge),
             Fate::Retry(Failure::Abandoned) => Some(End::Abandoned),
             Fate::Retry(failure) => Some(End::Failed(failure.to_string())),
         };
-        judge(chunk, report, self.batch_bytes).into_iter().filter_map(settle_run).max()
-    }
-
-    fn refuse(&self, record: &Chunk, bytes: usize) {
-        let loss = Loss {
-            offsets: record.batch.first()..record.batch.end().next,
-            cause: Cause::TooLarge { bytes },
-        };
-        if self.shared.settings.on_bad_record == OnLoss::Skip {
-            self.shared.emit(Event::Skipped { partition: record.partition, loss });
-            self.shared.change(|window| window.settle(record));
-        } else if self.shared.change(|window| window.halt(record)) {
-            self.shared.halt(record.partition, Halt::Loss(loss));
-        }
+        let runs = judge(chunk, report, self.shared.settings.content(), self.batch_bytes);
+        runs.into_iter().filter_map(settle_run).max()
     }
 
     /// Adapts to how a producer ended, and returns whether that was a fault of the destination.
@@ -185,8 +205,9 @@ impl Sender<'_> {
             }
             End::Silent => {
                 self.patience.update(|patience| (patience * 2).min(MAX_PATIENCE));
-                "Kafka acknowledges nothing; starting a new producer".to_owned()
+                "nothing is acknowledged; starting a new producer".to_owned()
             }
+            End::Broken => return true,
             End::Abandoned => Failure::Abandoned.to_string(),
             End::Failed(reason) => reason,
         };
@@ -206,10 +227,10 @@ impl Sender<'_> {
     async fn ask<T>(&self, question: impl Future<Output = Result<T, String>>) -> Option<T> {
         let answer = timeout(ANSWER_DEADLINE, question)
             .await
-            .unwrap_or_else(|_| Err("no answer in 10 s; check KAFKA_BOOTSTRAP".to_owned()));
+            .unwrap_or_else(|_| Err(self.words.unanswered.to_owned()));
         match &answer {
-            Ok(_) => self.shared.working(Part::Kafka),
-            Err(reason) => self.shared.trouble(Part::Kafka, reason),
+            Ok(_) => self.shared.working(self.words.part),
+            Err(reason) => self.shared.trouble(self.words.part, reason),
         }
         answer.ok()
     }

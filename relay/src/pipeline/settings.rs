@@ -2,11 +2,16 @@
 
 use std::time::Duration;
 
-use crate::decide::route::Route;
+use crate::decide::codec::largest_record_bytes;
+use crate::decide::content::Content;
+use crate::decide::route::{Direction, Route};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
+    pub direction: Direction,
     pub route: Route,
+    /// booblik's records are envelopes, and not plain values.
+    pub envelope: bool,
     pub start: Start,
     pub on_gap: OnLoss,
     pub on_rewind: OnRewind,
@@ -19,6 +24,24 @@ pub struct Settings {
     pub shutdown_timeout: Duration,
     /// For the jitter of retries.
     pub seed: u64,
+}
+
+impl Settings {
+    pub fn content(&self) -> Content {
+        match self.direction {
+            Direction::BooblikToKafka if self.envelope => Content::Envelopes,
+            Direction::BooblikToKafka => Content::Values,
+            Direction::KafkaToBooblik => Content::FromKafka {
+                whole: self.envelope,
+                max_bytes: largest_record_bytes(&self.route.booblik_topic),
+            },
+        }
+    }
+
+    /// How much to take from the source at once.
+    pub fn fetch_bytes(&self) -> usize {
+        (self.window_bytes as usize / 4).min(1 << 20)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,11 +8,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::ports::Observer;
 use super::settings::Settings;
 use crate::decide::backoff::Backoff;
+use crate::decide::batch::Batch;
 use crate::decide::event::{Event, Halt, Part};
 use crate::decide::window::{Chunk, Window};
 
@@ -83,6 +84,11 @@ impl<'a> Shared<'a> {
         self.memory.clone().acquire_many_owned(share).await.ok()
     }
 
+    pub(super) fn admit(&self, partition: u32, batch: Batch, hold: Hold) {
+        self.emit(Event::Fetched { partition, batch: batch.clone() });
+        self.change(|window| window.push(partition, batch, hold));
+    }
+
     /// Whether something is, or soon will be, waiting for a save.
     pub(super) fn is_pressed(&self) -> bool {
         self.is_draining.get()
@@ -112,6 +118,25 @@ impl<'a> Shared<'a> {
 
     pub(super) fn trouble(&self, part: Part, reason: impl Display) {
         self.emit(Event::Trouble { part, reason: reason.to_string() });
+    }
+
+    /// Tries until `attempt` succeeds, and reports how `part` is doing.
+    pub(super) async fn retry<T, E: Display>(
+        &self,
+        part: Part,
+        mut attempt: impl AsyncFnMut() -> Result<T, E>,
+    ) -> T {
+        let mut backoff = self.backoff();
+        loop {
+            match attempt().await {
+                Ok(answer) => {
+                    self.working(part);
+                    return answer;
+                }
+                Err(error) => self.trouble(part, error),
+            }
+            sleep(backoff.delay()).await;
+        }
     }
 
     /// Waits for `work` however long it takes, and reports it as a trouble once it is late.

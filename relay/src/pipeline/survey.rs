@@ -17,12 +17,12 @@ use crate::decide::checkpoint::Positions;
 use crate::decide::codec::Bounds;
 use crate::decide::event::{Event, Part};
 
-const INTERVAL: Duration = Duration::from_secs(2);
+pub(super) const INTERVAL: Duration = Duration::from_secs(2);
 
 pub(super) struct Survey<'a, D: Dial> {
     shared: &'a Shared<'a>,
     dial: &'a D,
-    client: Option<Client<'a, D::Stream>>,
+    client: Option<Client<D::Stream>>,
 }
 
 impl<'a, D: Dial> Survey<'a, D> {
@@ -95,30 +95,18 @@ impl<'a, D: Dial> Survey<'a, D> {
     /// Asks until it has an answer, on a new connection after each failure.
     async fn ask<T>(
         &mut self,
-        question: impl AsyncFn(&mut Client<'a, D::Stream>) -> Result<T, ClientError>,
+        question: impl AsyncFn(&mut Client<D::Stream>) -> Result<T, ClientError>,
     ) -> T {
-        let mut backoff = self.shared.backoff();
-        loop {
-            let attempt = async {
-                let mut client = match self.client.take() {
-                    Some(client) => client,
-                    None => {
-                        Client::connect(self.dial, &self.shared.settings.route.booblik_topic)
-                            .await?
-                    }
-                };
-                let answer = question(&mut client).await?;
-                self.client = Some(client);
-                Ok::<_, ClientError>(answer)
+        let shared = self.shared;
+        let attempt = async || {
+            let mut client = match self.client.take() {
+                Some(client) => client,
+                None => Client::connect(self.dial, &shared.settings.route.booblik_topic).await?,
             };
-            match attempt.await {
-                Ok(answer) => {
-                    self.shared.working(Part::Booblik);
-                    return answer;
-                }
-                Err(error) => self.shared.trouble(Part::Booblik, error),
-            }
-            sleep(backoff.delay()).await;
-        }
+            let answer = question(&mut client).await?;
+            self.client = Some(client);
+            Ok::<_, ClientError>(answer)
+        };
+        shared.retry(Part::Booblik, attempt).await
     }
 }

@@ -42,11 +42,19 @@ pub struct Log {
     open: Segment,
     /// While set, the watermark stays here although later records are already served.
     trailing: Option<u64>,
+    /// A power cut keeps the records before this offset.
+    forced: u64,
 }
 
 impl Log {
     pub(super) fn new(segment_bytes: usize) -> Self {
-        Self { segment_bytes, closed: Vec::new(), open: Segment::default(), trailing: None }
+        Self {
+            segment_bytes,
+            closed: Vec::new(),
+            open: Segment::default(),
+            trailing: None,
+            forced: 0,
+        }
     }
 
     pub fn start(&self) -> u64 {
@@ -119,7 +127,25 @@ impl Log {
             self.open = earlier;
         }
         self.open.cut(offset);
-        self.trailing = None;
+        (self.trailing, self.forced) = (None, self.forced.min(offset));
+    }
+
+    pub(super) fn force(&mut self, end: u64) {
+        self.forced = self.forced.max(end);
+    }
+
+    /// Loses every record that no request with ack 2 has forced to disk.
+    pub fn cut_power(&mut self) {
+        self.lose_tail(self.forced);
+    }
+
+    /// The payloads from `offset` on, up to the end or a hole.
+    pub fn payloads(&self, offset: u64) -> impl Iterator<Item = &[u8]> {
+        (offset..self.end()).map_while(|offset| {
+            let ([size @ .., _, _, _, _], rest) =
+                self.read(offset, usize::MAX)?.split_first_chunk::<8>()?;
+            rest.get(..u32::from_be_bytes(*size) as usize)
+        })
     }
 
     pub fn wipe(&mut self) {

@@ -6,13 +6,15 @@ mod wire;
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::Notify;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 pub use self::log::{Log, stored_record};
 pub use self::server::Server;
@@ -21,7 +23,7 @@ use self::wire::{Body, Code, Fetch, Request};
 
 pub const DEFAULT_SEGMENT_BYTES: usize = 512 << 20;
 
-/// A wrong answer to one fetch.
+/// A wrong answer to one fetch. `Unavailable` also refuses a write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::VariantArray)]
 #[serde(rename_all = "kebab-case")]
 pub enum Quirk {
@@ -53,6 +55,8 @@ struct State {
     topics: BTreeMap<String, Vec<Partition>>,
     segment_bytes: usize,
     retention_bytes: Option<usize>,
+    /// How long an fsync takes.
+    force_time: Duration,
     /// Collected only once somebody has asked for them.
     oddities: Option<Vec<Oddity>>,
 }
@@ -65,8 +69,13 @@ pub struct Broker {
 
 impl Broker {
     pub fn new(segment_bytes: usize, retention_bytes: Option<usize>) -> Self {
-        let state =
-            State { topics: BTreeMap::new(), segment_bytes, retention_bytes, oddities: None };
+        let state = State {
+            topics: BTreeMap::new(),
+            segment_bytes,
+            retention_bytes,
+            force_time: Duration::ZERO,
+            oddities: None,
+        };
         Self { state: Arc::new(Mutex::new(state)), changed: Arc::default() }
     }
 
@@ -95,6 +104,10 @@ impl Broker {
         if let Ok(partition) = self.lock().partition(topic, partition as usize) {
             partition.quirk = quirk;
         }
+    }
+
+    pub fn set_force_time(&self, time: Duration) {
+        self.lock().force_time = time;
     }
 
     pub fn take_oddities(&self) -> Vec<Oddity> {
@@ -132,18 +145,30 @@ impl Broker {
                     self.lock().describe(topics.into_iter().collect())
                 }
                 Ok(Request::Fetch(fetch)) => self.hold(&fetch).await,
-                Ok(Request::Produce { topic, partition, is_answered, records }) => {
-                    let answer = self.lock().produce(topic, partition, &records);
+                Ok(Request::Produce { topic, partition, ack, records }) => {
+                    let stored = self.lock().produce(topic, partition, &records);
                     self.changed.notify_waiters();
-                    if answer.is_ok() && !is_answered {
-                        continue;
+                    match (&stored, ack) {
+                        (Ok(_), 0) => continue,
+                        (Ok(offsets), 2) => self.force(topic, partition, offsets.end).await,
+                        _ => {}
                     }
-                    answer
+                    stored.map(|offsets| Body::default().offset(offsets.start).offset(offsets.end))
                 }
             };
             stream.write_all(&wire::encode(id, answer)).await?;
         }
         Ok(())
+    }
+
+    async fn force(&self, topic: &str, partition: usize, end: u64) {
+        let time = self.lock().force_time;
+        if !time.is_zero() {
+            sleep(time).await;
+        }
+        if let Ok(partition) = self.lock().partition(topic, partition) {
+            partition.log.force(end);
+        }
     }
 
     /// Waits for enough bytes. An offset out of range has none, so it too takes the whole wait.
@@ -177,14 +202,23 @@ impl State {
             .ok_or(Code::UnknownTopic)
     }
 
-    fn produce(&mut self, topic: &str, partition: usize, records: &[&[u8]]) -> Result<Body, Code> {
+    fn produce(
+        &mut self,
+        topic: &str,
+        partition: usize,
+        records: &[&[u8]],
+    ) -> Result<Range<u64>, Code> {
         let retention_bytes = self.retention_bytes;
-        let log = &mut self.partition(topic, partition)?.log;
+        let Partition { log, quirk, .. } = self.partition(topic, partition)?;
+        if let Some(quirk) = quirk.take_if(|quirk| *quirk == Quirk::Unavailable) {
+            self.oddities.iter_mut().for_each(|all| all.push(Oddity::Quirk(quirk)));
+            return Err(Code::Unavailable);
+        }
         let offsets = log.append(records).ok_or(Code::TooLarge)?;
         if let Some(bytes) = retention_bytes {
             log.retain(bytes);
         }
-        Ok(Body::default().offset(offsets.start).offset(offsets.end))
+        Ok(offsets)
     }
 
     fn describe<'a>(&'a self, mut names: Vec<&'a str>) -> Result<Body, Code> {

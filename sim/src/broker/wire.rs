@@ -19,7 +19,7 @@ pub(super) enum Code {
 }
 
 pub(super) enum Request<'a> {
-    Produce { topic: &'a str, partition: usize, is_answered: bool, records: Vec<&'a [u8]> },
+    Produce { topic: &'a str, partition: usize, ack: u8, records: Vec<&'a [u8]> },
     Fetch(Fetch<'a>),
     Metadata { topics: BTreeSet<&'a str> },
 }
@@ -86,7 +86,7 @@ impl<'a> Reader<'a> {
         let records = (0..self.positive()?)
             .map(|_| self.positive().and_then(|bytes| self.take(bytes)))
             .collect::<Option<_>>()?;
-        (ack <= 2).then_some(Request::Produce { topic, partition, is_answered: ack > 0, records })
+        (ack <= 2).then_some(Request::Produce { topic, partition, ack, records })
     }
 
     fn fetch(&mut self, version: u8) -> Option<Request<'a>> {

@@ -2,7 +2,7 @@
 
 use booblik_relay::decide::checkpoint::Positions;
 
-use super::{Checker, Sent};
+use super::{Checker, Judge, Sent};
 use crate::guarantee::Guarantee::{BoundedDuplicates, NoInvention, Order};
 use crate::history::Records;
 

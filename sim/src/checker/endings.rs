@@ -3,15 +3,15 @@
 use booblik_relay::decide::batch::Position;
 use booblik_relay::pipeline::RunError;
 
-use super::Checker;
 use super::ledger::Record;
+use super::{Checker, Judge};
 use crate::guarantee::Guarantee::{NoLoss, Progress};
 use crate::process::SHUTDOWN_MS;
 
 /// A record this old is below the watermark, however that trails.
 const PUBLISHED_MS: u64 = 300;
 /// The history's clock is coarser than the relay's.
-const SLACK_MS: u64 = 100;
+pub(super) const SLACK_MS: u64 = 100;
 
 impl Checker {
     pub(super) fn ended_life(&mut self, is_drained: bool) {
@@ -21,7 +21,7 @@ impl Checker {
             .life
             .stopping_ms
             .take()
-            .is_some_and(|since_ms| self.now.1 > since_ms + SHUTDOWN_MS + SLACK_MS)
+            .is_some_and(|since_ms| self.verdict.now.1 > since_ms + SHUTDOWN_MS + SLACK_MS)
         {
             self.broken(Progress, "the relay outlasted its shutdown deadline".to_owned());
         }

@@ -7,6 +7,7 @@ mod policies;
 mod positions;
 #[cfg(test)]
 mod tests;
+mod to_booblik;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -35,15 +36,42 @@ impl fmt::Display for Violation {
 
 /// The first violation of each broken guarantee, earliest first. `setup` is what the operator chose.
 pub fn check(setup: &Setup, history: &[Entry]) -> Vec<Violation> {
-    let mut checker = Checker { setup: setup.clone(), ..Checker::default() };
+    if let Some(to_booblik) = setup.to_booblik {
+        judge(to_booblik::Checker::new(setup, to_booblik), history)
+    } else {
+        judge(Checker { setup: setup.clone(), ..Checker::default() }, history)
+    }
+}
+
+fn judge(mut checker: impl Judge, history: &[Entry]) -> Vec<Violation> {
     for (index, entry) in history.iter().enumerate() {
-        checker.now = (index, entry.at_ms);
+        checker.verdict().now = (index, entry.at_ms);
         checker.read(&entry.fact);
     }
     if !matches!(history.last(), Some(Entry { fact: Fact::Ended { .. }, .. })) {
         checker.broken(Progress, "the history has no end".to_owned());
     }
-    checker.violations
+    std::mem::take(&mut checker.verdict().violations)
+}
+
+#[derive(Default)]
+struct Verdict {
+    /// The place and the time of the entry that is being read.
+    now: (usize, u64),
+    violations: Vec<Violation>,
+}
+
+/// There is one for each direction.
+trait Judge {
+    fn read(&mut self, fact: &Fact);
+    fn verdict(&mut self) -> &mut Verdict;
+
+    fn broken(&mut self, guarantee: Guarantee, detail: String) {
+        let Verdict { now: (entry, at_ms), violations } = self.verdict();
+        if violations.iter().all(|violation| violation.guarantee != guarantee) {
+            violations.push(Violation { guarantee, entry: *entry, at_ms: *at_ms, detail });
+        }
+    }
 }
 
 /// One run of the relay's process.
@@ -70,8 +98,7 @@ struct Sent {
 #[derive(Default)]
 struct Checker {
     setup: Setup,
-    now: (usize, u64),
-    violations: Vec<Violation>,
+    verdict: Verdict,
     ledger: Ledger,
     life: Life,
     /// The last completed save.
@@ -88,21 +115,14 @@ struct Checker {
     newest: BTreeMap<u32, usize>,
 }
 
-impl Checker {
-    fn broken(&mut self, guarantee: Guarantee, detail: String) {
-        if self.violations.iter().all(|violation| violation.guarantee != guarantee) {
-            self.violations.push(Violation {
-                guarantee,
-                entry: self.now.0,
-                at_ms: self.now.1,
-                detail,
-            });
-        }
+impl Judge for Checker {
+    fn verdict(&mut self) -> &mut Verdict {
+        &mut self.verdict
     }
 
     fn read(&mut self, fact: &Fact) {
         match fact {
-            Fact::Appended(records) => self.ledger.append(records, self.now.1),
+            Fact::Appended(records) => self.ledger.append(records, self.verdict.now.1),
             Fact::Removed { partition, offsets } => offsets.clone().for_each(|offset| {
                 self.ledger.mark(*partition, offset, |record| record.is_removed = true)
             }),
@@ -134,9 +154,9 @@ impl Checker {
             Fact::Loaded(positions) => self.loaded(positions),
             Fact::SaveBegan(positions) => self.saving(positions),
             Fact::SaveCompleted(positions) => self.saved(positions),
-            Fact::Booted => self.life = Life { booted_ms: self.now.1, ..Life::default() },
+            Fact::Booted => self.life = Life { booted_ms: self.verdict.now.1, ..Life::default() },
             Fact::Crashed(_) => self.ended_life(false),
-            Fact::Stopping => self.life.stopping_ms = Some(self.now.1),
+            Fact::Stopping => self.life.stopping_ms = Some(self.verdict.now.1),
             Fact::Exited(result) => self.exited(result),
             Fact::Skipped { partition, loss } => self.skipped(*partition, loss),
             Fact::Replaying { partition, position } => self.replaying(*partition, *position),
@@ -147,14 +167,12 @@ impl Checker {
             Fact::Fault(fault) => self.fault(*fault),
             Fact::Panicked(message) => self.broken(Progress, format!("a task panicked: {message}")),
             Fact::Ended { unready } => self.ended(unready),
-            Fact::Doubted(_)
-            | Fact::Step(_)
-            | Fact::Healed
-            | Fact::Fetched { .. }
-            | Fact::Said(_) => {}
+            _ => {}
         }
     }
+}
 
+impl Checker {
     fn mark(&mut self, records: &Records, mark: fn(&mut Record)) {
         for payload in &records.payloads {
             if let Some(number) = self.ledger.find(payload) {

@@ -2,7 +2,7 @@
 
 use booblik_relay::decide::event::{Cause, Halt, Loss, Rewind};
 
-use super::Checker;
+use super::{Checker, Judge};
 use crate::guarantee::Guarantee::{BoundedDuplicates, NoLoss, Progress};
 
 impl Checker {
@@ -12,6 +12,7 @@ impl Checker {
             (record, Cause::Trimmed | Cause::Hole) => record.is_removed,
             (record, Cause::Corrupt) => record.is_corrupt,
             (record, Cause::TooLarge { .. }) => record.is_oversize,
+            _ => false,
         };
         let at = |offset| {
             Some(

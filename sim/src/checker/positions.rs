@@ -2,7 +2,7 @@
 
 use booblik_relay::decide::checkpoint::Positions;
 
-use super::Checker;
+use super::{Checker, Judge};
 use crate::guarantee::Guarantee::{NoEarlyCheckpoint, NoSilentSkip, NoTruncatedReplay};
 use crate::history::show;
 

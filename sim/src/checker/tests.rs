@@ -70,7 +70,7 @@ fn facts(line: &str) -> Vec<Fact> {
         "halt-gap" => vec![Fact::Halted { partition: 0, halt: Halt::Loss(loss(Cause::Hole)) }],
         "halt-rewind" => vec![Fact::Halted {
             partition: 0,
-            halt: Halt::Rewind(Rewind { position: from, log: 0..0 }),
+            halt: Halt::Rewind(Rewind { position: from, log: 0..0, is_kafkas: false }),
         }],
         "replay" => vec![Fact::Replaying { partition: 0, position: from }],
         "panic" => vec![Fact::Panicked(String::new())],

@@ -1,5 +1,6 @@
 //! The simulated broker's topic: its writers, and what can happen to its logs.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use booblik_relay::decide::batch::{Fingerprint, Position};
@@ -20,13 +21,15 @@ pub(crate) struct Topic {
     pub(crate) records: u32,
     /// The partition whose watermark trails, and until when.
     trailing: Option<(u32, u64)>,
+    /// For each partition, the offset up to which the history has what the relay wrote.
+    noted: BTreeMap<u32, u64>,
 }
 
 impl Topic {
     pub(crate) fn new(history: Recorder, partitions: u8, segment_bytes: u16) -> Self {
         let broker = Broker::new(segment_bytes.into(), None);
         broker.set_partitions(TOPIC, partitions.into());
-        Self { broker, history, partitions, records: 0, trailing: None }
+        Self { broker, history, partitions, records: 0, trailing: None, noted: BTreeMap::new() }
     }
 
     pub(crate) fn partitions(&self) -> Range<u32> {
@@ -100,6 +103,27 @@ impl Topic {
 
     pub(crate) fn wipe(&self, partition: u32) {
         self.rewind(Fault::WipedLog, partition, Log::wipe);
+    }
+
+    /// Records what has been written to it since the last call.
+    pub(crate) fn note_writes(&mut self) {
+        for partition in self.partitions() {
+            let first = self.noted.get(&partition).copied().unwrap_or(0);
+            let payloads: Vec<_> =
+                self.log(partition, |log| log.payloads(first).map(<[u8]>::to_vec).collect());
+            if !payloads.is_empty() {
+                self.noted.insert(partition, first + payloads.len() as u64);
+                self.history.record(Fact::Stored(Records { partition, first, payloads }));
+            }
+        }
+    }
+
+    pub(crate) fn cut_power(&mut self) {
+        self.note_writes();
+        for partition in self.partitions() {
+            self.rewind(Fault::BooblikPowerCut, partition, Log::cut_power);
+            self.noted.insert(partition, self.end(partition));
+        }
     }
 
     fn rewind(&self, fault: Fault, partition: u32, change: impl FnOnce(&mut Log)) {

@@ -2,5 +2,7 @@
 
 pub(crate) mod booblik;
 pub(crate) mod disk;
+pub(crate) mod group;
 pub mod kafka;
 pub(crate) mod network;
+pub(crate) mod source;

@@ -33,7 +33,7 @@ fn letters(report: Option<&Report>, count: usize) -> String {
     let letter = |index| match report.map(|report| report.get(&index)) {
         None => '?',
         Some(None) => 'a',
-        Some(Some(Failure::TooLarge)) => 'T',
+        Some(Some(Failure::TooLarge | Failure::Bad(_))) => 'T',
         Some(Some(Failure::Refused(_))) => 'R',
         Some(Some(Failure::Abandoned)) => '-',
         Some(Some(Failure::Unconfirmed)) => 'U',

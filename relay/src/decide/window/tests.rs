@@ -133,3 +133,13 @@ fn closing_forgets_only_what_was_never_sent() {
     window.settle(&sent);
     assert_eq!(position(&window), Some(3));
 }
+
+#[test]
+fn when_the_first_record_is_skipped_the_next_goes_alone() {
+    let mut window = Window::new(100);
+    window.open(0, Position::bare(0));
+    window.push(0, records(0..5), ());
+    let first = window.next_chunk().unwrap();
+    window.skip(&first);
+    assert_eq!((position(&window), spans(&mut window)), (Some(1), vec![(0, 1..2)]));
+}

@@ -1,5 +1,9 @@
 //! What librdkafka's errors mean for a record, and what an operator can do about them.
 
+use std::cell::Cell;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Once;
+
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 
 use crate::decide::delivery::Failure;
@@ -23,12 +27,55 @@ pub(super) fn explain(code: RDKafkaErrorCode, topic: &str) -> String {
             "create the topic, or correct KAFKA_TOPIC"
         }
         Code::InvalidRecord => {
-            "a compacted topic refuses records without a key, and booblik's have none: set cleanup.policy=delete"
+            "a compacted topic refuses records without a key, and booblik's have none unless an envelope gives one: set cleanup.policy=delete"
         }
+        Code::InvalidTimestamp => {
+            "an envelope's timestamp is too far from now: raise the topic's message.timestamp.before.max.ms or message.timestamp.after.max.ms"
+        }
+        Code::GroupAuthorizationFailed => "allow the relay to read the group KAFKA_GROUP",
+        Code::InconsistentGroupProtocol => {
+            "the members of KAFKA_GROUP must share the range or roundrobin assignor"
+        }
+        Code::InvalidSessionTimeout => "the brokers must allow a group session of 10 s",
         Code::TopicAuthorizationFailed | Code::ClusterAuthorizationFailed => {
-            "allow the relay to describe the topic and write to it"
+            "allow the relay to describe the topic, and to write or read it"
         }
         _ => "see the Kafka brokers' logs",
     };
     format!("topic {topic}: {code}; {remedy}")
+}
+
+pub(super) fn explain_error(error: &KafkaError, topic: &str) -> String {
+    error.rdkafka_error_code().map_or_else(|| error.to_string(), |code| explain(code, topic))
+}
+
+/// Whether an error says only that some broker cannot be reached. librdkafka keeps trying, and may
+/// not need that broker at all.
+pub(super) fn is_about_a_connection(error: &KafkaError) -> bool {
+    use RDKafkaErrorCode::{AllBrokersDown, BrokerTransportFailure, OperationTimedOut, Resolve};
+    matches!(
+        error,
+        KafkaError::MessageConsumption(
+            AllBrokersDown | BrokerTransportFailure | OperationTimedOut | Resolve
+        )
+    )
+}
+
+/// rdkafka's only way to say that a broker's text is not UTF-8 is to unwind. That is caught here,
+/// and kept out of the log.
+pub(super) fn if_utf8<T>(read: impl FnOnce() -> T) -> Option<T> {
+    thread_local!(static IS_READING: Cell<bool> = const { Cell::new(false) });
+    static HUSH: Once = Once::new();
+    HUSH.call_once(|| {
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            if !IS_READING.get() {
+                report(info);
+            }
+        }));
+    });
+    IS_READING.set(true);
+    let text = panic::catch_unwind(AssertUnwindSafe(read)).ok();
+    IS_READING.set(false);
+    text
 }

@@ -14,11 +14,10 @@ use std::ffi::{CString, c_int};
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use rdkafka::ClientContext;
 use rdkafka::bindings::{
     rd_kafka_message_t, rd_kafka_produce_batch, rd_kafka_topic_destroy, rd_kafka_topic_new,
 };
-use rdkafka::config::{ClientConfig, RDKafkaLogLevel};
+use rdkafka::config::ClientConfig;
 use rdkafka::error::{KafkaError, KafkaResult};
 use rdkafka::message::{DeliveryResult, Message, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, Producer, ProducerContext, ThreadedProducer};
@@ -27,12 +26,25 @@ use rdkafka::types::RDKafkaRespErr::{
 };
 use tokio::sync::oneshot;
 
+use super::context::Context;
 use super::errors::failure;
 use crate::decide::batch::Batch;
 use crate::decide::delivery::{Failure, Report, Tally};
 
 /// Records in one call, so that their descriptors stay in the processor's cache.
 const SLICE: usize = 512;
+
+/// A record that is more than a value.
+pub(super) struct Outgoing<'a> {
+    pub(super) key: Option<&'a [u8]>,
+    pub(super) is_placed_by_key: bool,
+    pub(super) value: Option<&'a [u8]>,
+    pub(super) timestamp_ms: Option<i64>,
+    pub(super) headers: Option<OwnedHeaders>,
+}
+
+/// Makes one from a record of a batch and its offset.
+pub(super) type Open<'f> = &'f dyn for<'a> Fn(u64, &'a [u8]) -> Outgoing<'a>;
 
 pub(super) struct Queue {
     producer: ThreadedProducer<Reports>,
@@ -51,24 +63,31 @@ impl Queue {
         &self.producer
     }
 
-    /// Queues the batch for a partition. Records with `headers`, given by offset, go one by one.
+    /// Queues the batch for a partition. Records that need to be opened go one by one.
     pub(super) fn send(
         &self,
         partition: i32,
         batch: &Batch,
-        headers: Option<&dyn Fn(u64) -> OwnedHeaders>,
+        open: Option<Open>,
     ) -> oneshot::Receiver<Report> {
         let reports = self.producer.context();
         let (first_ticket, report, mut has_failed) = reports.lock().expect(batch.clone());
         let mut records = (first_ticket..).zip(batch.records()).peekable();
         // Gapless mode does not cover a record that never got into the queue, so nothing may follow one.
         while !has_failed && records.peek().is_some() {
-            let refused = match headers {
+            let refused = match open {
                 None => self.lend(partition, records.by_ref().take(SLICE)),
-                Some(headers) => Vec::from_iter(records.find_map(|(ticket, (offset, payload))| {
-                    let record = BaseRecord::<(), _, _>::with_opaque_to(&self.topic, ticket);
-                    let record =
-                        record.partition(partition).payload(payload).headers(headers(offset));
+                Some(open) => Vec::from_iter(records.find_map(|(ticket, (offset, record))| {
+                    let record = open(offset, record);
+                    let record = BaseRecord {
+                        topic: &self.topic,
+                        partition: (!record.is_placed_by_key).then_some(partition),
+                        payload: record.value,
+                        key: record.key,
+                        timestamp: record.timestamp_ms,
+                        headers: record.headers,
+                        delivery_opaque: ticket,
+                    };
                     Some((ticket, self.producer.send(record).err()?.0))
                 })),
             };
@@ -128,11 +147,10 @@ impl Queue {
 
 /// Routes each record's delivery report to the tally of its batch. Every record has a ticket, and
 /// those of a batch are consecutive.
-#[derive(Default)]
-pub(super) struct Reports(Mutex<Awaited>);
+pub(super) type Reports = Context<Mutex<Awaited>>;
 
 #[derive(Default)]
-struct Awaited {
+pub(super) struct Awaited {
     by_first_ticket: BTreeMap<usize, (Tally, oneshot::Sender<Report>, Batch)>,
     tickets: usize,
     has_failed: bool,
@@ -140,7 +158,7 @@ struct Awaited {
 
 impl Reports {
     fn lock(&self) -> MutexGuard<'_, Awaited> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.own.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -162,17 +180,6 @@ impl Awaited {
             // Nobody listens once the producer has been given up.
             sender.send(report).ok();
         }
-    }
-}
-
-/// The pipeline reports what matters once. librdkafka's running commentary is for debugging.
-impl ClientContext for Reports {
-    fn log(&self, _: RDKafkaLogLevel, facility: &str, text: &str) {
-        tracing::debug!(facility, text, "librdkafka");
-    }
-
-    fn error(&self, error: KafkaError, text: &str) {
-        tracing::debug!(error = error.to_string(), text, "librdkafka");
     }
 }
 

@@ -14,7 +14,10 @@ use crate::decide::batch::tests::frames;
 
 const DEADLINE: Duration = Duration::from_secs(60);
 
-type Headers<'a> = Option<&'a dyn Fn(u64) -> OwnedHeaders>;
+fn with_headers(_: u64, value: &[u8]) -> Outgoing<'_> {
+    let (value, headers) = (Some(value), Some(OwnedHeaders::new()));
+    Outgoing { key: None, is_placed_by_key: false, value, timestamp_ms: None, headers }
+}
 type Mock = MockCluster<'static, DefaultProducerContext>;
 
 fn start(queue_records: usize) -> (Mock, Queue) {
@@ -40,7 +43,7 @@ fn payloads() -> Vec<Vec<u8>> {
 fn send(
     queue: &Queue,
     partition: i32,
-    headers: Headers,
+    headers: Option<Open>,
 ) -> (oneshot::Receiver<Report>, Weak<[u8]>) {
     let buffer: Arc<[u8]> =
         frames(&payloads().iter().map(Vec::as_slice).collect::<Vec<_>>()).into();
@@ -104,7 +107,7 @@ fn a_batch_that_nobody_waits_for_lives_until_the_client_is_gone() {
 
 #[test]
 fn a_full_queue_fails_the_rest_of_the_batch_and_every_later_one() {
-    for headers in [None, Some(&(|_| OwnedHeaders::new()) as _)] {
+    for headers in [None, Some(&with_headers as _)] {
         let (kafka, queue) = start(700);
         kafka.broker_down(1).unwrap();
         let (report, alive) = send(&queue, 0, headers);

@@ -2,6 +2,8 @@
 //!
 //! Each is a wrapper that lies to the relay about what a port did. The relay's own code has none.
 
+mod group;
+
 use std::cell::Cell;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -10,11 +12,12 @@ use booblik_relay::decide::batch::{Batch, Fingerprint};
 use booblik_relay::decide::checkpoint::Positions;
 use booblik_relay::decide::delivery::{Failure, Report};
 use booblik_relay::decide::event::Origin;
-use booblik_relay::decide::route::Route;
+use booblik_relay::decide::route::{Direction, Route};
 use booblik_relay::pipeline::file_store::FileOffsetStore;
 use booblik_relay::pipeline::ports::{Disk, OffsetStore, Producer, Sink, StoreError};
 use serde::{Deserialize, Serialize};
 
+pub use self::group::LyingGroup;
 use crate::broker::stored_record;
 use crate::guarantee::Guarantee;
 
@@ -48,9 +51,36 @@ pub enum Bug {
     ResumeAllFromPartitionZero,
     NoRewindCheck,
     PanicOnFailure,
+
+    CommitBeforeAck,
+    AutoCommit,
+    UnforcedWrites,
+    IgnoredRefusal,
+    OvertakenKey,
+    NoDrainOnRevoke,
+    LateCommit,
+    SilentOffsetReset,
 }
 
 impl Bug {
+    pub fn direction(self) -> Direction {
+        if self as u8 >= Self::CommitBeforeAck as u8 {
+            Direction::KafkaToBooblik
+        } else {
+            Direction::BooblikToKafka
+        }
+    }
+
+    /// A producer tells the same lies, whichever broker it writes to.
+    fn lie(self) -> Self {
+        match self {
+            Self::CommitBeforeAck => Self::CheckpointBeforeFlush,
+            Self::IgnoredRefusal => Self::IgnoredDeliveryError,
+            Self::OvertakenKey => Self::SendOutOfOrder,
+            _ => self,
+        }
+    }
+
     /// The guarantee that it breaks, and how.
     pub fn describe(self) -> (Guarantee, &'static str) {
         use Guarantee::{
@@ -88,6 +118,22 @@ impl Bug {
             }
             Self::NoRewindCheck => (NoSilentSkip, "a restart forgets the fingerprints"),
             Self::PanicOnFailure => (Progress, "a failed delivery panics"),
+            Self::CommitBeforeAck => {
+                (NoEarlyCheckpoint, "records for booblik count as written once they are queued")
+            }
+            Self::AutoCommit => (NoEarlyCheckpoint, "a commit covers all that was read from Kafka"),
+            Self::UnforcedWrites => {
+                (NoLoss, "booblik is asked for ack 1, which a power cut takes back")
+            }
+            Self::IgnoredRefusal => (NoLoss, "a request that booblik refused counts as written"),
+            Self::OvertakenKey => (Order, "a batch's first record goes to booblik last"),
+            Self::NoDrainOnRevoke => (BoundedDuplicates, "a revoked partition is given up at once"),
+            Self::LateCommit => {
+                (NoTruncatedReplay, "the last share's offsets are committed after a rebalance")
+            }
+            Self::SilentOffsetReset => {
+                (NoSilentSkip, "an expired offset is reset to the log's start")
+            }
         }
     }
 }
@@ -101,7 +147,7 @@ pub struct Lying<P> {
 }
 
 pub fn plant<P>(bug: Option<Bug>, port: P) -> Lying<P> {
-    Lying { port, bug, unflushed: Cell::new(0) }
+    Lying { port, bug: bug.map(Bug::lie), unflushed: Cell::new(0) }
 }
 
 impl<K: Sink> Sink for Lying<K> {
@@ -150,6 +196,10 @@ impl<P: Producer> Producer for Lying<P> {
 
     async fn check(&self) -> Result<(), String> {
         self.port.check().await
+    }
+
+    async fn work(&self) -> String {
+        self.port.work().await
     }
 }
 

@@ -1,0 +1,199 @@
+//! Kills, outages and rebalances. Each kill costs the ten seconds of a session.
+
+use std::time::Duration;
+
+use booblik_relay::decide::event::Release;
+use booblik_sim::bugs::Bug;
+use booblik_sim::edges::Edge;
+use booblik_sim::guarantee::Guarantee;
+use booblik_sim::history::{Fact, Fault};
+use fault_tests::{Relay, assert_says, produce, until};
+use rustix::process::Signal;
+
+use super::bridge::{Bridge, KEEP};
+use crate::{own_kafka, shared_kafka};
+
+/// Waits until the relays hold all three partitions between them, and each holds one at least.
+fn share(relays: &[&Relay]) {
+    let held = || relays.iter().map(|relay| relay.positions().len()).collect::<Vec<_>>();
+    let is_shared = |held: &Vec<_>| held.iter().sum::<usize>() == 3 && !held.contains(&0);
+    until(|| format!("shares in {:?}", held()), || Some(held()).filter(is_shared));
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn a_kill_at_each_crash_point_in_full_flow_loses_nothing() {
+    let bridge = Bridge::new(shared_kafka(), &[]);
+    bridge.under_load(|| {
+        for edge in [Edge::AfterPoll, Edge::MidSend, Edge::AfterRequest, Edge::AfterCommit] {
+            bridge.crash_at(edge, 12);
+        }
+    });
+    bridge.finish(bridge.start(""));
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn a_kill_between_the_acknowledgement_and_the_commit_repeats_exactly_what_was_not_committed() {
+    let bridge = Bridge::new(shared_kafka(), &[]);
+    bridge.produce(30_000);
+    for edge in [Edge::AfterFlush, Edge::BeforeCommit] {
+        bridge.crash_at(edge, 8);
+    }
+    let uncommitted = bridge.stored().len() as u64 - bridge.committed().iter().sum::<u64>();
+    assert!(uncommitted > 0);
+    assert_eq!(bridge.finish(bridge.start("")) as u64, uncommitted);
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn a_planted_commit_before_the_acknowledgement_really_loses_records_and_is_caught() {
+    let mut bridge = Bridge::new(shared_kafka(), &[]);
+    bridge.produce(3000);
+    bridge.broker.set_force_time(Duration::from_secs(20));
+    bridge.bug = Some(Bug::CommitBeforeAck);
+    let relay = bridge.start("");
+    bridge.catches_up(&relay);
+    bridge.kill(relay);
+    let broken: Vec<_> = bridge.violations().iter().map(|it| it.guarantee).collect();
+    assert_eq!(broken, [Guarantee::NoEarlyCheckpoint, Guarantee::NoLoss]);
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn relays_come_and_go_under_load_and_nothing_repeats() {
+    let bridge = Bridge::new(shared_kafka(), &[]);
+    // So that every revocation finds records on their way.
+    bridge.broker.set_force_time(Duration::from_millis(30));
+    let last = bridge.under_load(|| {
+        let mut oldest = bridge.start("");
+        for _ in 0..3 {
+            oldest.relays(1000);
+            let second = bridge.start("");
+            share(&[&oldest, &second]);
+            let third = bridge.start("");
+            share(&[&oldest, &second, &third]);
+            third.relays(300);
+            assert_says(
+                &bridge.stop(oldest),
+                &["INFO partitions released", "all that was sent is committed"],
+            );
+            bridge.stop(second);
+            share(&[&third]);
+            oldest = third;
+        }
+        oldest
+    });
+    assert_eq!(bridge.finish(last), 0);
+}
+
+/// The group is empty when it wakes, which is when Kafka is least strict about commits.
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn a_relay_that_is_paused_past_its_session_cannot_move_the_position_when_it_wakes() {
+    let bridge = Bridge::new(shared_kafka(), &[]);
+    bridge.produce(30_000);
+    bridge.broker.set_force_time(Duration::from_millis(100));
+    let paused = bridge.start("");
+    paused.relays(500);
+    paused.signal(Signal::STOP);
+    bridge.record(Fact::Fault(Fault::SessionExpired));
+    bridge.broker.set_force_time(Duration::ZERO);
+    bridge.catch_up("", 0);
+
+    paused.signal(Signal::CONT);
+    paused.logs("did not hear from this relay in time");
+    bridge.record(Fact::Released(Release::Lost));
+    share(&[&paused]);
+    assert_eq!(bridge.committed(), [10_000; 3]);
+    assert_eq!(paused.positions(), [10_000; 3]);
+    bridge.produce(30);
+    bridge.finish(paused);
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn booblik_is_away_for_longer_than_a_session_and_the_relay_keeps_its_share() {
+    let bridge = Bridge::new(shared_kafka(), &[]);
+    let relay = bridge.start("");
+    bridge.under_load(|| {
+        relay.relays(1000);
+        bridge.restart_booblik(|| {
+            relay.becomes_unready("booblik: cannot connect");
+            bridge.produce(200_000);
+            std::thread::sleep(Duration::from_secs(12));
+            bridge.note();
+        });
+    });
+    relay.becomes_ready();
+    assert!(!relay.log().contains("released"), "{}", relay.log());
+    bridge.finish(relay);
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn kafka_is_killed_and_restarted_and_then_frozen_and_thawed() {
+    let bridge = Bridge::new(own_kafka(1), &[]);
+    let (relay, node) = (bridge.start(""), &bridge.kafka.nodes[0]);
+    bridge.broker.set_force_time(Duration::from_millis(100));
+    bridge.record(Fact::Fault(Fault::Outage));
+    for is_killed in [true, false] {
+        bridge.produce(12_000);
+        relay.relays(1000);
+        if is_killed { node.kill() } else { node.freeze() }.unwrap();
+        relay.becomes_unready("kafka: ");
+        if is_killed { node.revive() } else { node.thaw() }.unwrap();
+        bridge.catches_up(&relay);
+        relay.becomes_ready();
+    }
+    for _ in relay.log().matches("WARN partitions released") {
+        bridge.record(Fact::Released(Release::Lost));
+    }
+    bridge.finish(relay);
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn an_existing_group_carries_on_where_it_was_whatever_the_start_setting() {
+    let bridge = Bridge::new(shared_kafka(), &[]);
+    bridge.produce(3000);
+    bridge.inherit([1000, 100, 0]);
+    assert_eq!(bridge.finish(bridge.start("--start latest")), 0);
+    assert_eq!(bridge.stored().len(), 1900);
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn latest_is_committed_at_once_and_used_only_for_a_new_group() {
+    let bridge = Bridge::new(shared_kafka(), &[]);
+    bridge.produce(30);
+    bridge.catch_up("--start latest", 0);
+    assert_eq!((bridge.committed(), bridge.stored().len()), (vec![10; 3], 0));
+    bridge.produce(6);
+    bridge.catch_up("--start latest", 0);
+    assert_eq!((bridge.committed(), bridge.stored().len()), (vec![12; 3], 6));
+}
+
+/// The second time it is refilled past the position while the relay stands still.
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn a_topic_that_is_deleted_and_made_again_is_read_from_its_start() {
+    let bridge = Bridge::new(shared_kafka(), &[]);
+    let (relay, mut total) = (bridge.start("--on-rewind replay"), 0);
+    for count in [300, 30, 600] {
+        produce(&bridge.new_producer(&[]), &bridge.topic, &bridge.messages(count));
+        relay.signal(Signal::CONT);
+        total += count as usize;
+        let distinct = || std::collections::BTreeSet::from_iter(bridge.stored()).len();
+        until(
+            || format!("{total}, not {}:\n{}", distinct(), relay.log()),
+            || (distinct() == total).then_some(()),
+        );
+        bridge.catches_up(&relay);
+        if count == 30 {
+            relay.signal(Signal::STOP);
+        }
+        bridge.kafka.delete_topic(&bridge.topic).unwrap();
+        bridge.kafka.create_topic(&bridge.topic, 3, KEEP).unwrap();
+    }
+}

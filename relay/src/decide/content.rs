@@ -1,0 +1,78 @@
+//! What the records in the window are, and which of them cannot be relayed whatever the peers say.
+
+use super::envelope::Envelope;
+use super::event::Cause;
+use super::window::Chunk;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Content {
+    /// From booblik, and any bytes will do.
+    Values,
+    /// From booblik, to be unwrapped.
+    Envelopes,
+    /// From Kafka, in envelopes that booblik gets `whole`, or else only the values in them.
+    FromKafka { whole: bool, max_bytes: usize },
+}
+
+impl Content {
+    /// The Kafka record that a record of the window stands for.
+    pub fn open(self, record: &[u8]) -> Option<Envelope<'_>> {
+        if self == Self::Values { Some(Envelope::plain(record)) } else { Envelope::read(record) }
+    }
+
+    fn flaw(self, record: &[u8]) -> Option<Cause> {
+        let Self::FromKafka { whole, max_bytes } = self else {
+            return self.open(record).is_none().then_some(Cause::NoEnvelope);
+        };
+        let Some(Envelope { value, .. }) = self.open(record) else {
+            return Some(Cause::HeaderName);
+        };
+        match if whole { record } else { value.unwrap_or_default() }.len() {
+            0 => Some(Cause::NoValue),
+            bytes => (bytes > max_bytes).then_some(Cause::Oversize { bytes }),
+        }
+    }
+
+    /// Divides a chunk into runs of good records, and runs with one flaw.
+    pub fn screen(self, chunk: Chunk) -> Vec<(Chunk, Option<Cause>)> {
+        if self == Self::Values {
+            return vec![(chunk, None)];
+        }
+        chunk.runs(|_, record| self.flaw(record))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::batch::tests::batch;
+    use super::*;
+
+    fn wrapped(value: Option<&[u8]>) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        Envelope { value, ..Envelope::plain(b"") }.write(&mut bytes);
+        bytes
+    }
+
+    #[test]
+    fn each_content_has_its_own_flaws() {
+        let values: [Option<&[u8]>; 4] = [None, Some(b""), Some(&[1; 25]), Some(&[1; 26])];
+        let [null, empty, largest, oversize] = values.map(wrapped);
+        let batch = batch(0, &[&null, &empty, &largest, &oversize, b"junk"]);
+        let runs = |content: Content| -> Vec<_> {
+            let runs = content.screen(Chunk { partition: 0, sequence: 0, batch: batch.clone() });
+            runs.into_iter().map(|(run, flaw)| (run.batch.count(), flaw)).collect()
+        };
+        let (over, junk) =
+            (|bytes| (1, Some(Cause::Oversize { bytes })), (1, Some(Cause::HeaderName)));
+        assert_eq!(runs(Content::Values), [(5, None)]);
+        assert_eq!(runs(Content::Envelopes), [(4, None), (1, Some(Cause::NoEnvelope))]);
+        assert_eq!(
+            runs(Content::FromKafka { whole: false, max_bytes: 25 }),
+            [(2, Some(Cause::NoValue)), (1, None), over(26), junk]
+        );
+        assert_eq!(
+            runs(Content::FromKafka { whole: true, max_bytes: 25 }),
+            [(2, None), over(49), over(50), junk]
+        );
+    }
+}

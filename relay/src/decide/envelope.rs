@@ -1,0 +1,75 @@
+//! A whole Kafka record as one booblik record. `docs/envelope.md` describes the format.
+//!
+//! Records from Kafka also wait in the window in this form, whether or not it is what booblik gets.
+
+use bytes::{Buf, BufMut};
+
+/// No UTF-8 text starts like this. The last byte is the version.
+const MAGIC: [u8; 4] = [0xB0, b'K', b'E', 1];
+/// The most that Kafka's client reads back.
+const MAX_HEADERS: u32 = 100_000;
+pub const NO_TIMESTAMP: i64 = -1;
+
+pub type Header<'a> = (&'a str, Option<&'a [u8]>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Envelope<'a> {
+    pub timestamp_ms: i64,
+    pub key: Option<&'a [u8]>,
+    pub headers: Vec<Header<'a>>,
+    pub value: Option<&'a [u8]>,
+}
+
+impl<'a> Envelope<'a> {
+    /// A record that is only a value.
+    pub fn plain(value: &'a [u8]) -> Self {
+        Self { timestamp_ms: NO_TIMESTAMP, key: None, headers: Vec::new(), value: Some(value) }
+    }
+
+    pub fn write(&self, out: &mut Vec<u8>) {
+        out.put_slice(&MAGIC);
+        out.put_i64(self.timestamp_ms);
+        put_field(out, self.key);
+        out.put_uint(self.headers.len() as u64, 4);
+        for (name, value) in &self.headers {
+            put_field(out, Some(name.as_bytes()));
+            put_field(out, *value);
+        }
+        put_field(out, self.value);
+    }
+
+    /// `None` unless the bytes are exactly one envelope.
+    pub fn read(bytes: &'a [u8]) -> Option<Self> {
+        let rest = &mut bytes.strip_prefix(&MAGIC)?;
+        let (timestamp_ms, key) = (rest.try_get_i64().ok()?, field(rest).ok()?);
+        let count = rest.try_get_u32().ok().filter(|&count| count <= MAX_HEADERS)?;
+        let header = |_| Some((str::from_utf8(field(rest).ok()??).ok()?, field(rest).ok()?));
+        let headers = (0..count).map(header).collect::<Option<_>>()?;
+        let value = field(rest).ok()?;
+        rest.is_empty().then_some(Self { timestamp_ms, key, headers, value })
+    }
+
+    /// Its key, headers and value, without their framing. Kafka needs more room than that.
+    pub fn content_bytes(&self) -> usize {
+        let bytes = |field: Option<&[u8]>| field.map_or(0, <[u8]>::len);
+        let headers = self.headers.iter().map(|(name, value)| name.len() + bytes(*value));
+        bytes(self.key) + headers.sum::<usize>() + bytes(self.value)
+    }
+}
+
+fn put_field(out: &mut Vec<u8>, field: Option<&[u8]>) {
+    match field {
+        None => out.put_i32(-1),
+        Some(bytes) => {
+            out.put_uint(bytes.len() as u64, 4);
+            out.put_slice(bytes);
+        }
+    }
+}
+
+fn field<'a>(rest: &mut &'a [u8]) -> Result<Option<&'a [u8]>, ()> {
+    match rest.try_get_i32().map_err(drop)? {
+        -1 => Ok(None),
+        size => rest.split_off(..usize::try_from(size).map_err(drop)?).map(Some).ok_or(()),
+    }
+}

@@ -1,0 +1,297 @@
+//! A member of the consumer group, which fetches nothing.
+//!
+//! Records come through [`KafkaReader`], a client outside the group. So the member can be polled all
+//! the time, and stays in the group through an outage of booblik, while the reader stands still.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::future::pending;
+use std::rc::Rc;
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::Duration;
+
+use rdkafka::config::ClientConfig;
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
+use rdkafka::error::{KafkaError, KafkaResult};
+use rdkafka::topic_partition_list::TopicPartitionListElem;
+use rdkafka::types::RDKafkaRespErr;
+use rdkafka::{Offset, TopicPartitionList};
+use tokio::sync::{Mutex, watch};
+use tokio::task::spawn_blocking;
+
+use super::errors::{explain_error, if_utf8, is_about_a_connection};
+use super::reader::{KafkaReader, Reading};
+use super::{DEADLINE, KafkaOptions};
+use crate::decide::bookmark;
+use crate::decide::checkpoint::Positions;
+use crate::decide::codec::{Bounds, MAX_PARTITIONS};
+use crate::pipeline::ports::{Group, Revocation, Standing};
+use crate::pipeline::settings::Settings;
+
+const POLL: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum State {
+    New,
+    Joining,
+    Holding(Vec<u32>),
+    /// librdkafka does not join again until it is told to let go.
+    Revoked(Revocation),
+    Failed(String),
+    Leaving,
+}
+
+type Context = super::context::Context<watch::Sender<State>>;
+
+impl ConsumerContext for Context {
+    fn rebalance(
+        &self,
+        consumer: &BaseConsumer<Self>,
+        kind: RDKafkaRespErr,
+        share: &mut TopicPartitionList,
+    ) {
+        let is_given = kind == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS;
+        let next = if is_given {
+            State::Holding(
+                share.elements().iter().map(|it| it.partition().cast_unsigned()).collect(),
+            )
+        } else if consumer.assignment_lost() {
+            State::Revoked(Revocation::Lost)
+        } else {
+            State::Revoked(Revocation::Asked)
+        };
+        let is_wanted =
+            self.change(|state| !matches!(state, State::Failed(_) | State::Leaving), next);
+        if is_given {
+            consumer.assign(&TopicPartitionList::new()).ok();
+        } else if !is_wanted {
+            consumer.unassign().ok();
+        }
+    }
+}
+
+impl Context {
+    fn change(&self, from: impl FnOnce(&State) -> bool, to: State) -> bool {
+        self.own.send_if_modified(|state| from(state).then(|| *state = to).is_some())
+    }
+}
+
+type Client = BaseConsumer<Context>;
+
+/// Closing a client blocks, so only threads own it. It has left the group when `states` closes.
+struct Member {
+    client: Weak<Client>,
+    states: watch::Receiver<State>,
+    /// Held while a commit is on its way, even if nobody waits for it any more.
+    committing: Arc<Mutex<()>>,
+}
+
+impl Member {
+    fn start(config: &ClientConfig, topic: String) -> Result<Self, String> {
+        let (state, states) = watch::channel(State::New);
+        let client = config.create_with_context(Context::new(state));
+        let client =
+            Arc::new(client.map_err(|error| format!("cannot start Kafka's client: {error}"))?);
+        let member = Self { client: Arc::downgrade(&client), states, committing: Arc::default() };
+        let thread = thread::Builder::new().spawn(move || attend(&client, &topic));
+        thread.map(|_| member).map_err(|error| format!("cannot start a thread: {error}"))
+    }
+
+    async fn call<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&Client) -> Result<T, String> + Send + 'static,
+    ) -> Result<T, String> {
+        let client = self.client.clone();
+        let call = move || call(&*client.upgrade().ok_or("Kafka's client has closed")?);
+        spawn_blocking(call).await.map_err(|error| error.to_string())?
+    }
+
+    async fn wait_for(&self, is_so: fn(&State) -> bool) -> State {
+        let closed = |_| State::Failed("Kafka's client has closed".to_owned());
+        self.states.clone().wait_for(is_so).await.map_or_else(closed, |state| state.clone())
+    }
+}
+
+/// Serves the client's events for as long as anybody listens.
+fn attend(client: &Client, topic: &str) {
+    let context = client.context();
+    while !context.own.is_closed() && *context.own.borrow() != State::Leaving {
+        if let Some(Err(error)) = client.poll(POLL)
+            && !is_about_a_connection(&error)
+        {
+            let is_fatal = matches!(error, KafkaError::MessageConsumptionFatal(_));
+            let matters =
+                |state: &State| *state == State::Joining || is_fatal && *state != State::Leaving;
+            context.change(matters, State::Failed(explain_error(&error, topic)));
+        }
+    }
+    context.change(|_| true, State::Leaving);
+    client.unassign().ok();
+}
+
+pub struct KafkaGroup {
+    options: KafkaOptions,
+    reading: Reading,
+    member: RefCell<Option<Rc<Member>>>,
+}
+
+impl KafkaGroup {
+    pub fn new(options: KafkaOptions, settings: &Settings) -> Self {
+        let mut config = options.config();
+        config
+            .set("group.id", &options.group)
+            .set("enable.auto.commit", "false")
+            .set("enable.auto.offset.store", "false");
+        let reading = Reading {
+            config,
+            topic: settings.route.kafka_topic.clone(),
+            is_whole: settings.envelope,
+            poll_bytes: settings.fetch_bytes(),
+        };
+        Self { options, reading, member: RefCell::default() }
+    }
+
+    fn member(&self) -> Result<Rc<Member>, String> {
+        if let Some(member) = self.member.borrow().clone() {
+            return Ok(member);
+        }
+        let mut config = self.reading.config.clone();
+        config
+            // Java's consumers offer `range` too, so the original relay can be in the same group.
+            .set("partition.assignment.strategy", "range,roundrobin")
+            .set("session.timeout.ms", "10000")
+            .set("heartbeat.interval.ms", "1000")
+            .set("topic.metadata.refresh.interval.ms", "10000")
+            // It asks only for the logs' ends, and an open transaction must not look like a rewind.
+            .set("isolation.level", "read_uncommitted");
+        let member = Rc::new(Member::start(&config, self.reading.topic.clone())?);
+        Ok(self.member.borrow_mut().insert(member).clone())
+    }
+}
+
+impl Group for KafkaGroup {
+    type Reader = KafkaReader;
+
+    async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String> {
+        let (options, topic) = (self.options.clone(), self.reading.topic.clone());
+        let describe = move |client: &Client| {
+            let count = options.partitions(client.client(), &topic)?.count;
+            if count > MAX_PARTITIONS {
+                return Err(format!(
+                    "topic {topic} has {count} partitions; the relay reads at most {MAX_PARTITIONS}"
+                ));
+            }
+            standings(client, &topic, count).map_err(|error| explain_error(&error, &topic))
+        };
+        self.member()?.call(describe).await
+    }
+
+    async fn join(&self) -> Result<Vec<u32>, String> {
+        let member = self.member()?;
+        drop(member.committing.lock().await);
+        let reason = loop {
+            let topic = self.reading.topic.clone();
+            let ask = move |client: &Client| {
+                let enters =
+                    |from: fn(&State) -> bool| client.context().change(from, State::Joining);
+                let asked = if enters(|state| *state == State::New) {
+                    client.subscribe(&[&topic])
+                } else if enters(|state| matches!(state, State::Revoked(_))) {
+                    client.unassign()
+                } else {
+                    Ok(())
+                };
+                asked.map_err(|error| explain_error(&error, &topic))
+            };
+            if let Err(reason) = member.call(ask).await {
+                break reason;
+            }
+            match member.wait_for(|state| *state != State::Joining).await {
+                State::Holding(share) => return Ok(share),
+                State::Failed(reason) => break reason,
+                _ => {}
+            }
+        };
+        self.member.take();
+        Err(reason)
+    }
+
+    async fn revoked(&self) -> Revocation {
+        let Some(member) = self.member.borrow().clone() else { return pending().await };
+        match member.wait_for(|state| !matches!(state, State::Holding(_))).await {
+            State::Revoked(how) => how,
+            _ => Revocation::Lost,
+        }
+    }
+
+    async fn commit(&self, positions: &Positions) -> Result<(), String> {
+        let (member, topic) = (self.member()?, self.reading.topic.clone());
+        let committing = member.committing.clone().lock_owned().await;
+        let positions = positions.clone();
+        let commit = move |client: &Client| {
+            let _committing = committing;
+            let result =
+                list(&topic, positions.iter().map(|(&partition, it)| (partition, at(it.next))))
+                    .and_then(|list| {
+                        for (mut entry, &position) in
+                            list.elements().into_iter().zip(positions.values())
+                        {
+                            entry.set_metadata(bookmark::note(position));
+                        }
+                        client.commit(&list, CommitMode::Sync)
+                    });
+            result.map_err(|error| format!("cannot commit: {}", explain_error(&error, &topic)))
+        };
+        member.call(commit).await
+    }
+
+    async fn leave(&self) {
+        let Some(member) = self.member.take() else { return };
+        let leave = |client: &Client| Ok(client.context().change(|_| true, State::Leaving));
+        member.call(leave).await.ok();
+        member.wait_for(|_| false).await;
+    }
+
+    fn read(&self, from: &BTreeMap<u32, u64>) -> KafkaReader {
+        let from = from.iter().map(|(&partition, &next)| (partition, at(next)));
+        KafkaReader::start(self.reading.clone(), list(&self.reading.topic, from))
+    }
+}
+
+fn at(offset: u64) -> Offset {
+    Offset::Offset(offset.cast_signed())
+}
+
+fn list(
+    topic: &str,
+    offsets: impl IntoIterator<Item = (u32, Offset)>,
+) -> KafkaResult<TopicPartitionList> {
+    let mut list = TopicPartitionList::new();
+    for (partition, offset) in offsets {
+        list.add_partition(topic, partition.cast_signed()).set_offset(offset)?;
+    }
+    Ok(list)
+}
+
+fn standings(client: &Client, topic: &str, count: u32) -> KafkaResult<BTreeMap<u32, Standing>> {
+    let all = |offset| list(topic, (0..count).map(|partition| (partition, offset)));
+    let number = |it: &TopicPartitionListElem| u64::try_from(it.offset().to_raw()?).ok();
+    let offsets = |which| -> KafkaResult<BTreeMap<_, _>> {
+        let answer = client.offsets_for_times(all(which)?, DEADLINE)?;
+        let known = answer.elements().into_iter().filter(|it| it.error().is_ok());
+        Ok(known.filter_map(|it| Some((it.partition(), number(&it)?))).collect())
+    };
+    let committed = client.committed_offsets(all(Offset::Invalid)?, DEADLINE)?;
+    let (starts, ends) = (offsets(Offset::Beginning)?, offsets(Offset::End)?);
+    let standing = |it: &TopicPartitionListElem| {
+        // An offset that could not be read must not pass for none.
+        it.error()?;
+        let log = starts.get(&it.partition()).zip(ends.get(&it.partition()));
+        let position =
+            |next| bookmark::position(next, if_utf8(|| it.metadata()).unwrap_or_default());
+        let log = log.map(|(&start, &end)| Bounds { start, end });
+        Ok((it.partition().cast_unsigned(), Standing { log, committed: number(it).map(position) }))
+    };
+    committed.elements().iter().map(standing).collect()
+}

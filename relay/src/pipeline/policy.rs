@@ -1,0 +1,105 @@
+//! What the operator's policies do about a gap, a rewind and a bad record, in either direction.
+
+use super::settings::{OnLoss, OnRewind};
+use super::shared::Shared;
+use crate::decide::batch::Position;
+use crate::decide::codec::Bounds;
+use crate::decide::event::{Cause, Event, Halt, Loss, Rewind};
+use crate::decide::route::Direction;
+use crate::decide::window::Chunk;
+
+/// For whoever reads the source. Each returns where to go on, or `None` if the partition has stopped.
+impl Shared<'_> {
+    /// Passes over the records from offset `from` up to `end`, if the policy allows it.
+    pub(super) async fn lose(
+        &self,
+        partition: u32,
+        from: u64,
+        end: Position,
+        cause: Cause,
+    ) -> Option<Position> {
+        let loss = Loss { offsets: from..end.next, cause };
+        let policy =
+            if cause.is_gap() { self.settings.on_gap } else { self.settings.on_bad_record };
+        match policy {
+            OnLoss::Halt => self.stop_reading(partition, Halt::Loss(loss)),
+            OnLoss::Skip => {
+                self.jump(partition, end, Some(Event::Skipped { partition, loss })).await
+            }
+        }
+    }
+
+    /// Nothing shows where two logs part, so only the start is sure to lose nothing.
+    pub(super) async fn rewind(
+        &self,
+        partition: u32,
+        position: u64,
+        log: Bounds,
+    ) -> Option<Position> {
+        let is_kafkas = self.settings.direction == Direction::KafkaToBooblik;
+        let rewind = Rewind { position, log: log.start..log.end, is_kafkas };
+        // A replay never goes forward: what retention took beyond the position is a gap.
+        let start = Position::bare(log.start.min(position));
+        match self.settings.on_rewind {
+            OnRewind::Halt => self.stop_reading(partition, Halt::Rewind(rewind)),
+            OnRewind::Replay => {
+                self.jump(partition, start, Some(Event::Replaying { partition, rewind })).await
+            }
+        }
+    }
+
+    pub(super) async fn jump(
+        &self,
+        partition: u32,
+        end: Position,
+        reason: Option<Event>,
+    ) -> Option<Position> {
+        let hold = self.hold(0).await;
+        if !self.window().is_open(partition) {
+            return None;
+        }
+        if let Some(event) = reason {
+            self.emit(event);
+        }
+        self.change(|window| window.jump(partition, end, hold));
+        Some(end)
+    }
+
+    /// Once the sender has halted the partition, what lies beyond that is not reported.
+    fn stop_reading(&self, partition: u32, halt: Halt) -> Option<Position> {
+        if self.window().is_open(partition) {
+            self.halt(partition, halt);
+        }
+        None
+    }
+}
+
+/// For the sender.
+impl Shared<'_> {
+    /// The parts of a chunk that may be sent. The others have met the bad-record policy.
+    pub(super) fn screen(&self, chunk: Chunk) -> Vec<Chunk> {
+        let mut good = Vec::new();
+        for (run, flaw) in self.settings.content().screen(chunk) {
+            match flaw {
+                None => good.push(run),
+                Some(cause) if self.refuse(&run, cause) => {}
+                Some(_) => break,
+            }
+        }
+        good
+    }
+
+    /// Returns whether the partition goes on past these bad records.
+    pub(super) fn refuse(&self, records: &Chunk, cause: Cause) -> bool {
+        let Chunk { partition, ref batch, .. } = *records;
+        let loss = Loss { offsets: batch.first()..batch.end().next, cause };
+        let goes_on = self.settings.on_bad_record == OnLoss::Skip;
+        if goes_on {
+            self.emit(Event::Skipped { partition, loss });
+            self.change(|window| window.skip(records));
+        } else if self.change(|window| window.halt(records)) {
+            self.halt(partition, Halt::Loss(loss));
+        }
+        goes_on
+    }
+}

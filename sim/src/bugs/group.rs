@@ -1,0 +1,95 @@
+//! The consumer group, with a bug in it or with none.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use booblik_relay::decide::checkpoint::Positions;
+use booblik_relay::pipeline::ports::{Group, Polled, ReadError, Reader, Revocation, Standing};
+
+use super::Bug;
+
+type Offsets = BTreeMap<u32, u64>;
+
+pub struct LyingGroup<G> {
+    group: G,
+    bug: Option<Bug>,
+    starts: RefCell<Offsets>,
+    polled: Rc<RefCell<Offsets>>,
+    committed: RefCell<Positions>,
+}
+
+impl<G> LyingGroup<G> {
+    pub fn new(bug: Option<Bug>, group: G) -> Self {
+        Self {
+            group,
+            bug,
+            starts: RefCell::default(),
+            polled: Rc::default(),
+            committed: RefCell::default(),
+        }
+    }
+}
+
+impl<G: Group> Group for LyingGroup<G> {
+    type Reader = Noting<G::Reader>;
+
+    async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String> {
+        let found = self.group.describe().await?;
+        self.starts
+            .replace(found.iter().filter_map(|(&at, it)| Some((at, it.log?.start))).collect());
+        Ok(found)
+    }
+
+    async fn join(&self) -> Result<Vec<u32>, String> {
+        let (share, earlier) = (self.group.join().await?, self.committed.take());
+        self.polled.take();
+        if self.bug == Some(Bug::LateCommit) && !earlier.is_empty() {
+            self.group.commit(&earlier).await.ok();
+        }
+        Ok(share)
+    }
+
+    async fn revoked(&self) -> Revocation {
+        let how = self.group.revoked().await;
+        if self.bug == Some(Bug::NoDrainOnRevoke) { Revocation::Lost } else { how }
+    }
+
+    async fn commit(&self, positions: &Positions) -> Result<(), String> {
+        let mut positions = positions.clone();
+        for (partition, position) in
+            positions.iter_mut().filter(|_| self.bug == Some(Bug::AutoCommit))
+        {
+            position.next = self.polled.borrow().get(partition).copied().unwrap_or(position.next);
+        }
+        self.committed.replace(positions.clone());
+        self.group.commit(&positions).await
+    }
+
+    async fn leave(&self) {
+        self.group.leave().await;
+    }
+
+    fn read(&self, from: &Offsets) -> Self::Reader {
+        let mut from = from.clone();
+        for (partition, next) in
+            from.iter_mut().filter(|_| self.bug == Some(Bug::SilentOffsetReset))
+        {
+            *next = self.starts.borrow().get(partition).copied().unwrap_or(0).max(*next);
+        }
+        Noting(self.group.read(&from), self.polled.clone())
+    }
+}
+
+/// A reader that notes how far it has come.
+pub struct Noting<R>(R, Rc<RefCell<Offsets>>);
+
+impl<R: Reader> Reader for Noting<R> {
+    async fn poll(&mut self) -> Result<Polled, ReadError> {
+        let polled = self.0.poll().await?;
+        self.1
+            .borrow_mut()
+            .extend(polled.batches.iter().map(|(at, batch)| (*at, batch.end().next)));
+        Ok(polled)
+    }
+}

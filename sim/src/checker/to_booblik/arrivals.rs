@@ -1,0 +1,92 @@
+//! What booblik holds: only Kafka's records, where their keys belong, in order, and again only for a cause.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::num::Wrapping;
+
+use super::{Checker, Judge, Place};
+use crate::guarantee::Guarantee::{BoundedDuplicates, NoInvention, NoLoss, Order};
+use crate::history::Records;
+
+pub(super) struct Arrival {
+    from: Place,
+    /// In booblik.
+    to: Place,
+}
+
+/// As booblik's protocol document has it.
+fn home(key: &[u8], java_hash: bool, partitions: u32) -> u32 {
+    let (mut fnv, mut java) = (Wrapping(2_166_136_261_u32), Wrapping(1_i32));
+    for &byte in key {
+        fnv = (fnv ^ Wrapping(byte.into())) * Wrapping(16_777_619);
+        java = java * Wrapping(31) + Wrapping(i8::from_be_bytes([byte]).into());
+    }
+    let count = partitions.cast_signed();
+    if java_hash { ((java.0 % count + count) % count).cast_unsigned() } else { fnv.0 % partitions }
+}
+
+impl Checker {
+    pub(super) fn stored(&mut self, records: &Records) {
+        for (offset, payload) in records.offsets().zip(&records.payloads) {
+            let found = self.by_payload.get(payload).and_then(|&(partition, offset)| {
+                Some((
+                    (partition, offset),
+                    self.partitions.get_mut(&partition)?.records.get_mut(&offset)?,
+                ))
+            });
+            let Some((from, record)) = found else {
+                let detail = format!(
+                    "booblik's p{} offset {offset} is no committed record of Kafka",
+                    records.partition
+                );
+                return self.broken(NoInvention, detail);
+            };
+            record.was_written = true;
+            self.arrivals.push(Arrival { from, to: (records.partition, offset) });
+            let home = record
+                .key
+                .as_ref()
+                .map(|key| home(key, self.to_booblik.java_hash, self.booblik_partitions));
+            if home.is_some_and(|home| home != records.partition) {
+                self.broken(
+                    Order,
+                    format!("p{} offset {} is not in its key's partition", from.0, from.1),
+                );
+            }
+        }
+    }
+
+    pub(super) fn lost_tail(&mut self, partition: u32, end: u64) {
+        self.arrivals.retain(|Arrival { to, .. }| to.0 != partition || to.1 < end);
+    }
+
+    /// At the end, since a power cut can take back what was written.
+    pub(super) fn judge_arrivals(&mut self) {
+        let (mut seen, mut newest, mut late) = (BTreeSet::new(), BTreeMap::new(), None);
+        for &Arrival { from: (partition, offset), .. } in &self.arrivals {
+            let record = &self.partitions[&partition].records[&offset];
+            if seen.insert((partition, offset)) && record.key.is_some() && !record.is_excused {
+                let earlier = newest.insert((partition, &record.key), offset);
+                late = late.or(earlier.filter(|&earlier| earlier > offset).map(|earlier| {
+                    format!("p{partition} offset {offset} first arrived after offset {earlier}, which has its key")
+                }));
+            }
+        }
+        let lost = self.partitions.iter().find_map(|(&partition, it)| {
+            let mut passed = it.records.range(..it.committed?);
+            let (offset, _) = passed
+                .find(|(offset, it)| !it.is_excused && !seen.contains(&(partition, **offset)))?;
+            Some(format!(
+                "p{partition} offset {offset} is not in booblik, and the group has passed it"
+            ))
+        });
+        let repeats = (self.arrivals.len() - seen.len()) as u64;
+        let allowed = self.windows * u64::from(self.setup.window_records);
+        let repeated = (repeats > allowed)
+            .then(|| format!("{repeats} records were repeated, and there is cause for {allowed}"));
+        for (guarantee, detail) in [(NoLoss, lost), (Order, late), (BoundedDuplicates, repeated)] {
+            if let Some(detail) = detail {
+                self.broken(guarantee, detail);
+            }
+        }
+    }
+}

@@ -1,0 +1,359 @@
+//! A consumer group under Kafka's classic, eager protocol, as the relay's adapter sees it.
+//!
+//! A change of members starts a rebalance. Each member is asked for its share, and may commit until
+//! it joins again. When all have joined, the generation moves on, and older commits are refused.
+//! The model is moved by the simulation's clock, so a commit can arrive after its sender has died.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::future::pending;
+use std::rc::Rc;
+use std::time::Duration;
+
+use booblik_relay::decide::batch::Position;
+use booblik_relay::decide::bookmark;
+use booblik_relay::decide::checkpoint::Positions;
+use booblik_relay::decide::codec::Bounds;
+use booblik_relay::decide::gather::Gather;
+use booblik_relay::pipeline::ports::{Group, Polled, ReadError, Reader, Revocation, Standing};
+use tokio::sync::{Notify, oneshot};
+use tokio::time::sleep;
+
+use super::source::Source;
+use crate::history::{Fact, Fault, Recorder};
+use crate::plan::GroupFault;
+
+/// Shorter than the relay's, so that a run with many crashes stays short.
+const SESSION_MS: u64 = 500;
+
+#[derive(Default)]
+struct Member {
+    relay: u8,
+    is_in_group: bool,
+    /// Its generation and its share, unless it is joining.
+    holds: Option<(u32, Vec<u32>)>,
+    /// What it will learn, and when.
+    news: Option<(u64, Revocation)>,
+    heard: Option<Revocation>,
+    expires_ms: Option<u64>,
+}
+
+struct Commit {
+    member: usize,
+    generation: Option<u32>,
+    offsets: Positions,
+    fault: Option<GroupFault>,
+    due_ms: u64,
+    reply: oneshot::Sender<Result<(), String>>,
+}
+
+pub(crate) struct Coordinator {
+    history: Recorder,
+    rng: fastrand::Rng,
+    pub(crate) source: Source,
+    pub(crate) committed: Positions,
+    pub(crate) faults: Vec<GroupFault>,
+    down_until_ms: u64,
+    members: Vec<Member>,
+    generation: u32,
+    pub(crate) is_rebalancing: bool,
+    commits: Vec<Commit>,
+    /// Something may have changed that a relay waits for.
+    has_news: bool,
+}
+
+impl Coordinator {
+    pub(crate) fn go_down(&mut self, ms: u16) {
+        self.down_until_ms = self.history.now_ms() + u64::from(ms);
+        if ms > 0 {
+            self.history.fired(Fault::Outage);
+        }
+    }
+
+    fn is_down(&self) -> bool {
+        self.history.now_ms() < self.down_until_ms
+    }
+
+    pub(crate) fn expire(&mut self, relay: u8, ms: u16) {
+        let is_it = |it: &&mut Member| it.relay == relay && it.is_in_group && it.holds.is_some();
+        for member in self.members.iter_mut().filter(is_it) {
+            member.news = Some((self.history.now_ms() + u64::from(ms), Revocation::Lost));
+            (member.is_in_group, self.is_rebalancing) = (false, true);
+            self.history.fired(Fault::SessionExpired);
+        }
+    }
+
+    fn take_fault(&mut self, fits: fn(&GroupFault) -> bool) -> Option<GroupFault> {
+        self.faults.iter().position(fits).map(|index| self.faults.remove(index))
+    }
+
+    fn tick(&mut self) {
+        let now_ms = self.history.now_ms();
+        for commit in self.commits.extract_if(.., |it| it.due_ms <= now_ms).collect::<Vec<_>>() {
+            self.arrive(commit);
+        }
+        for member in &mut self.members {
+            if member.expires_ms.take_if(|due_ms| *due_ms <= now_ms).is_some() {
+                self.is_rebalancing |= std::mem::take(&mut member.is_in_group);
+            }
+            if let Some((_, how)) = member.news.take_if(|(due_ms, _)| *due_ms <= now_ms) {
+                (member.heard, self.has_news) = (member.heard.or(Some(how)), true);
+            }
+        }
+        if self.is_rebalancing {
+            self.rebalance(now_ms);
+        }
+    }
+
+    fn rebalance(&mut self, now_ms: u64) {
+        let mut members: Vec<_> = self.members.iter_mut().filter(|it| it.is_in_group).collect();
+        for member in &mut members {
+            if member.holds.is_some() && member.news.is_none() && member.heard.is_none() {
+                member.news = Some((now_ms + self.rng.u64(0..100), Revocation::Asked));
+                self.history.fired(Fault::Rebalance);
+            }
+        }
+        if members.is_empty() || members.iter().any(|member| member.holds.is_some()) {
+            return;
+        }
+        self.generation += 1;
+        self.rng.shuffle(&mut members);
+        let (count, mut shares) = (members.len(), BTreeMap::<_, Vec<_>>::new());
+        for (index, member) in members.into_iter().enumerate() {
+            let share: Vec<_> =
+                self.source.logs.keys().copied().skip(index).step_by(count).collect();
+            shares.entry(member.relay).or_default().extend(&share);
+            member.holds = Some((self.generation, share));
+        }
+        self.history.record(Fact::Assigned(shares));
+        (self.is_rebalancing, self.has_news) = (false, true);
+    }
+
+    fn arrive(&mut self, Commit { member, generation, offsets, fault, reply, .. }: Commit) {
+        let Member { relay, is_in_group, .. } = self.members[member];
+        let (is_stored, fired) = match fault {
+            Some(GroupFault::LostCommit) => (false, Some(Fault::LostCommit)),
+            _ if !is_in_group || generation != Some(self.generation) => {
+                (false, Some(Fault::FencedCommit))
+            }
+            Some(GroupFault::LostReply) => (true, Some(Fault::LostCommitReply)),
+            _ => (true, None),
+        };
+        fired.inspect(|&fault| self.history.fired(fault));
+        if is_stored {
+            self.committed.extend(&offsets);
+            let offsets = offsets.iter().map(|(&at, position)| (at, position.next)).collect();
+            self.history.record(Fact::Committed { relay: Some(relay), offsets });
+        }
+        reply.send(fired.map_or(Ok(()), |fault| Err(fault.to_string()))).ok();
+        self.has_news = true;
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct SimGroup(Rc<(RefCell<Coordinator>, Notify)>);
+
+impl SimGroup {
+    pub(crate) fn new(history: Recorder, seed: u64, source: Source) -> Self {
+        let coordinator = Coordinator {
+            history,
+            rng: fastrand::Rng::with_seed(seed),
+            source,
+            committed: BTreeMap::new(),
+            faults: Vec::new(),
+            down_until_ms: 0,
+            members: Vec::new(),
+            generation: 0,
+            is_rebalancing: false,
+            commits: Vec::new(),
+            has_news: false,
+        };
+        Self(Rc::new((RefCell::new(coordinator), Notify::new())))
+    }
+
+    pub(crate) fn look<T>(&self, look: impl FnOnce(&Coordinator) -> T) -> T {
+        look(&self.0.0.borrow())
+    }
+
+    pub(crate) fn change<T>(&self, change: impl FnOnce(&mut Coordinator) -> T) -> T {
+        let coordinator = &mut self.0.0.borrow_mut();
+        coordinator.has_news = true;
+        change(coordinator)
+    }
+
+    pub(crate) fn tick(&self) {
+        let coordinator = &mut self.0.0.borrow_mut();
+        if coordinator.is_down() {
+            coordinator.has_news = true;
+            return;
+        }
+        coordinator.tick();
+        if std::mem::take(&mut coordinator.has_news) {
+            self.0.1.notify_waiters();
+        }
+    }
+
+    async fn until<T>(&self, mut look: impl FnMut(&mut Coordinator) -> Option<T>) -> T {
+        loop {
+            let changed = self.0.1.notified();
+            if let Some(found) = look(&mut self.0.0.borrow_mut()) {
+                return found;
+            }
+            changed.await;
+        }
+    }
+
+    async fn travel(&self) {
+        let ms = self.0.0.borrow_mut().rng.u64(1..20);
+        sleep(Duration::from_millis(ms)).await;
+    }
+
+    /// A client for one life of a relay.
+    pub(crate) fn client(&self, relay: u8, is_whole: bool) -> Client {
+        let members = &mut self.0.0.borrow_mut().members;
+        members.push(Member { relay, ..Member::default() });
+        Client { group: self.clone(), member: members.len() - 1, is_whole }
+    }
+}
+
+pub(crate) struct Client {
+    group: SimGroup,
+    member: usize,
+    is_whole: bool,
+}
+
+impl Client {
+    /// Gives up its share, and comes into the group or leaves it.
+    fn begin_anew(&self, is_in_group: bool) {
+        self.group.change(|it| {
+            let member = &mut it.members[self.member];
+            it.is_rebalancing |= is_in_group || member.is_in_group;
+            *member = Member { relay: member.relay, is_in_group, ..Member::default() };
+        });
+    }
+}
+
+impl Group for Client {
+    type Reader = SimReader;
+
+    async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String> {
+        self.group.travel().await;
+        self.group.look(|it| {
+            let standings = it.source.logs.iter().map(|(&partition, log)| {
+                let log = Some(Bounds { start: log.offsets.start, end: log.offsets.end });
+                (partition, Standing { log, committed: it.committed.get(&partition).copied() })
+            });
+            (!it.is_down()).then(|| standings.collect()).ok_or("Kafka does not answer".to_owned())
+        })
+    }
+
+    async fn join(&self) -> Result<Vec<u32>, String> {
+        let is_free = |it: &mut Coordinator| it.commits.iter().all(|it| it.member != self.member);
+        self.group.until(|it| is_free(it).then_some(())).await;
+        self.group.travel().await;
+        let fails = self.group.change(|it| {
+            let fault = it.take_fault(|fault| *fault == GroupFault::FailedJoin);
+            fault.inspect(|_| it.history.fired(Fault::FailedJoin)).is_some()
+        });
+        self.begin_anew(!fails);
+        if fails {
+            return Err("not authorised".to_owned());
+        }
+        Ok(self.group.until(|it| it.members[self.member].holds.clone()).await.1)
+    }
+
+    async fn revoked(&self) -> Revocation {
+        self.group.until(|it| it.members[self.member].heard).await
+    }
+
+    async fn commit(&self, positions: &Positions) -> Result<(), String> {
+        let (reply, answer) = oneshot::channel();
+        self.group.change(|it| {
+            let fault =
+                it.take_fault(|it| !matches!(it, GroupFault::FailedJoin | GroupFault::FailedRead));
+            let mut due_ms = it.history.now_ms() + it.rng.u64(0..20);
+            if let Some(GroupFault::SlowCommit { ms }) = fault {
+                it.history.fired(Fault::SlowCommit);
+                due_ms += u64::from(ms);
+            }
+            let generation =
+                it.members[self.member].holds.as_ref().map(|(generation, _)| *generation);
+            let stored =
+                |position: Position| bookmark::position(position.next, &bookmark::note(position));
+            let offsets = positions.iter().map(|(&at, &position)| (at, stored(position))).collect();
+            it.commits.push(Commit {
+                member: self.member,
+                generation,
+                offsets,
+                fault,
+                due_ms,
+                reply,
+            });
+        });
+        match answer.await {
+            Ok(answer) => answer,
+            Err(_) => pending().await,
+        }
+    }
+
+    async fn leave(&self) {
+        self.group.until(|it| (!it.is_down()).then_some(())).await;
+        self.begin_anew(false);
+    }
+
+    fn read(&self, from: &BTreeMap<u32, u64>) -> SimReader {
+        let from = from.iter().map(|(&partition, &next)| (partition, (next, false))).collect();
+        SimReader { group: self.group.clone(), from, is_whole: self.is_whole }
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        // While a panic unwinds, the coordinator may be borrowed, and the run is over anyway.
+        if let Ok(mut it) = self.group.0.0.try_borrow_mut() {
+            it.members[self.member].expires_ms = Some(it.history.now_ms() + SESSION_MS);
+        }
+    }
+}
+
+pub(crate) struct SimReader {
+    group: SimGroup,
+    /// Each partition's next offset, and whether it has been reported as the end.
+    from: BTreeMap<u32, (u64, bool)>,
+    is_whole: bool,
+}
+
+impl Reader for SimReader {
+    async fn poll(&mut self) -> Result<Polled, ReadError> {
+        let Self { group, from, is_whole } = self;
+        group.travel().await;
+        let fetch = |it: &mut Coordinator| {
+            if it.is_down() {
+                return None;
+            }
+            if it.take_fault(|fault| *fault == GroupFault::FailedRead).is_some() {
+                it.history.fired(Fault::FailedRead);
+                return Some(Err(ReadError::Failed("a batch fails its checksum".to_owned())));
+            }
+            let log = |it: &Coordinator, at: &u32| it.source.logs[at].offsets.clone();
+            if from
+                .iter()
+                .any(|(at, (next, _))| !(log(it, at).start..=log(it, at).end).contains(next))
+            {
+                return Some(Err(ReadError::OutOfRange));
+            }
+            let (mut gather, mut ends) = (Gather::default(), Vec::new());
+            for (&partition, (next, has_ended)) in &mut *from {
+                let end = log(it, &partition).end;
+                if *next < end || !*has_ended {
+                    it.source.fetch(partition, next, *is_whole, &mut gather);
+                    *has_ended = *next == end;
+                    ends.extend(has_ended.then_some((partition, end)));
+                }
+            }
+            let batches = gather.batches();
+            (!batches.is_empty() || !ends.is_empty()).then_some(Ok(Polled { batches, ends }))
+        };
+        group.until(fetch).await
+    }
+}

@@ -1,0 +1,131 @@
+//! The Kafka topic that is read: its committed records, and the offsets between them that hold none.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use booblik_relay::decide::bookmark;
+use booblik_relay::decide::envelope::Envelope;
+use booblik_relay::decide::gather::Gather;
+
+use super::booblik::MIN_RECORD_BYTES;
+use crate::history::{Fact, Fault, Recorder};
+use crate::message::Message;
+
+#[derive(Default)]
+pub(crate) struct Log {
+    pub(crate) offsets: Range<u64>,
+    /// Expired ones included.
+    pub(crate) messages: BTreeMap<u64, Message>,
+}
+
+pub(crate) struct Source {
+    history: Recorder,
+    rng: fastrand::Rng,
+    keys: u8,
+    pub(crate) logs: BTreeMap<u32, Log>,
+    pub(crate) records: u32,
+}
+
+impl Source {
+    pub(crate) fn new(history: Recorder, seed: u64, keys: u8) -> Self {
+        Self {
+            history,
+            rng: fastrand::Rng::with_seed(seed),
+            keys,
+            logs: BTreeMap::new(),
+            records: 0,
+        }
+    }
+
+    /// The partition that a plan's number stands for.
+    pub(crate) fn pick(&self, partition: u8) -> u32 {
+        self.logs.keys().copied().cycle().nth(partition.into()).unwrap_or(0)
+    }
+
+    /// Values of about `bytes`, each starting with its own number.
+    pub(crate) fn append(&mut self, partition: u32, count: u8, bytes: usize) {
+        let value = |source: &mut Self| {
+            let bytes = bytes.max(MIN_RECORD_BYTES.into()) + source.rng.usize(..3);
+            Some(format!("{:.<bytes$}", source.records).into_bytes())
+        };
+        self.produce(partition, count, value, 0);
+    }
+
+    pub(crate) fn append_valueless(&mut self, partition: u32) {
+        self.produce(partition, 1, |source| source.rng.bool().then(Vec::new), 0);
+    }
+
+    pub(crate) fn leave_out(&mut self, partition: u32, count: u8) {
+        if count > 0 {
+            self.history.fired(Fault::UnservedOffsets);
+            self.produce(partition, 0, |_| None, count.into());
+        }
+    }
+
+    fn produce(
+        &mut self,
+        partition: u32,
+        count: u8,
+        value: impl Fn(&mut Self) -> Option<Vec<u8>>,
+        unserved: u64,
+    ) {
+        let first = self.logs.entry(partition).or_default().offsets.end;
+        let message = |offset| {
+            self.records += 1;
+            // Bytes above 127 tell the signed hash from the unsigned one.
+            let key = self.rng.u8(..=self.keys).checked_sub(1);
+            let key = key.map(|key| format!("é{partition}-{key}").into_bytes());
+            let headers = [("a".to_owned(), None), ("a".to_owned(), Some(vec![0]))];
+            let headers = headers[..self.rng.usize(..=2)].to_vec();
+            Message {
+                partition,
+                offset,
+                timestamp_ms: self.records.into(),
+                key,
+                headers,
+                value: value(self),
+            }
+        };
+        let messages: Vec<_> = (first..).take(count.into()).map(message).collect();
+        let (log, end) =
+            (self.logs.entry(partition).or_default(), first + u64::from(count) + unserved);
+        log.offsets.end = end;
+        log.messages.extend(messages.iter().map(|message| (message.offset, message.clone())));
+        self.history.record(Fact::Produced { partition, messages, end });
+    }
+
+    pub(crate) fn retain(&mut self, partition: u32, offsets: u64) {
+        let log = &mut self.logs.entry(partition).or_default().offsets;
+        if log.end - log.start > offsets {
+            log.start = log.end - offsets;
+            self.history.fired(Fault::KafkaRetention);
+            self.history.record(Fact::Expired { partition, start: log.start });
+        }
+    }
+
+    /// Gathers some records from `next` on, as the relay's reader does, and moves `next` past them.
+    pub(crate) fn fetch(
+        &mut self,
+        partition: u32,
+        next: &mut u64,
+        is_whole: bool,
+        gather: &mut Gather,
+    ) {
+        let log = self.logs.entry(partition).or_default();
+        let mut unread = log.messages.range(*next..).map(|(_, message)| message);
+        for Message { offset, timestamp_ms, key, headers, value, .. } in
+            unread.by_ref().take(self.rng.usize(1..30))
+        {
+            let mut record =
+                Envelope { key: key.as_deref(), value: value.as_deref(), ..Envelope::plain(&[]) };
+            if is_whole {
+                record.timestamp_ms = *timestamp_ms;
+                record.headers =
+                    headers.iter().map(|(name, value)| (&**name, value.as_deref())).collect();
+            }
+            let crc = bookmark::checksum(*timestamp_ms, record.key, record.value);
+            gather.push(partition, *offset, crc, |out| record.write(out));
+        }
+        *next = unread.next().map_or(log.offsets.end, |message| message.offset);
+    }
+}

@@ -1,0 +1,135 @@
+//! What both directions have: booblik's host, the relays' hosts, and the network between them.
+
+use std::time::Duration;
+
+use turmoil::net::TcpListener;
+
+use super::message;
+use crate::history::{Fact, Fault, Recorder};
+use crate::model::booblik::{TOPIC, Topic};
+use crate::model::network::{BOOBLIK, Faults, Network, PORT};
+use crate::plan::{Action, Plan};
+use crate::process::Process;
+
+const TICK_MS: u64 = 10;
+
+pub(super) struct Stage<'a> {
+    pub(super) sim: turmoil::Sim<'a>,
+    pub(super) topic: Topic,
+    history: Recorder,
+    network: Network,
+    relays: Vec<&'static str>,
+    // When each thing that is down or held comes back.
+    booblik_up_ms: Option<u64>,
+    release_ms: Option<u64>,
+}
+
+pub(super) fn is_due(due_ms: &mut Option<u64>, now_ms: u64) -> bool {
+    due_ms.take_if(|due_ms| *due_ms <= now_ms).is_some()
+}
+
+impl<'a> Stage<'a> {
+    pub(super) fn new(topic: Topic, network: Network, seed: u64) -> Self {
+        let mut sim = turmoil::Builder::new()
+            .rng_seed(seed)
+            .tick_duration(Duration::from_millis(TICK_MS))
+            .max_message_latency(Duration::from_millis(2 * TICK_MS))
+            .tcp_capacity(4096)
+            .build();
+        let broker = topic.broker.clone();
+        sim.host(BOOBLIK, move || {
+            let broker = broker.clone();
+            async move {
+                let listener = TcpListener::bind(("0.0.0.0", PORT)).await?;
+                Err(broker.serve(async || Ok(listener.accept().await?.0)).await.into())
+            }
+        });
+        let history = network.history.clone();
+        Self {
+            sim,
+            topic,
+            history,
+            network,
+            relays: Vec::new(),
+            booblik_up_ms: None,
+            release_ms: None,
+        }
+    }
+
+    /// Starts the relay, and starts it again at each bounce of its host.
+    pub(super) fn host(&mut self, name: &'static str, relay: Process, plan: &'a Plan) {
+        self.relays.push(name);
+        self.sim.host(name, move || {
+            let main = relay.boot(plan);
+            async move {
+                main.await;
+                Ok(())
+            }
+        });
+    }
+
+    /// A step that is for neither this nor the plan's direction does nothing.
+    pub(super) fn apply(&mut self, action: &Action) {
+        let network = || self.network.faults.borrow_mut();
+        match *action {
+            Action::Delay { ms } => {
+                self.relays.iter().for_each(|&relay| self.sim.hold(relay, BOOBLIK));
+                self.release_ms = Some(self.history.now_ms() + u64::from(ms));
+            }
+            Action::SplitFrames { bytes } => network().split_bytes = Some(bytes),
+            Action::Reset { after_bytes } => {
+                network().cut = Some((Fault::Reset, after_bytes.into()))
+            }
+            Action::Silence { after_bytes } => {
+                network().cut = Some((Fault::Silence, after_bytes.into()))
+            }
+            Action::RefuseConnects { times } => network().refusals = times,
+            Action::RestartBooblik { down_ms } => self.restart_booblik(down_ms),
+            Action::Quirk { partition, quirk } => {
+                self.topic.broker.set_quirk(TOPIC, self.topic.pick(partition), Some(quirk))
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn restart_booblik(&mut self, down_ms: u16) {
+        self.history.fired(Fault::BooblikRestart);
+        self.sim.crash(BOOBLIK);
+        self.booblik_up_ms = Some(self.history.now_ms() + u64::from(down_ms));
+    }
+
+    /// Ends every fault. What a fault has broken for good, such as a connection, stays broken.
+    pub(super) fn heal(&mut self) {
+        self.network.faults.replace(Faults::default());
+        for due_ms in [&mut self.booblik_up_ms, &mut self.release_ms] {
+            *due_ms = due_ms.and(Some(0));
+        }
+        self.history.record(Fact::Healed);
+        self.topic.heal();
+    }
+
+    /// Brings back what is due.
+    pub(super) fn restore(&mut self) {
+        if is_due(&mut self.release_ms, self.history.now_ms()) {
+            self.sim.links(|mut links| {
+                if links.any(|mut link| link.next().is_some()) {
+                    self.history.fired(Fault::Delay);
+                }
+            });
+            self.relays.iter().for_each(|&relay| self.sim.release(relay, BOOBLIK));
+        }
+        if is_due(&mut self.booblik_up_ms, self.history.now_ms()) {
+            self.sim.bounce(BOOBLIK);
+        }
+    }
+
+    /// Each host is one task, so this reports every panic.
+    pub(super) fn step(&mut self) -> Result<(), String> {
+        self.sim.step().map_err(|error| match error.downcast::<tokio::task::JoinError>() {
+            Ok(error) => error.try_into_panic().map_or_else(|error| error.to_string(), message),
+            Err(error) => error.to_string(),
+        })?;
+        self.history.advance(TICK_MS);
+        Ok(())
+    }
+}
