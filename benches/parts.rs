@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use booblik_relay::decide::batch::{Batch, Position};
 use booblik_relay::decide::event::Event;
-use booblik_relay::edge::app;
 use booblik_relay::edge::cli::Cli;
+use booblik_relay::edge::{app, usage};
 use booblik_relay::pipeline::ports::{Observer, OffsetStore};
 use booblik_relay::pipeline::{self, PACE};
 use booblik_sim::broker::{Broker, Server, stored_record};
@@ -39,7 +39,7 @@ fn settings(flags: &str) -> (Cli, TempDir) {
     let flags = format!(
         "--direction booblik-to-kafka --booblik-topic in --kafka-topic out {flags} --state-dir"
     );
-    (Cli::read(flags.split(' ').map(Into::into).chain([state.path().into()])), state)
+    (usage::read(flags.split(' ').map(Into::into).chain([state.path().into()])).1, state)
 }
 
 /// A fetch reply of 1 MiB: framing and checksums.

@@ -4,8 +4,8 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use booblik_relay::edge::app;
-use booblik_relay::edge::cli::Cli;
+use booblik_relay::edge::{app, usage};
+
 use booblik_relay::pipeline::FIRST_BATCH_BYTES;
 use rdkafka::ClientContext;
 use rdkafka::error::RDKafkaErrorCode::QueueFull;
@@ -38,7 +38,7 @@ impl ProducerContext for Counter {
 impl Bare {
     /// Like a relay, it takes its settings from the environment, and stays until it is ended.
     pub(crate) fn main(self) -> anyhow::Result<()> {
-        let cli = Cli::read(std::iter::empty());
+        let cli = usage::read(std::iter::empty()).1;
         let (config, topic) =
             (app::ports(&cli).sink.config(FIRST_BATCH_BYTES), cli.settings().route.kafka_topic);
         let producer: ThreadedProducer<_> = config.create_with_context(Counter::default())?;

@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
+use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -75,7 +76,10 @@ impl<'a> Kafka<'a> {
             .set("fetch.queue.backoff.ms", "5")
             .create()?;
         let kafka = Self { bootstrap, topic, partitions: partitions.into(), consumer, host };
-        ensure!(kafka.count()? == 0, "a new topic is not empty");
+        // A broker names itself as a new partition's leader a moment before it acts as one.
+        let count = (0..50)
+            .find_map(|_| kafka.count().inspect_err(|_| sleep(Duration::from_millis(100))).ok());
+        ensure!(count.map_or_else(|| kafka.count(), Ok)? == 0, "a new topic is not empty");
         Ok(kafka)
     }
 

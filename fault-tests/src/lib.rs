@@ -87,6 +87,18 @@ pub fn route(booblik_port: u16, bootstrap: &str, topic: &str) -> [(&'static str,
     .map(|(name, value)| (name, value.to_owned()))
 }
 
+/// Runs a command to its end, expects `status`, and returns its standard output and then its log.
+#[track_caller]
+pub fn output(command: &mut Command, status: i32) -> String {
+    let out = NamedTempFile::new().unwrap();
+    let (relay, log) = Relay::spawn_onto(command.stdout(out.reopen().unwrap()), &shared_file());
+    let mut child = relay.child;
+    let exit = until(|| format!("an exit after:\n{}", log.read()), || child.0.try_wait().unwrap());
+    let text = std::fs::read_to_string(out).unwrap() + &log.read();
+    assert_eq!(exit.code(), Some(status), "{text}");
+    text
+}
+
 /// A file that several processes can append to.
 pub fn shared_file() -> Arc<NamedTempFile> {
     Arc::new(tempfile::Builder::new().append(true).tempfile().unwrap())
@@ -129,6 +141,12 @@ impl Relay {
 
     pub fn id(&self) -> u32 {
         self.child.0.id()
+    }
+
+    /// One series of `/metrics`, by its name and labels without the prefix.
+    pub fn metric(&self, series: &str) -> Option<f64> {
+        let prefix = format!("booblik_relay_{series} ");
+        self.get("/metrics").1.lines().find_map(|line| line.strip_prefix(&prefix)?.parse().ok())
     }
 
     pub fn log(&self) -> String {

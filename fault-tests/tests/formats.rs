@@ -201,7 +201,7 @@ proptest! {
             let path = dir.path().join("state/orders.checkpoint");
             let good = std::fs::read(&path).unwrap();
             std::fs::write(&path, &good[..cut.index(good.len())]).unwrap();
-            assert!(matches!(open().load().await, Err(StoreError::Refused(_))));
+            assert!(matches!(open().load().await, Err(StoreError::Damaged(_))));
         });
     }
 

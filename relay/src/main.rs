@@ -1,9 +1,8 @@
 use std::process::ExitCode;
 
-use booblik_relay::edge::app;
-use booblik_relay::edge::cli::Cli;
+use booblik_relay::edge::{app, usage};
 
 fn main() -> ExitCode {
-    let cli = Cli::read(std::env::args_os().skip(1));
-    app::main(&cli, app::ports(&cli), app::member_ports(&cli, cli.dial()))
+    let (command, cli) = usage::read(std::env::args_os().skip(1));
+    app::main(&command, &cli, app::ports(&cli), app::member_ports(&cli, cli.dial()))
 }

@@ -28,7 +28,7 @@ const START: &str = r#"
 echo "$PROPERTIES" >/tmp/kafka.properties
 set -f -- -Xmx1G -XX:+UseSerialGC -Dlog4j2.level=WARN -cp '/opt/kafka/libs/*'
 quick=-XX:TieredStopAtLevel=1
-[ -d /tmp/data ] || java $quick "$@" kafka.tools.StorageTool format -t Ym9vYmxpay1yZWxheS0wMQ -c /tmp/kafka.properties || exit
+[ -d /tmp/data ] || java $quick "$@" kafka.tools.StorageTool format -t Ym9vYmxpay1yZWxheS0wMQ -c /tmp/kafka.properties $FORMAT || exit
 java ${QUICK:+$quick} "$@" kafka.Kafka /tmp/kafka.properties &
 echo $! >/tmp/kafka.pid
 wait
@@ -43,6 +43,16 @@ pub struct Shape {
     pub brokers: usize,
     /// Trades Java's top speed for a quicker start.
     pub is_short_lived: bool,
+}
+
+/// More for the settings of a cluster of one broker. Lists start with a comma.
+#[derive(Default)]
+pub struct Extra {
+    pub listeners: String,
+    pub protocols: String,
+    pub properties: String,
+    /// Arguments for formatting its storage.
+    pub format: String,
 }
 
 pub struct Node {
@@ -72,7 +82,7 @@ pub fn free_port() -> anyhow::Result<u16> {
 }
 
 impl Node {
-    fn start(shape: Shape, id: usize, controllers: &[u16]) -> anyhow::Result<Self> {
+    fn start(shape: Shape, id: usize, controllers: &[u16], extra: &Extra) -> anyhow::Result<Self> {
         let image = std::env::var("KAFKA_IMAGE")
             .context("KAFKA_IMAGE is not set; run this through ci/with-kafka")?;
         let (name, tag) = match image.rsplit_once(':') {
@@ -82,14 +92,15 @@ impl Node {
         let (port, proxied_port, proxy_port) = (free_port()?, free_port()?, free_port()?);
         let voters: Vec<_> =
             (0..).zip(controllers).map(|(id, port)| format!("{id}@127.0.0.1:{port}")).collect();
+        let Extra { listeners, protocols, properties, format } = extra;
         let properties = format!(
             "process.roles=broker,controller
              node.id={id}
              controller.quorum.voters={voters}
              controller.listener.names=CONTROLLER
-             listeners=PLAINTEXT://127.0.0.1:{port},PROXIED://127.0.0.1:{proxied_port},CONTROLLER://127.0.0.1:{controller}
-             advertised.listeners=PLAINTEXT://127.0.0.1:{port},PROXIED://127.0.0.1:{proxy_port}
-             listener.security.protocol.map=PLAINTEXT:PLAINTEXT,PROXIED:PLAINTEXT,CONTROLLER:PLAINTEXT
+             listeners=PLAINTEXT://127.0.0.1:{port},PROXIED://127.0.0.1:{proxied_port},CONTROLLER://127.0.0.1:{controller}{listeners}
+             advertised.listeners=PLAINTEXT://127.0.0.1:{port},PROXIED://127.0.0.1:{proxy_port}{listeners}
+             listener.security.protocol.map=PLAINTEXT:PLAINTEXT,PROXIED:PLAINTEXT,CONTROLLER:PLAINTEXT{protocols}
              log.dirs=/tmp/data
              log.segment.delete.delay.ms=0
              auto.create.topics.enable=false
@@ -101,7 +112,8 @@ impl Node {
              group.initial.rebalance.delay.ms=0
              log.cleaner.backoff.ms=500
              broker.heartbeat.interval.ms=500
-             broker.session.timeout.ms=4000",
+             broker.session.timeout.ms=4000
+             {properties}",
             voters = voters.join(","),
             controller = controllers[id],
         );
@@ -109,6 +121,7 @@ impl Node {
             .with_entrypoint("sh")
             .with_cmd(["-c", START])
             .with_env_var("PROPERTIES", properties)
+            .with_env_var("FORMAT", format)
             .with_env_var("QUICK", if shape.is_short_lived { "yes" } else { "" })
             .with_label("booblik-relay", std::env::var("KAFKA_RUN").unwrap_or_default())
             // `with_network("host")` fails on Podman.
@@ -120,11 +133,20 @@ impl Node {
         Ok(Self { container, port, proxied_port, proxy_port })
     }
 
-    fn signal(&self, signal: &str) -> anyhow::Result<()> {
-        let kill = format!("kill -{signal} $(cat /tmp/kafka.pid)");
-        let command = ExecCommand::new(["sh", "-c", &kill])
+    fn shell(&self, script: &str) -> anyhow::Result<()> {
+        let command = ExecCommand::new(["sh", "-c", script])
             .with_cmd_ready_condition(CmdWaitFor::exit_code(0));
         Ok(self.container.exec(command).map(drop)?)
+    }
+
+    fn signal(&self, signal: &str) -> anyhow::Result<()> {
+        self.shell(&format!("kill -{signal} $(cat /tmp/kafka.pid)"))
+    }
+
+    /// Runs `kafka-acls` with these arguments.
+    pub fn change_acls(&self, arguments: &str) -> anyhow::Result<()> {
+        let java = "java -XX:TieredStopAtLevel=1 -cp '/opt/kafka/libs/*' org.apache.kafka.tools.AclCommand";
+        self.shell(&format!("{java} --bootstrap-server 127.0.0.1:{} {arguments}", self.port))
     }
 
     /// Its connections stay open and say nothing. An engine's own pause would need cgroups.
@@ -155,8 +177,12 @@ impl Node {
 
 impl Cluster {
     pub fn start(shape: Shape) -> anyhow::Result<Self> {
+        Self::start_with(shape, &Extra::default())
+    }
+
+    pub fn start_with(shape: Shape, extra: &Extra) -> anyhow::Result<Self> {
         let controllers = (0..shape.brokers).map(|_| free_port()).collect::<Result<Vec<_>, _>>()?;
-        let nodes = (0..shape.brokers).map(|id| Node::start(shape, id, &controllers));
+        let nodes = (0..shape.brokers).map(|id| Node::start(shape, id, &controllers, extra));
         let nodes = nodes.collect::<Result<Vec<_>, _>>()?;
         let addresses: Vec<_> =
             nodes.iter().map(|node| format!("127.0.0.1:{}", node.port)).collect();
@@ -272,7 +298,7 @@ impl Cluster {
 
     /// A broker shows a change before it has applied it, and applies it before it shows the next.
     /// Of two more changes, the first may have come together with ours, and the second cannot.
-    fn wait_until_applied(&self) -> anyhow::Result<()> {
+    pub fn wait_until_applied(&self) -> anyhow::Result<()> {
         let (admin, name) =
             (Self::admin(&self.bootstrap)?, format!("marker-{:x}", fastrand::u64(..)));
         let topic = NewTopic::new(&name, 1, TopicReplication::Fixed(1));

@@ -47,6 +47,14 @@ pub fn workloads() -> Vec<(&'static str, Plan)> {
             ];
             Plan::new(Setup { backlog: 2, replay_rewinds: true, ..small }, steps)
         }),
+        ("a dead letter", {
+            let setup =
+                Setup { backlog: 0, skip_bad_records: true, dead_letters: true, ..back.clone() };
+            Plan::new(
+                setup,
+                [(0, Action::BadRecord { partition: 0, oversize: false }), (300, Action::Wait)],
+            )
+        }),
         (
             "to booblik, with a power cut there",
             Plan::new(

@@ -101,8 +101,9 @@ fn setups(direction: Direction) -> impl Strategy<Value = Setup> {
         },
     );
     let (to_booblik, _) = direction.order(Just(None).boxed(), to_booblik.boxed());
-    (log, switches, window, to_booblik).prop_map(
-        |(log, switches, (window_bytes, window_records), to_booblik)| {
+    let rate = option::weighted(0.1, 50..1000_u16);
+    (log, switches, window, (to_booblik, odds(0.5), rate)).prop_map(
+        |(log, switches, (window_bytes, window_records), (to_booblik, dead_letters, rate))| {
             let (partitions, segment_bytes, backlog, imported) = log;
             let (
                 start_latest,
@@ -126,6 +127,8 @@ fn setups(direction: Direction) -> impl Strategy<Value = Setup> {
                 window_bytes,
                 window_records,
                 to_booblik,
+                dead_letters,
+                max_records_per_second: rate.and_then(std::num::NonZero::new),
             }
         },
     )
@@ -185,6 +188,7 @@ fn actions(direction: Direction) -> Union<BoxedStrategy<Action>> {
     let mut rows = rows![
         24 => Append { partition: partition(), count: count(), bytes: prop_oneof![4 => 0..40_u8, 1 => any::<u8>()] },
         3 => Stop { down_ms: 0..300_u16 },
+        5 => DiskError { call: option::of(select(DiskCall::VARIANTS)), full: any::<bool>(), applied: any::<bool>(), times: 1..5_u8 },
         2 => SlowDisk { ms: millis() },
         2 => Delay { ms: millis() },
         1 => SplitFrames { bytes: 1..20_u8 },
@@ -199,7 +203,6 @@ fn actions(direction: Direction) -> Union<BoxedStrategy<Action>> {
     rows.push((14, vec(crashes(direction), 1..4).prop_map(Action::Crash).boxed()));
     if direction == Direction::BooblikToKafka {
         rows.extend(rows![
-            5 => DiskError { call: option::of(select(DiskCall::VARIANTS)), full: any::<bool>(), applied: any::<bool>(), times: 1..5_u8 },
             1 => DamageCheckpoint { how: select(Damage::VARIANTS), at: 0..2000_u16 },
             2 => Hole { partition: partition(), append: count(), back: 0..60_u8 },
             2 => Corrupt { partition: partition(), append: count(), back: count() },

@@ -209,6 +209,9 @@ pub enum Fact {
     /// A fact about one of several relays.
     Of(u8, Box<Fact>),
 
+    /// What the dead letters' disks hold at the end, after a last power cut: each one's partition, offset and value.
+    Letters(Vec<(u32, u64, Vec<u8>)>),
+
     /// The original relay left these.
     Inherited(Positions),
     /// Whether the stored checkpoint is damaged from now on.
@@ -226,6 +229,7 @@ pub enum Fact {
         partition: u32,
         offsets: Range<u64>,
     },
+    /// Under `dead_letters`, a bad record is passed over only once the relay says that it is stored.
     Skipped {
         partition: u32,
         loss: Loss,
@@ -350,6 +354,7 @@ impl Fact {
             ),
             Self::Released(release) => ("relay", format!("released its share: {release}")),
             Self::Of(relay, fact) => ("relay", format!("#{relay} {}", fact.describe().1)),
+            Self::Letters(letters) => ("disk", format!("holds {} dead letters", letters.len())),
             Self::Inherited(positions) => {
                 ("disk", format!("the original relay left {}", show(positions)))
             }

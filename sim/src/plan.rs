@@ -4,6 +4,7 @@
 //! the partitions there are, so that a plan still makes sense while it shrinks.
 
 use std::io::Read;
+use std::num::NonZero;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
@@ -15,7 +16,7 @@ use crate::broker::Quirk;
 use crate::bugs::Bug;
 use crate::edges::Edge;
 
-/// Version 2 added `to_booblik` and its steps. A plan without them is still saved as version 1.
+/// Version 2 added `to_booblik`, its steps and the settings after it. A plan without them is still saved as version 1.
 const NEWEST_VERSION: u32 = 2;
 pub(crate) const MAX_RELAYS: u8 = 3;
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -56,6 +57,11 @@ pub struct Setup {
     /// Turns the relay round. `partitions` and `backlog` are then Kafka's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub to_booblik: Option<ToBooblik>,
+    /// With `skip_bad_records`, they are stored as dead letters.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub dead_letters: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_records_per_second: Option<NonZero<u16>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -97,6 +103,8 @@ impl Default for Setup {
             window_bytes: 4096,
             window_records: 16,
             to_booblik: None,
+            dead_letters: false,
+            max_records_per_second: None,
         }
     }
 }
@@ -348,13 +356,10 @@ pub enum KafkaFault {
 impl Plan {
     pub fn new(setup: Setup, steps: impl IntoIterator<Item = (u16, Action)>) -> Self {
         let steps = steps.into_iter().map(|(wait_ms, action)| Step { wait_ms, action }).collect();
-        Self {
-            version: 1 + u32::from(setup.to_booblik.is_some()),
-            seed: 0,
-            bug: None,
-            setup,
-            steps,
-        }
+        let is_newer = setup.to_booblik.is_some()
+            || setup.dead_letters
+            || setup.max_records_per_second.is_some();
+        Self { version: 1 + u32::from(is_newer), seed: 0, bug: None, setup, steps }
     }
 
     pub fn read(path: &Path) -> anyhow::Result<Self> {

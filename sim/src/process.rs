@@ -6,14 +6,17 @@ use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use booblik_relay::decide::checkpoint::Positions;
 use booblik_relay::decide::codec::Ack;
 use booblik_relay::decide::event::{Event, Halt};
 use booblik_relay::decide::placement::KeyHash;
 use booblik_relay::decide::route::Route;
 use booblik_relay::decide::status::Status;
+use booblik_relay::decide::throttle::Rate;
+use booblik_relay::pipeline::letter_store::FileLetters;
 use booblik_relay::pipeline::ports::{MemberPorts, Observer, Ports};
-use booblik_relay::pipeline::settings::{OnLoss, OnRewind, Settings, Start};
+use booblik_relay::pipeline::settings::{OnBadRecord, OnGap, OnRewind, Settings, Start};
 use booblik_relay::pipeline::writer::BooblikSink;
 use booblik_relay::pipeline::{self, RunError, member};
 use tokio::sync::Notify;
@@ -22,7 +25,7 @@ use crate::bugs::{self, Bug, LyingGroup, LyingStore};
 use crate::edges::{Edge, Gate};
 use crate::history::{Fact, Fault, Recorder};
 use crate::model::booblik::TOPIC;
-use crate::model::disk::{DIR, SimDisk};
+use crate::model::disk::{DIR, Failing, SimDisk};
 use crate::model::group::SimGroup;
 use crate::model::kafka::SimKafka;
 use crate::model::network::Network;
@@ -67,6 +70,8 @@ pub(crate) struct Process {
     pub(crate) state: Rc<RefCell<State>>,
     pub(crate) history: Recorder,
     pub(crate) disk: SimDisk,
+    /// The dead letters' directory, which shares the other's faults.
+    pub(crate) letters: SimDisk,
     pub(crate) kafka: SimKafka,
     pub(crate) network: Network,
     /// From Kafka to booblik: the group, and which of its relays this is. The disk and `kafka` lie idle.
@@ -78,15 +83,22 @@ pub(crate) fn route() -> Route {
 }
 
 fn settings(Plan { seed, setup, .. }: &Plan) -> Settings {
-    let on_loss = |skip| if skip { OnLoss::Skip } else { OnLoss::Halt };
     Settings {
         direction: setup.direction(),
         envelope: setup.to_booblik.is_some_and(|it| it.envelope),
         route: route(),
         start: if setup.start_latest { Start::Latest } else { Start::Earliest },
-        on_gap: on_loss(setup.skip_gaps),
+        on_gap: if setup.skip_gaps { OnGap::Skip } else { OnGap::Halt },
         on_rewind: if setup.replay_rewinds { OnRewind::Replay } else { OnRewind::Halt },
-        on_bad_record: on_loss(setup.skip_bad_records),
+        on_bad_record: match (setup.skip_bad_records, setup.dead_letters) {
+            (false, _) => OnBadRecord::Halt,
+            (true, false) => OnBadRecord::Skip,
+            (true, true) => OnBadRecord::DeadLetter,
+        },
+        rate: Rate {
+            records: setup.max_records_per_second.map(|rate| rate.get().into()),
+            bytes: None,
+        },
         until_caught_up: setup.until_caught_up,
         window_bytes: setup.window_bytes.into(),
         window_records: setup.window_records.into(),
@@ -106,6 +118,7 @@ impl Process {
         Self {
             state: Rc::default(),
             disk: SimDisk::new(history.clone(), seeds.u64(..), offset_files),
+            letters: SimDisk::new(history.clone(), plan.seed, None),
             kafka: SimKafka::new(history.clone(), seeds.u64(..), plan.setup.mirror),
             network,
             member: None,
@@ -118,7 +131,7 @@ impl Process {
         let mut state = self.state.borrow_mut();
         (state.life, state.lives) = (Life::default(), state.lives + 1);
 
-        self.disk.freeze(false);
+        self.disks().for_each(|disk| disk.freeze(false));
         let (this, stop, settings) = (self.clone(), state.life.stop.clone(), settings(plan));
         drop(state);
         self.record(Fact::Booted);
@@ -136,7 +149,16 @@ impl Process {
                 this.record(fact);
             }
         });
+        let letters = || {
+            let bug = (plan.bug == Some(Bug::UnsyncedDeadLetter)).then_some(Bug::NoFileFsync);
+            FileLetters::new(
+                bugs::plant(bug, gate.wrap(self.letters.clone())),
+                DIR.into(),
+                &settings,
+            )
+        };
         let ports = Ports {
+            letters: letters(),
             dial: gate.wrap(self.network.clone()),
             sink: gate.wrap(bugs::plant(plan.bug, self.kafka.clone())),
             store: witness.watch(LyingStore::new(
@@ -153,6 +175,7 @@ impl Process {
                 let hash = if setup.java_hash { KeyHash::Java } else { KeyHash::Fnv1a };
                 let sink = BooblikSink::new(gate.wrap(self.network.clone()), &settings, ack, hash);
                 MemberPorts {
+                    letters: letters(),
                     group: gate
                         .wrap(LyingGroup::new(plan.bug, group.client(*relay, setup.envelope))),
                     sink: gate.wrap(bugs::plant(plan.bug, sink)),
@@ -175,6 +198,26 @@ impl Process {
         life.status.problems().split_off(life.halts.len())
     }
 
+    fn disks(&self) -> impl Iterator<Item = &SimDisk> {
+        [&self.disk, &self.letters].into_iter()
+    }
+
+    pub(crate) fn fail_disks(&self, failing: Option<Failing>) {
+        self.disks().for_each(|disk| disk.fail(failing));
+    }
+
+    /// Read as the manual says, and not with the relay's code. A line that does not parse is no letter.
+    pub(crate) fn durable_letters(&self) -> Vec<(u32, u64, Vec<u8>)> {
+        let letter = |line: &[u8]| {
+            let line: serde_json::Value = serde_json::from_slice(line).ok()?;
+            let value = BASE64_STANDARD.decode(line["value"].as_str().unwrap_or_default()).ok()?;
+            Some((line["partition"].as_u64()?.try_into().ok()?, line["offset"].as_u64()?, value))
+        };
+        let files = self.letters.durable_files();
+        let whole = files.iter().filter(|(name, _)| name.rsplit('.').next() == Some("jsonl"));
+        whole.flat_map(|(_, bytes)| bytes.split(|&byte| byte == b'\n')).filter_map(letter).collect()
+    }
+
     pub(crate) fn stop(&self) {
         self.record(Fact::Stopping);
         self.state.borrow().life.stop.notify_one();
@@ -190,9 +233,9 @@ impl Process {
         }
         state.passages.iter_mut().for_each(Vec::clear);
         state.life.end = Some(End::Crashed { down_ms: crash.down_ms });
-        self.disk.freeze(true);
-        if let Some(cut) = crash.power_cut {
-            self.disk.cut_power(cut);
+        for disk in self.disks() {
+            disk.freeze(true);
+            crash.power_cut.inspect(|&cut| disk.cut_power(cut));
         }
     }
 
@@ -202,10 +245,12 @@ impl Process {
             return false;
         }
         if let Some(passages) = &mut state.passages {
-            passages.push((
-                edge,
-                if self.member.is_some() { Vec::new() } else { self.disk.distinct_cuts() },
-            ));
+            // One cut is the same as a kill.
+            let mut cuts =
+                Some(self.letters.distinct_cuts()).filter(|it| it.len() > 1).unwrap_or_default();
+            let more = if self.member.is_some() { Vec::new() } else { self.disk.distinct_cuts() };
+            cuts.retain(|cut| !more.contains(cut));
+            passages.push((edge, [more, cuts].concat()));
         }
         let due = state.crashes.iter_mut().find_map(|chain| {
             let crash = chain.front_mut().filter(|crash| crash.at.is_none_or(|at| at == edge))?;
@@ -238,7 +283,9 @@ impl Observer for Process {
             Event::Fetched { partition, batch } => {
                 Fact::Fetched { partition, offsets: batch.first()..batch.end().next }
             }
-            Event::Skipped { partition, loss } => Fact::Skipped { partition, loss },
+            Event::Skipped { partition, loss } | Event::DeadLettered { partition, loss } => {
+                Fact::Skipped { partition, loss }
+            }
             Event::Replaying { partition, rewind } => {
                 Fact::Replaying { partition, position: rewind.position }
             }
@@ -263,7 +310,9 @@ impl Observer for Process {
             Event::Trouble { part, reason } => Fact::Said(format!("not ready, {part}: {reason}")),
             Event::Working { part } => Fact::Said(format!("recovered, {part}")),
             Event::SmallerBatches { bytes } => Fact::Said(format!("batches are now {bytes} bytes")),
-            Event::Unlisted { .. }
+            Event::FlushTook(_)
+            | Event::SaveTook(_)
+            | Event::Unlisted { .. }
             | Event::EndSeen { .. }
             | Event::Acknowledged { .. }
             | Event::Checkpointed { .. } => return,

@@ -9,8 +9,8 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use booblik_relay::edge::app;
-use booblik_relay::edge::cli::Cli;
+use booblik_relay::edge::{app, usage};
+
 use booblik_relay::edge::disk::RealDisk;
 use booblik_relay::pipeline::ports::{MemberPorts, Ports};
 
@@ -43,7 +43,7 @@ pub struct Victim {
 impl Victim {
     /// The child's `main`: the shipped relay's, with the edge wrapper around its real adapters.
     pub fn main(self) -> ExitCode {
-        let cli = Cli::read(self.relay.into_iter());
+        let (command, cli) = usage::read(self.relay.into_iter());
         let passes = Cell::new(0);
         let gate = Gate::new(move |edge| {
             if Some(edge) == self.park_at && passes.replace(passes.get() + 1) == self.skip {
@@ -54,7 +54,7 @@ impl Victim {
             }
             true
         });
-        let Ports { dial, sink, .. } = app::ports(&cli);
+        let Ports { dial, sink, letters, .. } = app::ports(&cli);
         let store = LyingStore::new(
             self.bug,
             gate.wrap(RealDisk),
@@ -68,13 +68,15 @@ impl Victim {
             }
         });
         let sink = gate.wrap(bugs::plant(self.bug, witness.watch(sink)));
-        let to_kafka = Ports { dial: gate.wrap(dial.clone()), sink, store: witness.watch(store) };
-        let MemberPorts { group, sink } = app::member_ports(&cli, gate.wrap(dial));
+        let to_kafka =
+            Ports { dial: gate.wrap(dial.clone()), sink, store: witness.watch(store), letters };
+        let MemberPorts { group, sink, letters } = app::member_ports(&cli, gate.wrap(dial));
         let to_booblik = MemberPorts {
             group: gate.wrap(LyingGroup::new(self.bug, group)),
             sink: gate.wrap(bugs::plant(self.bug, sink)),
+            letters,
         };
-        app::main(&cli, to_kafka, to_booblik)
+        app::main(&command, &cli, to_kafka, to_booblik)
     }
 
     /// The command for the child, from a `program` that has booblik-sim's `victim` command.

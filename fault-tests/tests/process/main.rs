@@ -3,9 +3,14 @@
 #![allow(clippy::unwrap_used, clippy::panic, clippy::disallowed_types, clippy::disallowed_methods)]
 
 mod booblik;
+mod check;
+mod dead_letters;
 mod envelopes;
 mod kafka;
+mod monitoring;
+mod offsets;
 mod operating;
 mod rig;
 mod state;
 mod to_booblik;
+mod verify;

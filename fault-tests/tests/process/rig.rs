@@ -3,7 +3,7 @@ use std::process::Command;
 
 use booblik_sim::broker::{Broker, DEFAULT_SEGMENT_BYTES, Log, Server};
 use booblik_sim::read_back::{Arrival, read_topic};
-use fault_tests::{Relay, payloads, route};
+use fault_tests::{Relay, output, payloads, route};
 use rdkafka::mocking::MockCluster;
 use rdkafka::producer::DefaultProducerContext;
 use tempfile::TempDir;
@@ -60,6 +60,26 @@ impl Rig {
     #[track_caller]
     pub(crate) fn catch_up(&self, flags: &str, status: i32) -> String {
         self.start(&format!("--until-caught-up {flags}")).exits(status)
+    }
+
+    /// Runs a command other than `run`, expects `status`, and returns all that it wrote.
+    #[track_caller]
+    pub(crate) fn ask(&self, arguments: &str, status: i32) -> String {
+        output(&mut self.command(arguments), status)
+    }
+
+    #[track_caller]
+    pub(crate) fn ask_json(&self, arguments: &str, status: i32) -> serde_json::Value {
+        serde_json::from_str(
+            self.ask(&format!("{arguments} --json"), status).lines().next().unwrap(),
+        )
+        .unwrap()
+    }
+
+    /// Runs the command that a message names, between backticks.
+    #[track_caller]
+    pub(crate) fn obey(&self, message: &str) {
+        self.ask(message.split('`').nth(1).unwrap().strip_prefix("booblik-relay ").unwrap(), 0);
     }
 
     pub(crate) fn arrivals(&self) -> Vec<Arrival> {

@@ -62,9 +62,7 @@ fn a_damaged_checkpoint_is_refused_and_the_command_it_names_repairs_it() {
         assert_eq!(fs::read_to_string(rig.file("in.checkpoint")).unwrap(), bad);
     }
     assert_eq!(rig.arrived().len(), 12);
-    assert!(
-        Command::new("sh").args(["-c", log.split('`').nth(1).unwrap()]).status().unwrap().success()
-    );
+    rig.obey(&log);
     rig.catch_up("", 0);
     assert_eq!((rig.arrived().len(), rig.file("in.checkpoint.damaged").exists()), (24, true));
 }

@@ -8,6 +8,7 @@ mod journal;
 mod outages;
 mod proxy;
 mod scene;
+mod secured;
 mod to_booblik;
 mod topics;
 

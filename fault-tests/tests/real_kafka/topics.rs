@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use booblik_sim::history::{Fact, Fault};
-use fault_tests::assert_says;
+use fault_tests::{assert_says, output};
 
 use crate::scene::{Scene, WINDOW_RECORDS};
 use crate::{own_kafka, shared_kafka};
@@ -142,4 +142,37 @@ fn nothing_overtakes_a_refused_record_of_a_producer_that_is_new_or_forgotten() {
     life.stop();
     scene.kafka.configure_topic(&scene.topic, &[("max.message.bytes", "2000000")]).unwrap();
     assert_eq!(scene.witnessed().finish(), []);
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn a_record_too_large_for_kafka_becomes_a_dead_letter_and_verify_accounts_for_all() {
+    let scene = Scene::new(shared_kafka(), true, &[("max.message.bytes", "32768")]);
+    scene.append_sized(1, &[10, 10, 3 << 20, 10]);
+    let run = |arguments: &str, status| {
+        let mut command = scene.shipped_command();
+        output(
+            command
+                .args(arguments.split(' '))
+                .args(["--on-bad-record=dead-letter", "--provenance-headers"]),
+            status,
+        )
+    };
+    run("--until-caught-up", 0);
+    let letter =
+        std::fs::read_dir(scene.state.path().join("dead-letters")).unwrap().next().unwrap();
+    let letter: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(letter.unwrap().path()).unwrap()).unwrap();
+    assert_eq!(
+        (letter["cause"].as_str(), letter["value"].as_str().map(str::len)),
+        (Some("too-large"), Some(4 << 20))
+    );
+
+    scene.kafka.delete_records(&scene.topic, 1, 1).unwrap();
+    let text = run("verify", 0);
+    assert_says(&text, &["1 stored as dead letters: offsets 2"]);
+    assert_says(&text, &["1 past the destination's retention: offsets 0"]);
+    run("check", 0);
+    scene.kafka.configure_topic(&scene.topic, &[("cleanup.policy", "compact")]).unwrap();
+    assert_says(&run("check", 1), &["FAIL  writing:", "cleanup.policy=delete"]);
 }

@@ -39,9 +39,15 @@ fn each_planted_bug_is_caught_as_its_guarantee_and_shrinks_to_a_few_steps() {
 
 #[test]
 fn exploring_finds_the_bugs_that_need_only_a_crash() {
-    for bug in [Bug::NoFileFsync, Bug::NoDirectoryFsync, Bug::InPlaceCheckpoint] {
-        let failure =
-            explore(&workloads()[1].1, Some(bug), false, &ProgressBar::hidden()).sweep.failure;
+    for (bug, workload) in [
+        (Bug::NoFileFsync, 1),
+        (Bug::NoDirectoryFsync, 1),
+        (Bug::InPlaceCheckpoint, 1),
+        (Bug::UnsyncedDeadLetter, 5),
+    ] {
+        let failure = explore(&workloads()[workload].1, Some(bug), false, &ProgressBar::hidden())
+            .sweep
+            .failure;
         assert_eq!(
             failure.map(|failure| failure.violation.guarantee),
             Some(bug.describe().0),

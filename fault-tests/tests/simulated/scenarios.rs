@@ -371,3 +371,23 @@ fn until_caught_up_stops_at_the_ends_it_saw_first() {
     );
     assert_eq!(landed(before(&history, times(&history, "exited")[0]), 0).len(), 90);
 }
+
+#[test]
+fn a_rate_limit_holds_in_every_second_of_a_backfill_also_after_a_pause() {
+    let max_records_per_second = std::num::NonZero::new(100);
+    let setup = Setup {
+        partitions: 2,
+        backlog: 200,
+        window_records: 200,
+        max_records_per_second,
+        ..Setup::default()
+    };
+    let history = holds(&Plan::new(setup, [(20_000, append(0, 255)), (3000, Action::Wait)]));
+    let times = |entry: &booblik_sim::history::Entry| match &entry.fact {
+        Fact::Sent(records) => vec![entry.at_ms; records.payloads.len()],
+        _ => Vec::new(),
+    };
+    let sent: Vec<_> = history.iter().flat_map(times).collect();
+    assert!(sent.windows(111).all(|run| run[110] - run[0] >= 1000));
+    assert!(sent[399] - sent[0] < 4100);
+}

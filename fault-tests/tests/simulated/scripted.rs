@@ -9,11 +9,13 @@ use booblik_relay::decide::batch::{Batch, Position};
 use booblik_relay::decide::checkpoint::Positions;
 use booblik_relay::decide::delivery::Report;
 use booblik_relay::decide::event::{Event, Origin};
+use booblik_relay::decide::letter::Letter;
 use booblik_relay::decide::route::{Direction, Route};
+use booblik_relay::decide::throttle::Rate;
 use booblik_relay::pipeline::ports::{
-    Dial, Observer, OffsetStore, Ports, Producer, Sink, StoreError,
+    DeadLetters, Dial, Observer, OffsetStore, Ports, Producer, Sink, StoreError,
 };
-use booblik_relay::pipeline::settings::{OnLoss, OnRewind, Settings, Start};
+use booblik_relay::pipeline::settings::{OnBadRecord, OnGap, OnRewind, Settings, Start};
 use booblik_relay::pipeline::{self, RunError};
 use booblik_sim::broker::stored_record;
 use bytes::Buf;
@@ -81,6 +83,12 @@ impl OffsetStore for &Peers {
     }
 }
 
+impl DeadLetters for &Peers {
+    async fn store(&self, _: &[Letter]) -> Result<(), StoreError> {
+        Ok(())
+    }
+}
+
 impl Observer for Peers {
     fn observe(&self, event: Event) {
         self.events.borrow_mut().push(event);
@@ -119,9 +127,10 @@ fn play(
         envelope: false,
         route: Route { booblik_topic: "t".into(), kafka_topic: "t".into() },
         start: Start::Earliest,
-        on_gap: OnLoss::Halt,
+        on_gap: OnGap::Halt,
         on_rewind: OnRewind::Halt,
-        on_bad_record: OnLoss::Halt,
+        on_bad_record: OnBadRecord::Halt,
+        rate: Rate::default(),
         until_caught_up,
         window_bytes: 4 * FULL,
         window_records: 100,
@@ -164,7 +173,7 @@ fn play(
             }
         };
         let serve = stream::poll_fn(|cx| accepted.poll_recv(cx)).for_each_concurrent(None, async |stream| drop(converse(stream).await));
-        let ports = Ports { dial: &peers, sink: &peers, store: &peers };
+        let ports = Ports { dial: &peers, sink: &peers, store: &peers, letters: &peers };
         tokio::select! {
             biased;
             result = pipeline::run(&settings, ports, &peers, sleep(Duration::from_secs(10))) => result,

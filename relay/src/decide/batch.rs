@@ -117,6 +117,10 @@ impl Batch {
         self.frames.len()
     }
 
+    pub fn payload_bytes(&self) -> u64 {
+        self.bytes() as u64 - HEADER_BYTES as u64 * self.count()
+    }
+
     /// Each record's offset and payload.
     pub fn records(&self) -> impl Iterator<Item = (u64, &[u8])> {
         let mut rest = &self.frames[..];

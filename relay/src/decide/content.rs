@@ -1,5 +1,6 @@
 //! What the records in the window are, and which of them cannot be relayed whatever the peers say.
 
+use super::batch::Batch;
 use super::envelope::Envelope;
 use super::event::Cause;
 use super::window::Chunk;
@@ -20,7 +21,19 @@ impl Content {
         if self == Self::Values { Some(Envelope::plain(record)) } else { Envelope::read(record) }
     }
 
-    fn flaw(self, record: &[u8]) -> Option<Cause> {
+    /// The size that a batch's records have in booblik.
+    pub fn booblik_bytes(self, batch: &Batch) -> u64 {
+        if let Self::FromKafka { whole: false, .. } = self {
+            batch
+                .records()
+                .filter_map(|(_, record)| Some(self.open(record)?.value?.len() as u64))
+                .sum()
+        } else {
+            batch.payload_bytes()
+        }
+    }
+
+    pub fn flaw(self, record: &[u8]) -> Option<Cause> {
         let Self::FromKafka { whole, max_bytes } = self else {
             return self.open(record).is_none().then_some(Cause::NoEnvelope);
         };

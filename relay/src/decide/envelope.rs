@@ -9,6 +9,8 @@ const MAGIC: [u8; 4] = [0xB0, b'K', b'E', 1];
 /// The most that Kafka's client reads back.
 const MAX_HEADERS: u32 = 100_000;
 pub const NO_TIMESTAMP: i64 = -1;
+/// The names of the headers that say where in booblik a record came from.
+pub const PROVENANCE: [&str; 3] = ["booblik.topic", "booblik.partition", "booblik.offset"];
 
 pub type Header<'a> = (&'a str, Option<&'a [u8]>);
 
@@ -47,6 +49,17 @@ impl<'a> Envelope<'a> {
         let headers = (0..count).map(header).collect::<Option<_>>()?;
         let value = field(rest).ok()?;
         rest.is_empty().then_some(Self { timestamp_ms, key, headers, value })
+    }
+
+    /// For a record of the window that has lost its headers, and so must not pass for an envelope.
+    pub fn write_incomplete(&self, out: &mut Vec<u8>) {
+        out.push(0);
+        self.write(out);
+    }
+
+    /// Reads what either way of writing wrote.
+    pub fn salvage(bytes: &'a [u8]) -> Option<Self> {
+        Self::read(bytes.strip_prefix(&[0]).unwrap_or(bytes))
     }
 
     /// Its key, headers and value, without their framing. Kafka needs more room than that.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -48,6 +49,14 @@ pub enum Event {
         partition: u32,
         loss: Loss,
     },
+    /// These records are durably stored as dead letters, and the position may pass them.
+    DeadLettered {
+        partition: u32,
+        loss: Loss,
+    },
+    /// From handing records to the producer until their report.
+    FlushTook(Duration),
+    SaveTook(Duration),
     /// A policy reads a rewound log again.
     Replaying {
         partition: u32,
@@ -101,6 +110,7 @@ pub enum Part {
     Group,
     Reader,
     Delivery,
+    DeadLetters,
     Checkpoint,
 }
 
@@ -113,6 +123,7 @@ impl fmt::Display for Part {
             Self::Group => f.write_str("group"),
             Self::Reader => f.write_str("reader"),
             Self::Delivery => f.write_str("delivery"),
+            Self::DeadLetters => f.write_str("dead letters"),
             Self::Checkpoint => f.write_str("checkpoint"),
         }
     }
@@ -150,6 +161,18 @@ pub enum Cause {
 }
 
 impl Cause {
+    /// For metrics and dead letters, where it must stay the same.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Trimmed | Self::Expired => "retention",
+            Self::Hole => "hole",
+            Self::Corrupt => "corrupt",
+            Self::TooLarge { .. } | Self::Oversize { .. } => "too-large",
+            Self::NoEnvelope => "no-envelope",
+            Self::NoValue => "no-value",
+            Self::HeaderName => "header-name",
+        }
+    }
     /// Whether the gap policy applies, and not the bad-record policy.
     pub fn is_gap(self) -> bool {
         matches!(self, Self::Trimmed | Self::Expired | Self::Hole)
@@ -173,7 +196,26 @@ pub enum Halt {
 }
 
 impl Halt {
-    pub fn remedy(&self) -> &'static str {
+    /// The setting that resolves it for good, and the command that does so once.
+    pub fn remedy(&self, partition: u32) -> String {
+        let (to, also) = match self {
+            Self::Rewind(_) => ("earliest".to_owned(), ""),
+            Self::Loss(loss) => (
+                loss.offsets.end.to_string(),
+                if loss.cause.is_gap() {
+                    ""
+                } else {
+                    " (dead-letter instead of skip keeps a copy)"
+                },
+            ),
+        };
+        format!(
+            "{}{also}; or stop the relay and run `booblik-relay offsets set {partition}={to} --yes`",
+            self.setting()
+        )
+    }
+
+    fn setting(&self) -> &'static str {
         match self {
             Self::Rewind(_) => {
                 "restart with --on-rewind replay to relay the log again from its start"

@@ -1,5 +1,6 @@
 //! Decisions and formats, without I/O or a clock.
 
+pub mod audit;
 pub mod backoff;
 pub mod batch;
 pub mod bookmark;
@@ -12,11 +13,13 @@ pub mod envelope;
 pub mod event;
 pub mod gather;
 pub mod legacy;
+pub mod letter;
 pub mod outbox;
 pub mod placement;
 pub mod route;
 pub mod spread;
 pub mod status;
+pub mod throttle;
 pub mod window;
 
 /// Strips what editors add around a text: a byte order mark, spaces and line ends.

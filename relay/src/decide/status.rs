@@ -71,12 +71,12 @@ impl Status {
                 self.batches += 1;
                 self.position = Some(batch.end().next);
             }
-            Event::Skipped { partition, loss } => {
+            Event::Skipped { partition, loss } | Event::DeadLettered { partition, loss } => {
                 let skipped = &mut self.partition(*partition).skipped;
                 *skipped = skipped.saturating_add(loss.offsets.end - loss.offsets.start);
             }
             Event::Halted { partition, halt } => {
-                let reason = format!("{halt}; {}", halt.remedy());
+                let reason = format!("{halt}; {}", halt.remedy(*partition));
                 self.last_failure = Some(format!("partition {partition} halted: {reason}"));
                 self.partition(*partition).halted = Some(reason);
             }
@@ -91,6 +91,8 @@ impl Status {
             Event::Unlisted { .. }
             | Event::Unverified { .. }
             | Event::Fetched { .. }
+            | Event::FlushTook(_)
+            | Event::SaveTook(_)
             | Event::Replaying { .. }
             | Event::SmallerBatches { .. } => {}
         }
@@ -163,7 +165,7 @@ mod tests {
         assert_eq!(
             status.problems()[0],
             "partition 2 halted: offsets 4 to 6 (3 in all): missing from booblik's log, which has a hole there; \
-             restart with --on-gap skip to go on without them"
+             restart with --on-gap skip to go on without them; or stop the relay and run `booblik-relay offsets set 2=7 --yes`"
         );
     }
 }

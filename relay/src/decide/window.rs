@@ -11,6 +11,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use super::batch::{Batch, Position};
 use super::checkpoint::Positions;
+use super::throttle::Rate;
 
 /// Records to hand to the producer together.
 #[derive(Clone, Debug)]
@@ -111,12 +112,12 @@ impl<Hold> Lane<Hold> {
     }
 
     /// The next records to send, and how many of them are sent for the first time.
-    fn take(&mut self, max_new: u64) -> Option<(u64, Batch, u64)> {
+    fn take(&mut self, max_new: u64, rate: Rate) -> Option<(u64, Batch, u64)> {
         let unsettled =
             |(_, entry): &(&u64, &Entry<Hold>)| !matches!(entry.stage, Stage::Settled { .. });
         let (&sequence, entry) = self.entries.range(self.cursor..).find(unsettled)?;
         let (count, is_new) = match &entry.stage {
-            Stage::Fetched(batch) => (batch.count().min(max_new), true),
+            Stage::Fetched(batch) => (batch.count().min(max_new).min(rate.burst(batch)), true),
             _ => (entry.sent(), false),
         };
         let count = match self.flow {
@@ -158,6 +159,7 @@ pub struct Window<Hold> {
     /// Entries that the positions have passed, oldest first, until a save covers them.
     unsaved: VecDeque<Entry<Hold>>,
     max_records: u64,
+    rate: Rate,
     sent_records: u64,
     /// The partition whose turn is next, so that a busy one cannot starve the others.
     turn: u32,
@@ -169,9 +171,15 @@ impl<Hold> Window<Hold> {
             lanes: BTreeMap::new(),
             unsaved: VecDeque::new(),
             max_records,
+            rate: Rate::default(),
             sent_records: 0,
             turn: 0,
         }
+    }
+
+    /// Keeps chunks as small as a rate needs them.
+    pub fn paced(self, rate: Rate) -> Self {
+        Self { rate, ..self }
     }
 
     /// Starts a partition at `position` unless it is known already, and returns where it stands.
@@ -216,8 +224,10 @@ impl<Hold> Window<Hold> {
     /// limit, so that one can be saved while others are on their way.
     pub fn next_chunk(&mut self) -> Option<Chunk> {
         let max_new = (self.max_records - self.sent_records).min(self.max_records.div_ceil(4));
-        let take =
-            |(&partition, lane): (&u32, &mut Lane<Hold>)| Some((partition, lane.take(max_new)?));
+        let rate = self.rate;
+        let take = |(&partition, lane): (&u32, &mut Lane<Hold>)| {
+            Some((partition, lane.take(max_new, rate)?))
+        };
         let (partition, (sequence, batch, new)) =
             match self.lanes.range_mut(self.turn..).find_map(take) {
                 Some(found) => found,

@@ -1,22 +1,29 @@
-//! The command line. Every flag has a variable, and the flag wins.
+//! The settings. Every flag has a variable, and the flag wins.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::error::ErrorKind;
-use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
+use clap::{ArgAction, Args};
 use tracing::Level;
 
-use super::kafka::KafkaOptions;
+use super::kafka::{ClientSettings, KafkaOptions};
 use super::tcp::TcpDial;
-use super::values::{self, Port, number, switch, topic, word};
+use super::values::{self, Port, number, topic, word};
 use crate::decide::codec::Ack;
 use crate::decide::placement::KeyHash;
 use crate::decide::route::{Direction, Route, check_booblik_topic, check_kafka_topic};
-use crate::pipeline::settings::{OnLoss, OnRewind, Settings, Start};
+use crate::decide::throttle::Rate;
+use crate::pipeline::settings::{OnBadRecord, OnGap, OnRewind, Settings, Start};
 
-const ON_LOSS: &[(&str, OnLoss)] = &[("halt", OnLoss::Halt), ("skip", OnLoss::Skip)];
+const ON_GAP: &[(&str, OnGap)] = &[("halt", OnGap::Halt), ("skip", OnGap::Skip)];
+const ON_BAD_RECORD: &[(&str, OnBadRecord)] = &[
+    ("halt", OnBadRecord::Halt),
+    ("skip", OnBadRecord::Skip),
+    ("dead-letter", OnBadRecord::DeadLetter),
+];
+pub(super) const STARTS: &[(&str, Start)] =
+    &[("earliest", Start::Earliest), ("latest", Start::Latest)];
 const DIRECTIONS: &[(&str, Direction)] = &[
     ("booblik-to-kafka", Direction::BooblikToKafka),
     ("kafka-to-booblik", Direction::KafkaToBooblik),
@@ -36,17 +43,11 @@ const LEVELS: &[(&str, Level)] = &[
 #[derive(Clone, Copy, Debug)]
 struct OnlyChoice;
 
-const EXAMPLE: &str = "Examples:
-  booblik-relay --direction booblik-to-kafka --booblik-topic orders \\
-    --kafka-bootstrap localhost:19092 --kafka-topic orders --state-dir state
-  booblik-relay --direction kafka-to-booblik --booblik-topic mirrored \\
-    --kafka-bootstrap localhost:19092 --kafka-topic orders --envelope";
 const TO_KAFKA: &str = "booblik-to-kafka only";
 const TO_BOOBLIK: &str = "kafka-to-booblik only";
 
-/// Carries a topic from booblik to Apache Kafka or back, at least once, through any crash.
-#[derive(Debug, Parser)]
-#[command(name = "booblik-relay", version, override_usage = "booblik-relay [run] [OPTIONS]", after_help = EXAMPLE)]
+#[derive(Args)]
+#[command(next_help_heading = "Settings")]
 #[expect(clippy::struct_excessive_bools, reason = "they are the flags")]
 pub struct Cli {
     /// booblik-to-kafka or kafka-to-booblik (required)
@@ -58,22 +59,27 @@ pub struct Cli {
     /// Kafka's topic (required)
     #[arg(long, env = "KAFKA_TOPIC", value_parser = topic(check_kafka_topic))]
     kafka_topic: String,
-    /// Kafka's brokers, as host:port with commas between (required)
+    /// Kafka's brokers, as host:port with commas between (required, here or in the properties)
     #[arg(long, env = "KAFKA_BOOTSTRAP", value_parser = values::brokers)]
-    kafka_bootstrap: String,
+    kafka_bootstrap: Option<String>,
+    /// A properties file for Kafka's client, as Java's or librdkafka's tools take it
+    #[arg(long, env = "KAFKA_PROPERTIES", value_parser = values::path)]
+    kafka_properties: Option<PathBuf>,
+    #[arg(skip)]
+    client: ClientSettings,
     /// booblik's host [default: 127.0.0.1]
     #[arg(long, env = "BOOBLIK_HOST", value_parser = values::host)]
     booblik_host: Option<String>,
     /// booblik's port
     #[arg(long, env = "BOOBLIK_PORT", default_value = "9092", value_parser = values::port)]
     booblik_port: Port,
-    /// Where the checkpoint is kept
-    #[arg(long, env = "STATE_DIR", help_heading = TO_KAFKA, default_value = "/var/lib/relay", value_parser = values::directory)]
+    /// Where the checkpoint and dead letters are kept
+    #[arg(long, env = "STATE_DIR", default_value = "/var/lib/relay", value_parser = values::path)]
     pub state_dir: PathBuf,
 
     /// Where to begin when no position is stored: earliest or latest
     #[arg(long, env = "RELAY_START", default_value = "earliest",
-        value_parser = word(&[("earliest", Start::Earliest), ("latest", Start::Latest)], &[]))]
+        value_parser = word(STARTS, &[]))]
     start: Start,
     /// kafka (its default partitioner), or mirror (partition n to n modulo the count, in order)
     #[arg(long = "partitioning", env = "RELAY_PARTITIONING", help_heading = TO_KAFKA, default_value = "kafka", action = ArgAction::Set,
@@ -86,15 +92,15 @@ pub struct Cli {
     #[arg(long, env = "RELAY_ENVELOPE")]
     envelope: bool,
     /// When retention or a hole took records: halt or skip
-    #[arg(long, env = "RELAY_ON_GAP", default_value = "halt", value_parser = word(ON_LOSS, &[]))]
-    on_gap: OnLoss,
+    #[arg(long, env = "RELAY_ON_GAP", default_value = "halt", value_parser = word(ON_GAP, &[]))]
+    on_gap: OnGap,
     /// When the log was rewound or replaced: halt or replay
     #[arg(long, env = "RELAY_ON_REWIND", default_value = "halt",
         value_parser = word(&[("halt", OnRewind::Halt), ("replay", OnRewind::Replay)], &[]))]
     on_rewind: OnRewind,
-    /// When a record is corrupt, or the other side cannot take it: halt or skip
-    #[arg(long, env = "RELAY_ON_BAD_RECORD", default_value = "halt", value_parser = word(ON_LOSS, &["dead-letter"]))]
-    on_bad_record: OnLoss,
+    /// When a record is corrupt, or the other side cannot take it: halt, skip or dead-letter
+    #[arg(long, env = "RELAY_ON_BAD_RECORD", default_value = "halt", value_parser = word(ON_BAD_RECORD, &[]))]
+    on_bad_record: OnBadRecord,
     /// Exit at the end offsets seen at the start
     #[arg(long, env = "RELAY_UNTIL_CAUGHT_UP")]
     until_caught_up: bool,
@@ -105,11 +111,17 @@ pub struct Cli {
     /// Records sent and not yet checkpointed, at most: what a crash can repeat
     #[arg(long, env = "RELAY_WINDOW_RECORDS", default_value = "50000", value_parser = number(1..=10_000_000_u32))]
     window_records: u32,
+    /// Send no more records than this in a second
+    #[arg(long, env = "RELAY_MAX_RECORDS_PER_SECOND", value_parser = number(1..=1_u64 << 40))]
+    max_records_per_second: Option<u64>,
+    /// Send no more bytes than this in a second
+    #[arg(long, env = "RELAY_MAX_BYTES_PER_SECOND", value_parser = number(1..=1_u64 << 40))]
+    max_bytes_per_second: Option<u64>,
     /// Seconds to wait for acknowledgements after SIGTERM or Ctrl-C
     #[arg(long, env = "RELAY_SHUTDOWN_SECONDS", default_value = "8", value_parser = number(1..=3600_u64))]
     shutdown_seconds: u64,
 
-    /// The address of /health, /ready and /stats
+    /// The address of /health, /ready, /stats and /metrics
     #[arg(long, env = "HTTP_HOST", default_value = "127.0.0.1", value_parser = values::host)]
     pub(super) http_host: String,
     /// Their port; 0 takes any free one
@@ -124,6 +136,9 @@ pub struct Cli {
     /// error, warn, info or debug
     #[arg(long, env = "RELAY_LOG_LEVEL", default_value = "info", value_parser = word(LEVELS, &[]))]
     pub(super) log_level: Level,
+    /// text or json
+    #[arg(long = "log-format", env = "RELAY_LOG_FORMAT", default_value = "text", action = ArgAction::Set, value_parser = word(&[("text", false), ("json", true)], &[]))]
+    pub(super) logs_json: bool,
 
     /// The consumer group that holds the position
     #[arg(long, env = "KAFKA_GROUP", default_value = "booblik-relay", help_heading = TO_BOOBLIK)]
@@ -141,22 +156,35 @@ pub struct Cli {
 }
 
 impl Cli {
-    /// Reads the arguments that follow the program's name, and the environment. On bad usage it
-    /// explains and exits with status 2.
-    pub fn read(arguments: impl Iterator<Item = OsString>) -> Self {
-        let mut arguments = arguments.peekable();
-        arguments.next_if_eq("run");
-        let matches = Self::command()
-            .no_binary_name(true)
-            .args_override_self(true)
-            .mut_args(lenient)
-            .get_matches_from(arguments);
-        let cli = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-        if let (Direction::KafkaToBooblik, Err(reason)) = (cli.direction, cli.group()) {
-            let message = format!("invalid value for '--kafka-group <KAFKA_GROUP>': {reason}");
-            Self::command().error(ErrorKind::InvalidValue, message).exit();
+    /// Reads the settings of Kafka's client, and checks what no single flag can.
+    pub(super) fn complete(&mut self, client_flags: &[String]) -> Result<(), String> {
+        let text = |text: OsString| text.to_string_lossy().into_owned();
+        let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
+        self.client =
+            ClientSettings::read(self.kafka_properties.as_deref(), variables, client_flags)?;
+        if self.kafka_bootstrap.is_none() {
+            let given = self
+                .client
+                .bootstrap
+                .as_ref()
+                .ok_or("KAFKA_BOOTSTRAP is required: set it, or give --kafka-bootstrap")?;
+            self.kafka_bootstrap = Some(
+                values::brokers(given).map_err(|error| format!("bootstrap.servers: {error}"))?,
+            );
         }
-        cli
+        if self.direction == Direction::KafkaToBooblik {
+            let group = self.group().map_err(|error| format!("KAFKA_GROUP: {error}"))?;
+            if self.client.group.as_ref().is_some_and(|other| *other != group) {
+                return Err(format!(
+                    "group.id is not KAFKA_GROUP, which is {group:?}; make them agree, or remove group.id"
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn letters_dir(&self) -> PathBuf {
+        self.state_dir.join("dead-letters")
     }
 
     /// The other direction has no group, and takes any value for it.
@@ -181,6 +209,7 @@ impl Cli {
             on_gap: self.on_gap,
             on_rewind: self.on_rewind,
             on_bad_record: self.on_bad_record,
+            rate: Rate { records: self.max_records_per_second, bytes: self.max_bytes_per_second },
             until_caught_up: self.until_caught_up,
             window_bytes: self.window_bytes,
             window_records: self.window_records,
@@ -200,30 +229,11 @@ impl Cli {
 
     pub fn kafka(&self) -> KafkaOptions {
         KafkaOptions {
-            bootstrap: self.kafka_bootstrap.clone(),
+            bootstrap: self.kafka_bootstrap.clone().unwrap_or_default(),
+            client: self.client.clone(),
             mirror: self.mirror,
             provenance_headers: self.provenance_headers,
             group: self.group().unwrap_or_default(),
         }
     }
-}
-
-/// Names the variable in every message about a flag, takes a blank variable for an unset one, and
-/// lets a switch have a value, so that a flag can turn off what a variable turned on.
-fn lenient(mut arg: Arg) -> Arg {
-    let Some(variable) = arg.get_env().map(|name| name.to_string_lossy().into_owned()) else {
-        return arg;
-    };
-    if matches!(arg.get_action(), ArgAction::SetTrue) {
-        arg = arg
-            .action(ArgAction::Set)
-            .num_args(0..=1)
-            .default_value("off")
-            .default_missing_value("on")
-            .value_parser(switch);
-    }
-    if std::env::var(&variable).is_ok_and(|value| values::clean(&value).is_empty()) {
-        arg = arg.env(None);
-    }
-    arg.value_name(variable).hide_env(true)
 }

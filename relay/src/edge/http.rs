@@ -1,4 +1,4 @@
-//! `/health`, `/ready` and `/stats`.
+//! `/health`, `/ready`, `/stats` and `/metrics`.
 //!
 //! They are served by the pipeline's own thread, so `/health` answers only while that thread runs.
 
@@ -12,6 +12,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 
@@ -65,10 +66,15 @@ fn answer<B>(request: &Request<B>, monitor: &Monitor) -> hyper::http::Result<Res
                     .collect(),
             ),
         },
-        "/stats" => (StatusCode::OK, "application/json", format!("{}\n", monitor.stats())),
-        _ => {
-            (StatusCode::NOT_FOUND, TEXT, "the routes are /health, /ready and /stats\n".to_owned())
+        "/metrics" => {
+            (StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", monitor.metrics())
         }
+        "/stats" => (StatusCode::OK, "application/json", format!("{}\n", monitor.stats())),
+        _ => (
+            StatusCode::NOT_FOUND,
+            TEXT,
+            "the routes are /health, /ready, /stats and /metrics\n".to_owned(),
+        ),
     };
     Response::builder()
         .status(status)
@@ -76,4 +82,24 @@ fn answer<B>(request: &Request<B>, monitor: &Monitor) -> hyper::http::Result<Res
         .header(X_CONTENT_TYPE_OPTIONS, "nosniff")
         .header(ALLOW, "GET, HEAD")
         .body(body)
+}
+
+/// For a container's health check, where there is no other client.
+pub(super) async fn ask_health(host: &str, port: u16) -> Result<(), String> {
+    let host = match host {
+        "0.0.0.0" => "127.0.0.1",
+        "::" => "::1",
+        host => host,
+    };
+    let ask = async {
+        let (mut stream, mut head) = (TcpStream::connect((host, port)).await?, [0; 12]);
+        stream.write_all(b"GET /health HTTP/1.0\r\n\r\n").await?;
+        stream.read_exact(&mut head).await.map(|_| head.ends_with(b" 200"))
+    };
+    match timeout(CONNECTION_DEADLINE, ask).await {
+        Ok(Ok(true)) => Ok(()),
+        _ => {
+            Err(format!("no healthy relay answers at {host}:{port}; check HTTP_HOST and HTTP_PORT"))
+        }
+    }
 }

@@ -3,10 +3,13 @@
 //! Text from outside goes into fields, which the log escapes, and never into a line's message.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 
 use serde_json::json;
 use tracing::{debug, error, info, warn};
 
+use super::log::{PROGRESS, show_progress};
+use super::metrics::Metrics;
 use crate::decide::batch::{Fingerprint, Position};
 use crate::decide::checkpoint::Positions;
 use crate::decide::event::{Event, Origin, Release};
@@ -22,17 +25,50 @@ pub(super) struct Monitor {
     show_last_record: bool,
     last_record: RefCell<Option<String>>,
     status: RefCell<Status>,
+    metrics: Metrics,
+    /// For the progress bar: each partition's position when its end was first seen, and that end.
+    stretches: RefCell<BTreeMap<u32, (u64, u64)>>,
 }
 
 impl Monitor {
-    pub(super) fn new(name: String, settings: Settings, show_last_record: bool) -> Self {
-        Self {
+    pub(super) fn new(
+        name: String,
+        settings: Settings,
+        show_last_record: bool,
+    ) -> prometheus::Result<Self> {
+        let (topic, _) =
+            settings.direction.order(&settings.route.booblik_topic, &settings.route.kafka_topic);
+        if settings.until_caught_up {
+            show_progress();
+        }
+        Ok(Self {
+            metrics: Metrics::new(topic, settings.content())?,
             name,
             settings,
             show_last_record,
             last_record: RefCell::default(),
             status: RefCell::default(),
+            stretches: RefCell::default(),
+        })
+    }
+
+    pub(super) fn metrics(&self) -> String {
+        self.metrics.render(&self.status.borrow())
+    }
+
+    fn move_progress(&self) {
+        let (mut stretches, mut done, mut length) = (self.stretches.borrow_mut(), 0_u64, 0_u64);
+        for &PartitionStatus { partition, position, end, .. } in
+            self.status.borrow().partitions.values()
+        {
+            if let Some(end) = end {
+                let (from, to) = *stretches.entry(partition).or_insert((position.min(end), end));
+                done = done.saturating_add(position.clamp(from, to) - from);
+                length = length.saturating_add(to - from);
+            }
         }
+        PROGRESS.set_length(length);
+        PROGRESS.set_position(done);
     }
 
     pub(super) fn problems(&self) -> Vec<String> {
@@ -82,6 +118,12 @@ impl Observer for Monitor {
         if self.status.borrow_mut().apply(&event) {
             log(&event);
         }
+        self.metrics.observe(&event);
+        if matches!(event, Event::EndSeen { .. } | Event::Checkpointed { .. })
+            && !PROGRESS.is_hidden()
+        {
+            self.move_progress();
+        }
     }
 }
 
@@ -115,11 +157,14 @@ fn log(event: &Event) {
         Event::Skipped { partition, loss } => {
             warn!(partition, records = loss.to_string(), "skipped")
         }
+        Event::DeadLettered { partition, loss } => {
+            warn!(partition, records = loss.to_string(), "stored as dead letters")
+        }
         Event::Replaying { partition, rewind } => {
             warn!(partition, cause = rewind.to_string(), "replaying from the log's start")
         }
         Event::Halted { partition, halt } => {
-            error!(partition, cause = halt.to_string(), remedy = halt.remedy(), "halted")
+            error!(partition, cause = halt.to_string(), remedy = halt.remedy(*partition), "halted")
         }
         Event::SmallerBatches { bytes } => {
             info!(bytes, "Kafka refused a batch as too large; sending smaller ones")
@@ -127,6 +172,8 @@ fn log(event: &Event) {
         Event::Trouble { part, reason } => warn!(part = part.to_string(), reason, "retrying"),
         Event::Working { part } => info!(part = part.to_string(), "recovered"),
         Event::Unverified { .. }
+        | Event::FlushTook(_)
+        | Event::SaveTook(_)
         | Event::EndSeen { .. }
         | Event::Fetched { .. }
         | Event::Acknowledged { .. } => {}

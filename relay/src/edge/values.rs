@@ -28,7 +28,7 @@ pub(super) fn text(raw: &str) -> Result<String, String> {
     }
 }
 
-pub(super) fn directory(raw: &str) -> Result<PathBuf, String> {
+pub(super) fn path(raw: &str) -> Result<PathBuf, String> {
     std::path::absolute(text(raw)?).map_err(|error| error.to_string())
 }
 
@@ -107,11 +107,15 @@ pub(super) fn port(raw: &str) -> Result<Port, String> {
 pub(super) fn brokers(raw: &str) -> Result<String, String> {
     let text = text(raw)?;
     let broker = |entry: &str| {
-        let address = match entry.split_once("://") {
-            Some((scheme, address)) if scheme.eq_ignore_ascii_case("plaintext") => address,
-            Some(_) => return Err("this release speaks only PLAINTEXT to Kafka".to_owned()),
-            None => entry,
-        };
+        let address =
+            match entry.split_once("://") {
+                Some((scheme, address)) if scheme.eq_ignore_ascii_case("plaintext") => address,
+                Some(_) => return Err(
+                    "leave out the scheme, and set security.protocol with -X or KAFKA_PROPERTIES"
+                        .to_owned(),
+                ),
+                None => entry,
+            };
         let (name, port) = address
             .rsplit_once(':')
             .filter(|_| !address.ends_with(']'))

@@ -18,6 +18,7 @@ use crate::decide::batch::{Batch, Fingerprint, HEADER_BYTES, Position, Tail};
 use crate::decide::codec::{Bounds, Fetch, FetchHead, ReplyError};
 use crate::decide::continuity::{self, Look};
 use crate::decide::event::{Cause, Event, Part};
+use crate::decide::letter::Letter;
 
 /// Short, because booblik reports an offset out of range only after the whole wait.
 const WAIT_MILLIS: u32 = 2_000;
@@ -143,7 +144,8 @@ impl<'a> Follower<'a> {
         max_bytes: usize,
     ) -> Step {
         let hold = self.shared.hold(record_bytes).await;
-        let (batch, tail) = Batch::parse(self.position.next, &client.read(record_bytes).await?);
+        let frames = client.read(record_bytes).await?;
+        let (batch, tail) = Batch::parse(self.position.next, &frames);
         match (batch, &tail) {
             // Whatever is wrong with the tail is met again at the front of the next reply.
             (Some(mut batch), _) => {
@@ -154,9 +156,10 @@ impl<'a> Follower<'a> {
                 self.shared.admit(self.partition, batch, hold);
             }
             (None, Tail::Cut { .. }) if record_bytes == max_bytes => {}
-            (None, Tail::BadChecksum(fingerprint)) => {
-                drop(hold);
-                return self.strike(*fingerprint).await;
+            (None, Tail::BadChecksum(_)) => {
+                let letter = Letter::corrupt(self.partition, self.position.next, &frames);
+                drop((hold, frames));
+                return self.strike(letter).await;
             }
             (None, _) => {
                 return Err(ReplyError::Malformed(
@@ -171,13 +174,11 @@ impl<'a> Follower<'a> {
         Ok(Continue(()))
     }
 
-    async fn strike(&mut self, before: Fingerprint) -> Step {
+    async fn strike(&mut self, letter: Option<Letter>) -> Step {
         self.strikes += 1;
-        if self.strikes < CHECKSUM_STRIKES {
-            return Err(ClientError::Checksum(self.position.next));
-        }
-        let end = Position { next: self.position.next + 1, before };
-        Ok(self.lose(end, Cause::Corrupt).await)
+        let letter = letter.filter(|_| self.strikes >= CHECKSUM_STRIKES);
+        let letter = letter.ok_or(ClientError::Checksum(self.position.next))?;
+        Ok(self.go_on(self.shared.reject(letter).await))
     }
 
     /// Makes sure that the log continues from the position, or applies the policy for what broke it.

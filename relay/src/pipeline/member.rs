@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::intake::Intake;
 use super::ports::{
-    Group, MemberPorts, Observer, OffsetStore, Revocation, Sink, Standing, StoreError,
+    DeadLetters, Group, MemberPorts, Observer, OffsetStore, Revocation, Sink, Standing, StoreError,
 };
 use super::saver::Saver;
 use super::settings::{Settings, Start};
@@ -31,11 +31,11 @@ const LEAVE: Duration = Duration::from_secs(2);
 /// Relays until `stop` ends or, if the settings say so, until its share has caught up.
 pub async fn run(
     settings: &Settings,
-    ports: MemberPorts<impl Group, impl Sink>,
+    ports: MemberPorts<impl Group, impl Sink, impl DeadLetters>,
     observer: &dyn Observer,
     stop: impl Future<Output = ()>,
 ) -> Result<(), RunError> {
-    let MemberPorts { group, sink } = &ports;
+    let MemberPorts { group, sink, letters } = &ports;
     let stop = stop.map(|()| Instant::now() + settings.shutdown_timeout).shared();
     let stopping = || stop.clone().map(drop);
     let serve = async {
@@ -47,7 +47,7 @@ pub async fn run(
         };
         loop {
             let shared = &Shared::new(settings, observer);
-            let release = match member.tenure(shared, sink, stopping).await {
+            let release = match member.tenure(shared, sink, letters, stopping).await {
                 Ok(Tenure::CaughtUp) => return Ok(()),
                 Ok(Tenure::Released(_)) if stop.peek().is_some() => return settings.stopped(),
                 Ok(Tenure::Released(release)) => release,
@@ -95,6 +95,7 @@ impl<'a, G: Group> Member<'a, G> {
         &mut self,
         shared: &Shared<'_>,
         sink: &impl Sink,
+        letters: &impl DeadLetters,
         stopping: impl Fn() -> S,
     ) -> Result<Tenure, RunError> {
         let group = self.group;
@@ -109,7 +110,8 @@ impl<'a, G: Group> Member<'a, G> {
         let ending = || async {
             tokio::select! { biased; () = stopping() => {}, _ = revoked.clone() => {} }
         };
-        let mut saver = Saver::new(shared, Offsets { group, share, latest: &mut self.latest });
+        let mut saver =
+            Saver::new(shared, Offsets { group, share, latest: &mut self.latest }, letters);
         let start = async {
             let (positions, origin) = saver.load().await.map_err(RunError::Refused)?;
             begin(shared, &mut saver, positions.clone(), origin).await.map(|()| positions)

@@ -10,10 +10,12 @@
 //! All of them are futures of one task and meet only in [`shared::Shared`]. This code runs unchanged
 //! in the simulator, so it has no thread, no spawned task and no clock but tokio's.
 
+pub mod audit;
 pub mod client;
 pub mod file_store;
 mod follower;
 mod intake;
+pub mod letter_store;
 pub mod member;
 mod policy;
 pub mod ports;
@@ -21,6 +23,7 @@ mod saver;
 mod sender;
 pub mod settings;
 mod shared;
+mod state_dir;
 mod survey;
 pub mod writer;
 
@@ -31,7 +34,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
-use self::ports::{Dial, Observer, OffsetStore, Ports, Sink};
+use self::ports::{DeadLetters, Dial, Observer, OffsetStore, Ports, Sink};
 pub use self::saver::PACE;
 use self::saver::Saver;
 pub use self::sender::FIRST_BATCH_BYTES;
@@ -58,13 +61,13 @@ pub enum RunError {
 /// Relays booblik to Kafka until `stop` ends or, if the settings say so, until it has caught up.
 pub async fn run(
     settings: &Settings,
-    ports: Ports<impl Dial, impl Sink, impl OffsetStore>,
+    ports: Ports<impl Dial, impl Sink, impl OffsetStore, impl DeadLetters>,
     observer: &dyn Observer,
     stop: impl Future<Output = ()>,
 ) -> Result<(), RunError> {
     let shared = &Shared::new(settings, observer);
     let mut stop = pin!(stop);
-    let mut saver = Saver::new(shared, ports.store);
+    let mut saver = Saver::new(shared, ports.store, &ports.letters);
     let mut survey = Survey::new(shared, &ports.dial);
     let start = async {
         let (mut positions, origin) = saver.load().await.map_err(RunError::Refused)?;
@@ -95,7 +98,7 @@ impl Settings {
 /// store takes writes, and makes durable a checkpoint that a killed relay only renamed.
 async fn begin(
     shared: &Shared<'_>,
-    saver: &mut Saver<'_, impl OffsetStore>,
+    saver: &mut Saver<'_, impl OffsetStore, impl DeadLetters>,
     positions: Positions,
     origin: Origin,
 ) -> Result<(), RunError> {
@@ -116,7 +119,7 @@ enum Ending {
 /// Sends and saves what `read` puts into the window, until that or `stop` ends.
 async fn carry(
     shared: &Shared<'_>,
-    saver: &mut Saver<'_, impl OffsetStore>,
+    saver: &mut Saver<'_, impl OffsetStore, impl DeadLetters>,
     sink: &impl Sink,
     read: impl Future<Output = ()>,
     stop: impl Future<Output = ()>,

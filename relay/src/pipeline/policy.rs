@@ -1,16 +1,17 @@
 //! What the operator's policies do about a gap, a rewind and a bad record, in either direction.
 
-use super::settings::{OnLoss, OnRewind};
+use super::settings::{OnBadRecord, OnGap, OnRewind};
 use super::shared::Shared;
 use crate::decide::batch::Position;
 use crate::decide::codec::Bounds;
 use crate::decide::event::{Cause, Event, Halt, Loss, Rewind};
+use crate::decide::letter::Letter;
 use crate::decide::route::Direction;
 use crate::decide::window::Chunk;
 
 /// For whoever reads the source. Each returns where to go on, or `None` if the partition has stopped.
 impl Shared<'_> {
-    /// Passes over the records from offset `from` up to `end`, if the policy allows it.
+    /// Passes over the gap from offset `from` up to `end`, if the policy allows it.
     pub(super) async fn lose(
         &self,
         partition: u32,
@@ -19,13 +20,35 @@ impl Shared<'_> {
         cause: Cause,
     ) -> Option<Position> {
         let loss = Loss { offsets: from..end.next, cause };
-        let policy =
-            if cause.is_gap() { self.settings.on_gap } else { self.settings.on_bad_record };
-        match policy {
-            OnLoss::Halt => self.stop_reading(partition, Halt::Loss(loss)),
-            OnLoss::Skip => {
+        match self.settings.on_gap {
+            OnGap::Halt => self.stop_reading(partition, Halt::Loss(loss)),
+            OnGap::Skip => {
                 self.jump(partition, end, Some(Event::Skipped { partition, loss })).await
             }
+        }
+    }
+
+    /// Passes over a bad record that cannot go into the window, if the policy allows it.
+    pub(super) async fn reject(&self, letter: Letter) -> Option<Position> {
+        let (partition, end) = (letter.partition, letter.batch.end());
+        if self.settings.on_bad_record == OnBadRecord::Halt {
+            return self.stop_reading(partition, Halt::Loss(letter.loss()));
+        }
+        let hold = self.hold(letter.batch.bytes()).await;
+        if !self.window().is_open(partition) {
+            return None;
+        }
+        self.account_for(letter);
+        self.change(|window| window.jump(partition, end, hold));
+        Some(end)
+    }
+
+    /// The saver stores the letters that wait here before it saves a position.
+    fn account_for(&self, letter: Letter) {
+        if self.settings.on_bad_record == OnBadRecord::DeadLetter {
+            self.letters.borrow_mut().push(letter);
+        } else {
+            self.emit(Event::Skipped { partition: letter.partition, loss: letter.loss() });
         }
     }
 
@@ -91,14 +114,13 @@ impl Shared<'_> {
 
     /// Returns whether the partition goes on past these bad records.
     pub(super) fn refuse(&self, records: &Chunk, cause: Cause) -> bool {
-        let Chunk { partition, ref batch, .. } = *records;
-        let loss = Loss { offsets: batch.first()..batch.end().next, cause };
-        let goes_on = self.settings.on_bad_record == OnLoss::Skip;
+        let letter = Letter { partition: records.partition, batch: records.batch.clone(), cause };
+        let goes_on = self.settings.on_bad_record != OnBadRecord::Halt;
         if goes_on {
-            self.emit(Event::Skipped { partition, loss });
+            self.account_for(letter);
             self.change(|window| window.skip(records));
         } else if self.change(|window| window.halt(records)) {
-            self.halt(partition, Halt::Loss(loss));
+            self.halt(records.partition, Halt::Loss(letter.loss()));
         }
         goes_on
     }

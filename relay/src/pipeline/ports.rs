@@ -16,6 +16,7 @@ use crate::decide::checkpoint::Positions;
 use crate::decide::codec::Bounds;
 use crate::decide::delivery::Report;
 use crate::decide::event::{Event, Origin};
+use crate::decide::letter::Letter;
 
 pub trait Socket: AsyncRead + AsyncWrite + Unpin {}
 
@@ -134,6 +135,9 @@ pub enum StoreError {
     /// Trying again will not help until an operator acts.
     #[error("{0}")]
     Refused(String),
+    /// A refusal that new positions would mend.
+    #[error("{0}")]
+    Damaged(String),
     #[error("{0}")]
     Unavailable(String),
 }
@@ -146,17 +150,24 @@ pub trait OffsetStore {
     async fn save(&mut self, positions: &Positions) -> Result<(), StoreError>;
 }
 
+pub trait DeadLetters {
+    /// After `Ok`, no crash takes them back.
+    async fn store(&self, letters: &[Letter]) -> Result<(), StoreError>;
+}
+
 pub trait Observer {
     fn observe(&self, event: Event);
 }
 
-pub struct Ports<D, K, S> {
+pub struct Ports<D, K, S, L> {
     pub dial: D,
     pub sink: K,
     pub store: S,
+    pub letters: L,
 }
 
-pub struct MemberPorts<G, K> {
+pub struct MemberPorts<G, K, L> {
     pub group: G,
     pub sink: K,
+    pub letters: L,
 }

@@ -1,4 +1,4 @@
-//! Stores the window's positions, one save at a time.
+//! Stores the window's positions, one save at a time, each after the dead letters that it passes.
 //!
 //! A slow save is reported and never abandoned: a rename that finished after a later one would
 //! take the position back. Meanwhile the window fills, and sending stops.
@@ -8,22 +8,24 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::ports::{OffsetStore, StoreError};
+use super::ports::{DeadLetters, OffsetStore, StoreError};
 use super::shared::Shared;
 use crate::decide::checkpoint::Positions;
 use crate::decide::event::{Event, Origin, Part};
 
 /// The least time between saves while nothing waits for one. It spares the disk under a trickle.
 pub const PACE: Duration = Duration::from_millis(50);
+const SLOW_DISK: &str = "the state directory has not answered for 5 s; check its disk";
 
-pub(super) struct Saver<'a, S> {
+pub(super) struct Saver<'a, S, L> {
     shared: &'a Shared<'a>,
     store: S,
+    letters: &'a L,
 }
 
-impl<'a, S: OffsetStore> Saver<'a, S> {
-    pub(super) fn new(shared: &'a Shared<'a>, store: S) -> Self {
-        Self { shared, store }
+impl<'a, S: OffsetStore, L: DeadLetters> Saver<'a, S, L> {
+    pub(super) fn new(shared: &'a Shared<'a>, store: S, letters: &'a L) -> Self {
+        Self { shared, store, letters }
     }
 
     pub(super) async fn load(&mut self) -> Result<(Positions, Origin), String> {
@@ -43,18 +45,34 @@ impl<'a, S: OffsetStore> Saver<'a, S> {
                 shared.wake_saver.notified().await;
                 continue;
             };
-            let next_save = Instant::now() + PACE;
+            self.store_letters().await;
+            let (began, next_save) = (Instant::now(), Instant::now() + PACE);
             if let Err(error) = watched(shared, self.store.save(&snapshot.positions)).await {
                 shared.trouble(Part::Checkpoint, error);
                 sleep(backoff.delay()).await;
                 continue;
             }
             backoff.reset();
+            shared.emit(Event::SaveTook(began.elapsed()));
             shared.change(|window| window.saved(&snapshot));
             shared.emit(Event::Checkpointed { positions: snapshot.positions });
             while !shared.is_pressed()
                 && timeout_at(next_save, shared.wake_saver.notified()).await.is_ok()
             {}
+        }
+    }
+
+    async fn store_letters(&self) {
+        let (shared, letters) = (self.shared, self.shared.letters.take());
+        if letters.is_empty() {
+            return;
+        }
+        let store = async || {
+            shared.unready_if_slow(Part::DeadLetters, SLOW_DISK, self.letters.store(&letters)).await
+        };
+        shared.retry(Part::DeadLetters, store).await;
+        for letter in letters {
+            shared.emit(Event::DeadLettered { partition: letter.partition, loss: letter.loss() });
         }
     }
 
@@ -66,7 +84,9 @@ impl<'a, S: OffsetStore> Saver<'a, S> {
         loop {
             match watched(self.shared, call(&mut self.store)).await {
                 Ok(answer) => return Ok(answer),
-                Err(StoreError::Refused(reason)) => return Err(reason),
+                Err(StoreError::Refused(reason) | StoreError::Damaged(reason)) => {
+                    return Err(reason);
+                }
                 Err(StoreError::Unavailable(reason)) => {
                     self.shared.trouble(Part::Checkpoint, reason)
                 }
@@ -81,7 +101,7 @@ async fn watched<T>(
     call: impl Future<Output = Result<T, StoreError>>,
 ) -> Result<T, StoreError> {
     let (reason, _) = shared.settings.direction.order(
-        "the state directory has not answered for 5 s; check its disk",
+        SLOW_DISK,
         "the group's coordinator has not answered for 5 s; check Kafka's brokers",
     );
     shared

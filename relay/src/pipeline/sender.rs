@@ -19,6 +19,7 @@ use super::ports::{Producer, Sink};
 use super::shared::{STALL, Shared};
 use crate::decide::delivery::{Failure, Fate, Report, judge};
 use crate::decide::event::{Event, Part};
+use crate::decide::throttle::BURST;
 use crate::decide::window::{Chunk, Window};
 
 /// Just under what a Kafka topic takes by default.
@@ -70,6 +71,7 @@ pub(super) async fn run(shared: &Shared<'_>, sink: &impl Sink) -> Infallible {
         words,
         batch_bytes: FIRST_BATCH_BYTES,
         patience: Cell::new(FIRST_PATIENCE),
+        rested_at: Cell::new(Instant::now()),
     };
     let mut backoff = shared.backoff();
     loop {
@@ -95,6 +97,8 @@ struct Sender<'a> {
     words: Words,
     batch_bytes: usize,
     patience: Cell<Duration>,
+    /// When the rate limit allows the next chunk.
+    rested_at: Cell<Instant>,
 }
 
 impl Sender<'_> {
@@ -108,9 +112,14 @@ impl Sender<'_> {
         let mut end = loop {
             let is_held =
                 !sent_at.is_empty() && Instant::now() < held_until && !self.shared.is_pressed();
-            while !is_held && let Some(chunk) = self.shared.next_chunk() {
+            let mut is_resting = self.rested_at.get() > Instant::now();
+            while !is_held
+                && !is_resting
+                && let Some(chunk) = self.shared.next_chunk()
+            {
                 held_until = Instant::now() + HOLD_BACK;
                 for chunk in self.shared.screen(chunk) {
+                    is_resting = self.charge(&chunk);
                     tickets += 1;
                     sent_at.insert(tickets, Instant::now());
                     let flush = producer.send(chunk.partition, chunk.batch.clone());
@@ -128,7 +137,9 @@ impl Sender<'_> {
                 Some((ticket, chunk, report)) = flushes.next() => {
                     // Each partition's first record travels alone, and says nothing about the link.
                     let is_later = ticket > self.shared.window().partitions().len() as u64;
-                    if sent_at.remove(&ticket).is_some_and(|at| at.elapsed() < STALL) && is_later {
+                    let took = sent_at.remove(&ticket).map_or(Duration::ZERO, |at| at.elapsed());
+                    self.shared.emit(Event::FlushTook(took));
+                    if took < STALL && is_later {
                         self.patience.set(FIRST_PATIENCE);
                     }
                     heard_at = Instant::now();
@@ -152,6 +163,7 @@ impl Sender<'_> {
                     self.shared.trouble(Part::Delivery, self.words.stalled);
                 }
                 () = sleep_until(held_until), if is_held => {}
+                () = sleep_until(self.rested_at.get()), if is_resting => {}
                 () = self.shared.wake_sender.notified() => {}
             }
         };
@@ -168,6 +180,16 @@ impl Sender<'_> {
                 () = &mut deadline => return end,
             }
         }
+    }
+
+    /// Counts a chunk against the rate limit, and returns whether the next has to wait.
+    fn charge(&self, chunk: &Chunk) -> bool {
+        let (now, settings) = (Instant::now(), self.shared.settings);
+        let bytes =
+            settings.rate.bytes.map_or(0, |_| settings.content().booblik_bytes(&chunk.batch));
+        let time = settings.rate.time(chunk.batch.count(), bytes);
+        self.rested_at.update(|at| at.max(now.checked_sub(BURST).unwrap_or(now)) + time);
+        self.rested_at.get() > now
     }
 
     /// Settles what the report allows, and says why the producer must go if any record failed.

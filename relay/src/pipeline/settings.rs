@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::decide::codec::largest_record_bytes;
 use crate::decide::content::Content;
 use crate::decide::route::{Direction, Route};
+use crate::decide::throttle::Rate;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -13,9 +14,10 @@ pub struct Settings {
     /// booblik's records are envelopes, and not plain values.
     pub envelope: bool,
     pub start: Start,
-    pub on_gap: OnLoss,
+    pub on_gap: OnGap,
     pub on_rewind: OnRewind,
-    pub on_bad_record: OnLoss,
+    pub on_bad_record: OnBadRecord,
+    pub rate: Rate,
     pub until_caught_up: bool,
     /// Fetched and not yet saved, over all partitions. A larger record has the window to itself.
     pub window_bytes: u32,
@@ -51,7 +53,7 @@ pub enum Start {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum OnLoss {
+pub enum OnGap {
     Halt,
     Skip,
 }
@@ -60,4 +62,11 @@ pub enum OnLoss {
 pub enum OnRewind {
     Halt,
     Replay,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnBadRecord {
+    Halt,
+    Skip,
+    DeadLetter,
 }

@@ -15,6 +15,7 @@ use super::settings::Settings;
 use crate::decide::backoff::Backoff;
 use crate::decide::batch::Batch;
 use crate::decide::event::{Event, Halt, Part};
+use crate::decide::letter::Letter;
 use crate::decide::window::{Chunk, Window};
 
 /// Charged for each entry beside its records, so that many tiny ones cannot outgrow the limit.
@@ -34,6 +35,8 @@ pub(super) struct Shared<'a> {
     seeds: RefCell<fastrand::Rng>,
     /// The partitions that the broker named last.
     pub(super) listed: RefCell<BTreeSet<u32>>,
+    /// Not yet stored. Their records count against the window until the save that follows them.
+    pub(super) letters: RefCell<Vec<Letter>>,
     has_halted: Cell<bool>,
     is_draining: Cell<bool>,
     // Each has one waiter, so a notification that comes before the wait is kept for it.
@@ -47,10 +50,11 @@ impl<'a> Shared<'a> {
         Self {
             settings,
             observer,
-            window: RefCell::new(Window::new(settings.window_records.into())),
+            window: RefCell::new(Window::new(settings.window_records.into()).paced(settings.rate)),
             memory: Arc::new(Semaphore::new(settings.window_bytes as usize)),
             seeds: RefCell::new(fastrand::Rng::with_seed(settings.seed)),
             listed: RefCell::default(),
+            letters: RefCell::default(),
             has_halted: Cell::new(false),
             is_draining: Cell::new(false),
             wake_sender: Notify::new(),

@@ -51,6 +51,7 @@ pub enum Bug {
     ResumeAllFromPartitionZero,
     NoRewindCheck,
     PanicOnFailure,
+    UnsyncedDeadLetter,
 
     CommitBeforeAck,
     AutoCommit,
@@ -118,6 +119,9 @@ impl Bug {
             }
             Self::NoRewindCheck => (NoSilentSkip, "a restart forgets the fingerprints"),
             Self::PanicOnFailure => (Progress, "a failed delivery panics"),
+            Self::UnsyncedDeadLetter => {
+                (NoLoss, "a dead letter counts as stored before it is on disk")
+            }
             Self::CommitBeforeAck => {
                 (NoEarlyCheckpoint, "records for booblik count as written once they are queued")
             }
@@ -296,7 +300,7 @@ impl<D: Disk> LyingStore<D> {
 impl<D: Disk> OffsetStore for LyingStore<D> {
     async fn load(&mut self) -> Result<(Positions, Origin), StoreError> {
         let (mut positions, origin) = match self.store.load().await {
-            Err(StoreError::Refused(_)) if self.bug == Some(Bug::DamageReadsAsFirstStart) => {
+            Err(StoreError::Damaged(_)) if self.bug == Some(Bug::DamageReadsAsFirstStart) => {
                 (Positions::new(), Origin::FirstStart)
             }
             loaded => loaded?,

@@ -3,6 +3,7 @@
 mod deliveries;
 mod endings;
 mod ledger;
+mod letters;
 mod policies;
 mod positions;
 #[cfg(test)]
@@ -15,7 +16,7 @@ use std::fmt;
 use booblik_relay::decide::checkpoint::Positions;
 
 use self::ledger::{Ledger, Record};
-use crate::guarantee::Guarantee::{self, Progress};
+use crate::guarantee::Guarantee::{self, NoLoss, Progress};
 use crate::history::{Entry, Fact, Fault, Records, seconds};
 use crate::plan::Setup;
 
@@ -37,16 +38,19 @@ impl fmt::Display for Violation {
 /// The first violation of each broken guarantee, earliest first. `setup` is what the operator chose.
 pub fn check(setup: &Setup, history: &[Entry]) -> Vec<Violation> {
     if let Some(to_booblik) = setup.to_booblik {
-        judge(to_booblik::Checker::new(setup, to_booblik), history)
+        judge(to_booblik::Checker::new(setup, to_booblik), setup, history)
     } else {
-        judge(Checker { setup: setup.clone(), ..Checker::default() }, history)
+        judge(Checker { setup: setup.clone(), ..Checker::default() }, setup, history)
     }
 }
 
-fn judge(mut checker: impl Judge, history: &[Entry]) -> Vec<Violation> {
+fn judge(mut checker: impl Judge, setup: &Setup, history: &[Entry]) -> Vec<Violation> {
     for (index, entry) in history.iter().enumerate() {
         checker.verdict().now = (index, entry.at_ms);
         checker.read(&entry.fact);
+    }
+    if let Some(detail) = setup.dead_letters.then(|| letters::lost_letter(history)).flatten() {
+        checker.broken(NoLoss, detail);
     }
     if !matches!(history.last(), Some(Entry { fact: Fact::Ended { .. }, .. })) {
         checker.broken(Progress, "the history has no end".to_owned());

@@ -108,6 +108,7 @@ fn name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Failing {
     pub(crate) call: Option<DiskCall>,
     pub(crate) full: bool,
@@ -173,6 +174,16 @@ impl SimDisk {
             }
         }
         cuts.into_values().collect()
+    }
+
+    /// The files that the worst power cut would leave now.
+    pub(crate) fn durable_files(&self) -> BTreeMap<String, Vec<u8>> {
+        self.state
+            .borrow()
+            .contents
+            .after(PowerCut { names: Names::Lost, data: Data::Lost })
+            .0
+            .unwrap_or_default()
     }
 
     /// Changes a file at rest and returns what it held, if it exists.

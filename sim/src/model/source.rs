@@ -116,10 +116,13 @@ impl Source {
         for Message { offset, timestamp_ms, key, headers, value, .. } in
             unread.by_ref().take(self.rng.usize(1..30))
         {
-            let mut record =
-                Envelope { key: key.as_deref(), value: value.as_deref(), ..Envelope::plain(&[]) };
+            let mut record = Envelope {
+                timestamp_ms: *timestamp_ms,
+                key: key.as_deref(),
+                value: value.as_deref(),
+                ..Envelope::plain(&[])
+            };
             if is_whole {
-                record.timestamp_ms = *timestamp_ms;
                 record.headers =
                     headers.iter().map(|(name, value)| (&**name, value.as_deref())).collect();
             }

@@ -60,7 +60,7 @@ impl<'a> Stage<'a> {
     pub(super) fn host(&mut self, name: &'static str, relay: Process, plan: &'a Plan) {
         self.relays.push(name);
         self.sim.host(name, move || {
-            let main = relay.boot(plan);
+            let main = Box::pin(relay.boot(plan));
             async move {
                 main.await;
                 Ok(())

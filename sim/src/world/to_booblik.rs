@@ -10,6 +10,7 @@ use super::stage::{Stage, is_due};
 use super::{NEVER, RECORD_BYTES, RERUN_MS, World};
 use crate::history::{Fact, Fault, Recorder};
 use crate::model::booblik::Topic;
+use crate::model::disk::Failing;
 use crate::model::group::{Coordinator, SimGroup};
 use crate::model::network::Network;
 use crate::model::source::Source;
@@ -153,6 +154,9 @@ impl World for ToBooblik<'_> {
             Action::Crash(ref chain) => {
                 self.process().state.borrow_mut().crashes.push(chain.clone().into())
             }
+            Action::DiskError { call, full, applied, times } => {
+                self.process().fail_disks(Some(Failing { call, full, applied, times }))
+            }
             Action::Stop { down_ms } => self.relays[0].stop(down_ms.into()),
             Action::Scale { relays } => self.set_scale(relays.clamp(1, MAX_RELAYS).into()),
             Action::Expire { relay, ms } => {
@@ -209,6 +213,7 @@ impl World for ToBooblik<'_> {
         self.process().state.borrow_mut().crashes.clear();
         self.group.change(|it| (it.faults.clear(), it.go_down(0)));
         self.stage.topic.broker.set_force_time(FORCE_TIME);
+        self.process().fail_disks(None);
         self.stage.heal();
         // Relays that come and go by themselves would keep the group from ever settling.
         if self.plan.setup.until_caught_up {
@@ -219,6 +224,9 @@ impl World for ToBooblik<'_> {
         let unready = self.unready();
         self.set_scale(0);
         self.tick_until(deadline_ms, |world| world.running().next().is_none())?;
+        self.history.record(Fact::Letters(
+            self.relays.iter().flat_map(|it| it.process.durable_letters()).collect(),
+        ));
         self.history.record(Fact::Ended { unready });
         Ok(())
     }

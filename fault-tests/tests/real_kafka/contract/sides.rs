@@ -3,8 +3,8 @@
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::Duration;
 
-use booblik_relay::edge::cli::Cli;
 use booblik_relay::edge::kafka::KafkaSink;
+use booblik_relay::edge::{app, usage};
 use booblik_relay::pipeline::ports::Sink;
 use booblik_sim::cluster::{Cluster, Configs};
 use booblik_sim::history::{Fact, Recorder};
@@ -128,8 +128,7 @@ impl<'a> Real<'a> {
             "--direction booblik-to-kafka --booblik-topic in --kafka-topic {topic} --kafka-bootstrap {bootstrap} --partitioning {}",
             if case.mirror { "mirror" } else { "kafka" }
         );
-        let sink =
-            booblik_relay::edge::app::ports(&Cli::read(flags.split(' ').map(Into::into))).sink;
+        let sink = app::ports(&usage::read(flags.split(' ').map(Into::into)).1).sink;
         let runtime = Builder::new_current_thread().enable_time().build().unwrap();
         Self { upset: case.upset, kafka, topic, sink, held, runtime }
     }

@@ -21,12 +21,12 @@ use booblik_sim::message::Message;
 use booblik_sim::plan::{Setup, ToBooblik};
 use booblik_sim::read_back::read_messages;
 use booblik_sim::victim::{PARKED, Victim};
-use fault_tests::{Relay, meanwhile, produce, route, until};
+use fault_tests::{Relay, meanwhile, output, produce, route, until};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::producer::BaseProducer;
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use rustix::process::Signal;
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempDir};
 
 use crate::new_topic_name;
 use crate::scene::{PARTITIONS, WINDOW_RECORDS};
@@ -47,6 +47,7 @@ pub(super) struct Bridge {
     /// In the relays' group, and never a member.
     observer: BaseConsumer,
     server: Mutex<Option<Server>>,
+    state: TempDir,
     numbers: AtomicU32,
     facts: Mutex<Vec<Fact>>,
     /// For each of booblik's partitions, how much of it is among the facts.
@@ -71,6 +72,7 @@ impl Bridge {
             server: Mutex::new(Some(Server::start(broker.clone(), ("127.0.0.1", port)).unwrap())),
             bug: env::var("PLANTED_BUG").ok().map(|name| name.parse().unwrap()),
             envelope: false,
+            state: tempfile::tempdir().unwrap(),
             numbers: AtomicU32::new(0),
             facts: Mutex::new(vec![Fact::Listed(PARTITIONS)]),
             noted: Mutex::default(),
@@ -208,13 +210,23 @@ impl Bridge {
 
     fn boot(&self, command: &mut Command, flags: &str) -> Relay {
         self.record(Fact::Booted);
+        Relay::spawn(self.configure(command, flags))
+    }
+
+    /// Runs a command other than `run`, expects `status`, and returns all that it wrote.
+    #[track_caller]
+    pub(super) fn ask(&self, arguments: &str, status: i32) -> String {
+        output(self.configure(&mut crate::shipped(), arguments), status)
+    }
+
+    fn configure<'a>(&self, command: &'a mut Command, flags: &str) -> &'a mut Command {
         command.env_clear().envs(route(self.port, &self.kafka.bootstrap, &self.topic)).envs([
             ("RELAY_DIRECTION", "kafka-to-booblik"),
             ("KAFKA_GROUP", &self.topic),
             ("RELAY_WINDOW_RECORDS", &WINDOW_RECORDS.to_string()),
             ("RELAY_ENVELOPE", &self.envelope.to_string()),
         ]);
-        Relay::spawn(command.args(flags.split_whitespace()))
+        command.env("STATE_DIR", self.state.path()).args(flags.split_whitespace())
     }
 
     /// The shipped binary. It cannot have a bug, so the victim stands in for that.

@@ -197,3 +197,24 @@ fn a_topic_that_is_deleted_and_made_again_is_read_from_its_start() {
         bridge.kafka.create_topic(&bridge.topic, 3, KEEP).unwrap();
     }
 }
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn a_groups_offsets_change_only_while_no_relay_owns_them_and_verify_finds_what_that_passed() {
+    let bridge = Bridge::new(shared_kafka(), &[]);
+    bridge.produce(30);
+    let relay = bridge.start("");
+    bridge.catches_up(&relay);
+    assert_says(&bridge.ask("offsets show", 0), &["2        10      0   10    0"]);
+    assert_says(&bridge.ask("offsets reset --yes", 1), &["owns the group's partitions"]);
+    bridge.ask("verify", 0);
+    assert!(!bridge.stop(relay).contains("released"));
+
+    bridge.produce(30);
+    bridge.ask("offsets set 0=8 1=15 --yes", 0);
+    assert_eq!(bridge.committed(), [8, 15, 10]);
+    bridge.catch_up("", 0);
+    let text = bridge.ask("verify", 1);
+    assert_says(&text, &["partition 0: 20 arrived, 2 duplicates"]);
+    assert_says(&text, &["5 MISSING: offsets 10 to 14"]);
+}

@@ -28,6 +28,7 @@ fn only_committed_records_are_relayed_and_markers_are_no_gap() {
     begin();
     bridge.catch_up("", 0);
     assert_eq!((bridge.committed(), bridge.stored().len()), (vec![66; 3], 90));
+    assert_says(&bridge.ask("verify --to-end", 0), &["partition 0: 30 arrived"]);
 
     let relay = bridge.start("");
     producer.commit_transaction(WAIT).unwrap();

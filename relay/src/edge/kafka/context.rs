@@ -7,12 +7,14 @@ use std::sync::{Mutex, PoisonError};
 
 use rdkafka::ClientContext;
 use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::error::KafkaError;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+
+type Told = (Option<RDKafkaErrorCode>, String);
 
 #[derive(Default)]
 pub(super) struct Context<T> {
     pub(super) own: T,
-    last_error: Mutex<String>,
+    last_error: Mutex<Option<Told>>,
 }
 
 impl<T> Context<T> {
@@ -20,8 +22,12 @@ impl<T> Context<T> {
         Self { own, last_error: Mutex::default() }
     }
 
-    pub(super) fn last_error(&self) -> String {
+    pub(super) fn last_error(&self) -> Option<Told> {
         self.last_error.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub(super) fn forget_error(&self) {
+        self.last_error.lock().unwrap_or_else(PoisonError::into_inner).take();
     }
 }
 
@@ -32,6 +38,12 @@ impl<T: Send + Sync> ClientContext for Context<T> {
 
     fn error(&self, error: KafkaError, text: &str) {
         tracing::debug!(error = error.to_string(), text, "librdkafka");
-        text.clone_into(&mut self.last_error.lock().unwrap_or_else(PoisonError::into_inner));
+        // The count of dead brokers follows each cause, and the timings would make each repeat look like news.
+        let (code, text) =
+            (error.rdkafka_error_code(), text.split(" (after ").next().unwrap_or(text));
+        if code != Some(RDKafkaErrorCode::AllBrokersDown) {
+            *self.last_error.lock().unwrap_or_else(PoisonError::into_inner) =
+                Some((code, text.to_owned()));
+        }
     }
 }

@@ -36,7 +36,10 @@ pub(super) fn explain(code: RDKafkaErrorCode, topic: &str) -> String {
         Code::InconsistentGroupProtocol => {
             "the members of KAFKA_GROUP must share the range or roundrobin assignor"
         }
-        Code::InvalidSessionTimeout => "the brokers must allow a group session of 10 s",
+        Code::InvalidSessionTimeout => "set session.timeout.ms to a value that the brokers allow",
+        Code::UnknownMemberId => {
+            "a relay or another consumer owns the group's partitions; after a kill, it does for 10 s more"
+        }
         Code::TopicAuthorizationFailed | Code::ClusterAuthorizationFailed => {
             "allow the relay to describe the topic, and to write or read it"
         }
@@ -52,11 +55,18 @@ pub(super) fn explain_error(error: &KafkaError, topic: &str) -> String {
 /// Whether an error says only that some broker cannot be reached. librdkafka keeps trying, and may
 /// not need that broker at all.
 pub(super) fn is_about_a_connection(error: &KafkaError) -> bool {
-    use RDKafkaErrorCode::{AllBrokersDown, BrokerTransportFailure, OperationTimedOut, Resolve};
+    use RDKafkaErrorCode::{
+        AllBrokersDown, Authentication, BrokerTransportFailure, OperationTimedOut, Resolve, SSL,
+    };
     matches!(
         error,
         KafkaError::MessageConsumption(
-            AllBrokersDown | BrokerTransportFailure | OperationTimedOut | Resolve
+            AllBrokersDown
+                | BrokerTransportFailure
+                | OperationTimedOut
+                | Resolve
+                | Authentication
+                | SSL
         )
     )
 }

@@ -11,21 +11,21 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
 
+use rdkafka::TopicPartitionList;
 use rdkafka::config::ClientConfig;
-use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
-use rdkafka::error::{KafkaError, KafkaResult};
-use rdkafka::topic_partition_list::TopicPartitionListElem;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
+use rdkafka::error::KafkaError;
 use rdkafka::types::RDKafkaRespErr;
-use rdkafka::{Offset, TopicPartitionList};
 use tokio::sync::{Mutex, watch};
 use tokio::task::spawn_blocking;
 
-use super::errors::{explain_error, if_utf8, is_about_a_connection};
+use super::KafkaOptions;
+use super::errors::{explain_error, is_about_a_connection};
+use super::offsets::{at, commit, list, logs, standings};
 use super::reader::{KafkaReader, Reading};
-use super::{DEADLINE, KafkaOptions};
-use crate::decide::bookmark;
+use crate::decide::audit::Logs;
 use crate::decide::checkpoint::Positions;
-use crate::decide::codec::{Bounds, MAX_PARTITIONS};
+use crate::decide::codec::MAX_PARTITIONS;
 use crate::pipeline::ports::{Group, Revocation, Standing};
 use crate::pipeline::settings::Settings;
 
@@ -145,8 +145,11 @@ impl KafkaGroup {
             .set("enable.auto.offset.store", "false");
         let reading = Reading {
             config,
+            client: options.client.clone(),
             topic: settings.route.kafka_topic.clone(),
             is_whole: settings.envelope,
+            // In a destination, another producer's open transaction must not hide the relay's records.
+            isolation: settings.direction.order("read_uncommitted", "read_committed").0,
             poll_bytes: settings.fetch_bytes(),
         };
         Self { options, reading, member: RefCell::default() }
@@ -165,8 +168,26 @@ impl KafkaGroup {
             .set("topic.metadata.refresh.interval.ms", "10000")
             // It asks only for the logs' ends, and an open transaction must not look like a rewind.
             .set("isolation.level", "read_uncommitted");
-        let member = Rc::new(Member::start(&config, self.reading.topic.clone())?);
+        let member = Rc::new(Member::start(
+            self.options.client.apply(&mut config),
+            self.reading.topic.clone(),
+        )?);
         Ok(self.member.borrow_mut().insert(member).clone())
+    }
+
+    /// Each partition that has a leader, and how many there are in all. It needs no right to the group.
+    pub async fn logs(&self) -> Result<(Logs, u32), String> {
+        let (options, topic) = (self.options.clone(), self.reading.topic.clone());
+        let ask = move |client: &Client| {
+            let count = options.partitions(client.client(), &topic)?.count;
+            if count > MAX_PARTITIONS {
+                return Err(format!(
+                    "topic {topic} has {count} partitions; the relay reads at most {MAX_PARTITIONS}"
+                ));
+            }
+            Ok((logs(client, &topic, count).map_err(|error| explain_error(&error, &topic))?, count))
+        };
+        self.member()?.call(ask).await
     }
 }
 
@@ -174,17 +195,11 @@ impl Group for KafkaGroup {
     type Reader = KafkaReader;
 
     async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String> {
-        let (options, topic) = (self.options.clone(), self.reading.topic.clone());
-        let describe = move |client: &Client| {
-            let count = options.partitions(client.client(), &topic)?.count;
-            if count > MAX_PARTITIONS {
-                return Err(format!(
-                    "topic {topic} has {count} partitions; the relay reads at most {MAX_PARTITIONS}"
-                ));
-            }
-            standings(client, &topic, count).map_err(|error| explain_error(&error, &topic))
+        let ((logs, count), topic) = (self.logs().await?, self.reading.topic.clone());
+        let ask = move |client: &Client| {
+            standings(client, &topic, &logs, count).map_err(|error| explain_error(&error, &topic))
         };
-        self.member()?.call(describe).await
+        self.member()?.call(ask).await
     }
 
     async fn join(&self) -> Result<Vec<u32>, String> {
@@ -229,21 +244,12 @@ impl Group for KafkaGroup {
         let (member, topic) = (self.member()?, self.reading.topic.clone());
         let committing = member.committing.clone().lock_owned().await;
         let positions = positions.clone();
-        let commit = move |client: &Client| {
+        let ask = move |client: &Client| {
             let _committing = committing;
-            let result =
-                list(&topic, positions.iter().map(|(&partition, it)| (partition, at(it.next))))
-                    .and_then(|list| {
-                        for (mut entry, &position) in
-                            list.elements().into_iter().zip(positions.values())
-                        {
-                            entry.set_metadata(bookmark::note(position));
-                        }
-                        client.commit(&list, CommitMode::Sync)
-                    });
+            let result = commit(client, &topic, &positions);
             result.map_err(|error| format!("cannot commit: {}", explain_error(&error, &topic)))
         };
-        member.call(commit).await
+        member.call(ask).await
     }
 
     async fn leave(&self) {
@@ -257,41 +263,4 @@ impl Group for KafkaGroup {
         let from = from.iter().map(|(&partition, &next)| (partition, at(next)));
         KafkaReader::start(self.reading.clone(), list(&self.reading.topic, from))
     }
-}
-
-fn at(offset: u64) -> Offset {
-    Offset::Offset(offset.cast_signed())
-}
-
-fn list(
-    topic: &str,
-    offsets: impl IntoIterator<Item = (u32, Offset)>,
-) -> KafkaResult<TopicPartitionList> {
-    let mut list = TopicPartitionList::new();
-    for (partition, offset) in offsets {
-        list.add_partition(topic, partition.cast_signed()).set_offset(offset)?;
-    }
-    Ok(list)
-}
-
-fn standings(client: &Client, topic: &str, count: u32) -> KafkaResult<BTreeMap<u32, Standing>> {
-    let all = |offset| list(topic, (0..count).map(|partition| (partition, offset)));
-    let number = |it: &TopicPartitionListElem| u64::try_from(it.offset().to_raw()?).ok();
-    let offsets = |which| -> KafkaResult<BTreeMap<_, _>> {
-        let answer = client.offsets_for_times(all(which)?, DEADLINE)?;
-        let known = answer.elements().into_iter().filter(|it| it.error().is_ok());
-        Ok(known.filter_map(|it| Some((it.partition(), number(&it)?))).collect())
-    };
-    let committed = client.committed_offsets(all(Offset::Invalid)?, DEADLINE)?;
-    let (starts, ends) = (offsets(Offset::Beginning)?, offsets(Offset::End)?);
-    let standing = |it: &TopicPartitionListElem| {
-        // An offset that could not be read must not pass for none.
-        it.error()?;
-        let log = starts.get(&it.partition()).zip(ends.get(&it.partition()));
-        let position =
-            |next| bookmark::position(next, if_utf8(|| it.metadata()).unwrap_or_default());
-        let log = log.map(|(&start, &end)| Bounds { start, end });
-        Ok((it.partition().cast_unsigned(), Standing { log, committed: number(it).map(position) }))
-    };
-    committed.elements().iter().map(standing).collect()
 }

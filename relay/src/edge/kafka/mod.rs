@@ -1,35 +1,40 @@
 //! Kafka, through librdkafka: a producer, a member of a consumer group, and a reader.
 
+mod admin;
 mod context;
 mod errors;
 mod group;
 mod headers;
+mod offsets;
 mod producer;
 mod queue;
 mod reader;
+mod settings;
 
 use std::time::Duration;
 
-use rdkafka::ClientContext;
 use rdkafka::client::Client;
 use rdkafka::config::{ClientConfig, RDKafkaLogLevel};
 use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::metadata::{MetadataPartition, MetadataTopic};
 
+use self::context::Context;
 use self::errors::explain;
 pub use self::group::KafkaGroup;
 pub use self::producer::{KafkaProducer, KafkaSink};
+pub use self::settings::ClientSettings;
 
 /// For each blocking question.
 const DEADLINE: Duration = Duration::from_secs(4);
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct KafkaOptions {
     pub bootstrap: String,
     /// Partition n goes to n modulo the topic's count, instead of being spread over all.
     pub mirror: bool,
     pub provenance_headers: bool,
     pub group: String,
+    pub client: ClientSettings,
 }
 
 struct Partitions {
@@ -55,15 +60,30 @@ impl KafkaOptions {
     /// Blocks until Kafka answers.
     fn partitions(
         &self,
-        client: &Client<impl ClientContext>,
+        client: &Client<Context<impl Send + Sync>>,
         topic: &str,
     ) -> Result<Partitions, String> {
         let metadata = client.fetch_metadata(Some(topic), DEADLINE).map_err(|error| {
-            format!(
-                "{} does not answer ({error}); check that Kafka runs at KAFKA_BOOTSTRAP",
-                self.bootstrap
-            )
+            let (code, text) = client
+                .context()
+                .last_error()
+                .unwrap_or_else(|| (error.rdkafka_error_code(), error.to_string()));
+            let (verb, remedy) = match code {
+                Some(RDKafkaErrorCode::Authentication) => {
+                    ("refuses the login", "check the user, the password and sasl.mechanism")
+                }
+                Some(RDKafkaErrorCode::SSL) => (
+                    "fails TLS",
+                    "check the trusted authorities, the host's name and the client's certificate",
+                ),
+                _ => (
+                    "does not answer",
+                    "check that Kafka runs at KAFKA_BOOTSTRAP, and security.protocol",
+                ),
+            };
+            format!("{} {verb} ({text}); {remedy}", self.bootstrap)
         })?;
+        client.context().forget_error();
         let found = metadata.topics().first();
         match (
             found.and_then(MetadataTopic::error).map(RDKafkaErrorCode::from),

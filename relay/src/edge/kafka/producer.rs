@@ -22,7 +22,7 @@ use super::{KafkaOptions, Partitions, headers};
 use crate::decide::batch::{Batch, MAX_RECORD_BYTES};
 use crate::decide::content::Content;
 use crate::decide::delivery::{Failure, Report};
-use crate::decide::envelope::Envelope;
+use crate::decide::envelope::{Envelope, PROVENANCE};
 use crate::decide::route::Route;
 use crate::decide::spread::Spread;
 use crate::pipeline::ports::{Producer, Sink};
@@ -76,7 +76,10 @@ impl KafkaSink {
     }
 
     pub fn config(&self, batch_bytes: usize) -> ClientConfig {
-        self.config.clone().set("batch.size", batch_bytes.to_string()).clone()
+        self.options
+            .client
+            .apply(self.config.clone().set("batch.size", batch_bytes.to_string()))
+            .clone()
     }
 }
 
@@ -178,14 +181,8 @@ impl Producer for KafkaProducer {
             // The sender lets through only what opens.
             let record = self.content.open(record).unwrap_or(Envelope::plain(record));
             let offset = options.provenance_headers.then(|| offset.to_string());
-            let provenance = offset.iter().flat_map(|offset| {
-                [
-                    ("booblik.topic", &route.booblik_topic),
-                    ("booblik.partition", &source),
-                    ("booblik.offset", offset),
-                ]
-                .map(|(name, text)| (name, Some(text.as_bytes())))
-            });
+            let texts = offset.iter().flat_map(|offset| [&route.booblik_topic, &source, offset]);
+            let provenance = PROVENANCE.into_iter().zip(texts.map(|text| Some(text.as_bytes())));
             let headers = headers::write(record.headers.iter().copied().chain(provenance));
             Outgoing {
                 is_placed_by_key: record.key.is_some() && !options.mirror,

@@ -12,7 +12,7 @@ use rdkafka::message::{BorrowedMessage, Message};
 use tokio::sync::mpsc;
 
 use super::errors::{explain_error, is_about_a_connection};
-use super::headers;
+use super::{ClientSettings, headers};
 use crate::decide::bookmark;
 use crate::decide::envelope::{Envelope, NO_TIMESTAMP};
 use crate::decide::gather::Gather;
@@ -30,9 +30,11 @@ impl ConsumerContext for Context {}
 #[derive(Clone)]
 pub(super) struct Reading {
     pub(super) config: ClientConfig,
+    pub(super) client: ClientSettings,
     pub(super) topic: String,
-    /// Whether headers and timestamps are kept.
+    /// Whether headers are kept.
     pub(super) is_whole: bool,
+    pub(super) isolation: &'static str,
     pub(super) poll_bytes: usize,
 }
 
@@ -50,7 +52,7 @@ impl KafkaReader {
                     _ => ReadError::Failed(format!(
                         "{} ({})",
                         explain_error(&error, &reading.topic),
-                        client.context().last_error()
+                        client.context().last_error().unwrap_or_default().1
                     )),
                 })
             });
@@ -71,8 +73,9 @@ impl Reader for KafkaReader {
 
 impl Reading {
     fn connect(&self, from: &TopicPartitionList) -> KafkaResult<BaseConsumer<Context>> {
-        let client: BaseConsumer<Context> = (self.config.clone())
-            .set("isolation.level", "read_committed")
+        let mut config = self.config.clone();
+        config
+            .set("isolation.level", self.isolation)
             .set("auto.offset.reset", "error")
             .set("check.crcs", "true")
             .set("enable.partition.eof", "true")
@@ -81,8 +84,9 @@ impl Reading {
             .set("queued.max.messages.kbytes", "4096")
             .set("queued.min.messages", "4000")
             .set("fetch.queue.backoff.ms", "5")
-            .set("fetch.max.bytes", (2 << 20).to_string())
-            .create_with_context(Context::default())?;
+            .set("fetch.max.bytes", (2 << 20).to_string());
+        let client: BaseConsumer<Context> =
+            self.client.apply(&mut config).create_with_context(Context::default())?;
         client.assign(from).map(|()| client)
     }
 
@@ -123,23 +127,27 @@ impl Reading {
                 }
                 Err(KafkaError::PartitionEOF(partition)) => drop(ended.insert(partition)),
                 Err(error) if is_about_a_connection(&error) => {}
+                // librdkafka asks for a group's coordinator, which a reader has no use for.
+                Err(KafkaError::MessageConsumption(RDKafkaErrorCode::GroupAuthorizationFailed)) => {
+                }
                 Err(error) => return Err(error),
             }
         }
         Ok(())
     }
 
-    /// Writes nothing for a record that has no envelope, which the sender then finds bad.
     fn wrap(&self, record: &BorrowedMessage<'_>, timestamp_ms: i64, out: &mut Vec<u8>) {
-        let mut envelope =
-            Envelope { key: record.key(), value: record.payload(), ..Envelope::plain(&[]) };
-        if self.is_whole {
-            let Some(headers) = record.headers().map_or(Some(Vec::new()), headers::read) else {
-                return;
-            };
-            (envelope.headers, envelope.timestamp_ms) = (headers, timestamp_ms);
+        let bare = Envelope {
+            timestamp_ms,
+            key: record.key(),
+            headers: Vec::new(),
+            value: record.payload(),
+        };
+        match self.is_whole.then(|| record.headers()).flatten().map(headers::read) {
+            None => bare.write(out),
+            Some(Some(headers)) => Envelope { headers, ..bare }.write(out),
+            Some(None) => bare.write_incomplete(out),
         }
-        envelope.write(out);
     }
 }
 

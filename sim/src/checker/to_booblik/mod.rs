@@ -184,6 +184,8 @@ impl Checker {
                 | SlowDisk
                 | Fault::RefusedConnect
                 | Fault::PartitionUnavailable
+                | Fault::DiskFull
+                | Fault::DiskIoError
                 | Fault::Outage
                 | Fault::SessionExpired
                 | Fault::LostCommit

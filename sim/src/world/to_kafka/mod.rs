@@ -73,7 +73,7 @@ impl<'a> ToKafka<'a> {
     fn heal(&mut self) {
         let Process { state, disk, kafka, .. } = &self.process;
         state.borrow_mut().crashes.clear();
-        disk.fail(None);
+        self.process.fail_disks(None);
         disk.slow_down(None);
         let mut cluster = kafka.0.borrow_mut();
         cluster.faults.clear();
@@ -181,6 +181,7 @@ impl World for ToKafka<'_> {
         self.tick_until(self.history.now_ms() + 20_000, |world| {
             world.process.kafka.0.borrow().is_idle()
         })?;
+        self.history.record(Fact::Letters(self.process.durable_letters()));
         self.history.record(Fact::Ended { unready });
         Ok(())
     }

@@ -25,7 +25,7 @@ impl ToKafka<'_> {
                 }
             }
             Action::DiskError { call, full, applied, times } => {
-                process.disk.fail(Some(Failing { call, full, applied, times }))
+                process.fail_disks(Some(Failing { call, full, applied, times }))
             }
             Action::SlowDisk { ms } => process.disk.slow_down(Some(ms)),
             Action::DamageCheckpoint { how, at } => self.damage_checkpoint(how, at),

@@ -1,0 +1,222 @@
+//! TLS, logins and ACLs. The certificates are made afresh by the `openssl` command.
+
+use std::fs;
+use std::process::Command;
+
+use booblik_sim::broker::{Broker, DEFAULT_SEGMENT_BYTES, Server};
+use booblik_sim::cluster::{Cluster, Extra, Shape, free_port};
+use booblik_sim::read_back::read_topic;
+use fault_tests::{Relay, assert_says, output, payloads, route};
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use crate::shipped;
+
+/// Every password has this in it, and no output may.
+const SECRET: &str = "s3cret";
+const CERTIFICATES: &str = "
+new() { name=$1; shift; openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=$name -keyout $name.key -out $name.crt \"$@\"; }
+new ca && new stranger &&
+for name in broker relay; do
+  new $name -CA ca.crt -CAkey ca.key -addext basicConstraints=CA:false -addext subjectAltName=IP:127.0.0.1 || exit
+done &&
+openssl pkcs8 -topk8 -in relay.key -passout pass:s3cret-key -out relay.locked && cat relay.locked relay.crt >relay.pem &&
+openssl pkcs12 -export -in relay.crt -inkey relay.key -passout pass:s3cret-store -out relay.p12";
+
+struct Secured {
+    kafka: Cluster,
+    dir: TempDir,
+    broker: Broker,
+    server: Server,
+    sasl: String,
+    mutual: String,
+}
+
+impl Secured {
+    fn start() -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        output(Command::new("sh").args(["-c", CERTIFICATES]).current_dir(&dir), 0);
+        let pem =
+            |name: &str| fs::read_to_string(dir.path().join(name)).unwrap().replace('\n', " ");
+        let [sasl, mutual] = [(); 2].map(|()| format!("127.0.0.1:{}", free_port().unwrap()));
+        let login = |mechanism: &str, module: &str, users: &str| {
+            format!(
+                "listener.name.login.{mechanism}.sasl.jaas.config=org.apache.kafka.common.security.{module}LoginModule required {users};"
+            )
+        };
+        let properties = [
+            "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer\nsuper.users=User:ANONYMOUS",
+            "ssl.keystore.type=PEM\nssl.truststore.type=PEM\nssl.principal.mapping.rules=RULE:^CN=(.*)$/$1/",
+            "listener.name.mutual.ssl.client.auth=required\nsasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512",
+            &format!(
+                "ssl.keystore.key={}\nssl.keystore.certificate.chain={}",
+                pem("broker.key"),
+                pem("broker.crt")
+            ),
+            &format!("ssl.truststore.certificates={}", pem("ca.crt")),
+            &login("plain", "plain.Plain", &format!("user_relay=\"{SECRET}\"")),
+            &login("scram-sha-256", "scram.Scram", ""),
+            &login("scram-sha-512", "scram.Scram", ""),
+        ];
+        let extra = Extra {
+            listeners: format!(",LOGIN://{sasl},MUTUAL://{mutual}"),
+            protocols: ",LOGIN:SASL_SSL,MUTUAL:SSL".to_owned(),
+            properties: properties.join("\n"),
+            format: [256, 512]
+                .map(|bits| format!("--add-scram SCRAM-SHA-{bits}=[name=relay,password={SECRET}]"))
+                .join(" "),
+        };
+        let kafka =
+            Cluster::start_with(Shape { brokers: 1, is_short_lived: true }, &extra).unwrap();
+        kafka.create_topic("out", 1, &[]).unwrap();
+        let broker = Broker::new(DEFAULT_SEGMENT_BYTES, None);
+        broker.set_partitions("in", 1);
+        let server = Server::start(broker.clone(), "127.0.0.1:0").unwrap();
+        Self { kafka, dir, broker, server, sasl, mutual }
+    }
+
+    fn acl(&self, change: &str) {
+        self.kafka.nodes[0]
+            .change_acls(&format!("--force --allow-principal User:relay {change}"))
+            .unwrap();
+        self.kafka.wait_until_applied().unwrap();
+    }
+
+    fn append(&self, count: u64) {
+        self.broker.with_log("in", 0, |log| log.append(&payloads(0, log.end()..log.end() + count)));
+    }
+
+    fn scram(password: &str) -> String {
+        format!(
+            "security.protocol=SASL_SSL\r\nsasl.mechanism=SCRAM-SHA-512\r\nssl.truststore.type=PEM\r\nssl.truststore.location=ca.crt\r\n\
+             sasl.jaas.config=org.apache.kafka.common.security.scram.ScramLoginModule required \\\r\n  username=\"relay\" \\\r\n  password=\"{password}\";\r\n"
+        )
+    }
+
+    fn command(&self, properties: &str, arguments: &str) -> Command {
+        let address = if properties.contains("SASL_SSL") { &self.sasl } else { &self.mutual };
+        fs::write(self.dir.path().join("client.properties"), properties).unwrap();
+        let mut command = shipped();
+        command
+            .env_clear()
+            .envs(route(self.server.address().port(), address, "out"))
+            .current_dir(&self.dir);
+        command.envs([
+            ("STATE_DIR", "state"),
+            ("KAFKA_PROPERTIES", "client.properties"),
+            ("RELAY_LOG_LEVEL", "debug"),
+        ]);
+        command.args(arguments.split_whitespace());
+        command
+    }
+
+    #[track_caller]
+    fn run(&self, properties: &str, arguments: &str, status: i32) -> String {
+        let text = output(&mut self.command(properties, arguments), status);
+        assert!(!text.contains(SECRET) && !text.contains("PRIVATE KEY"), "{text}");
+        text
+    }
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn every_way_to_log_in_works_with_every_codec_and_each_mistake_is_named() {
+    let secured = Secured::start();
+    secured.acl("--add --operation Write --operation Read --topic out");
+    let inline = |name: &str| {
+        fs::read_to_string(secured.dir.path().join(name)).unwrap().trim().replace('\n', " \\\n  ")
+    };
+    let (scram, tls) =
+        (Secured::scram(SECRET), "security.protocol=SSL\nssl.truststore.location=ca.crt\n");
+    let ways = [
+        (scram.clone(), "-X compression.type=gzip"),
+        (scram.clone(), "-X sasl.mechanism=SCRAM-SHA-256 -X compression.type=snappy"),
+        (
+            scram.replace("SCRAM-SHA-512", "PLAIN").replace("scram.Scram", "plain.Plain"),
+            "-X compression.type=lz4",
+        ),
+        (
+            format!(
+                "{tls}ssl.keystore.type=PEM\nssl.keystore.location=relay.pem\nssl.key.password={SECRET}-key"
+            ),
+            "-X compression.type=zstd",
+        ),
+        (
+            format!(
+                "{tls}ssl.keystore.type=PKCS12\nssl.keystore.location=relay.p12\nssl.keystore.password={SECRET}-store"
+            ),
+            "",
+        ),
+        (format!("{tls}ssl.certificate.location=relay.crt\nssl.key.location=relay.key"), ""),
+        (
+            format!(
+                "security.protocol=SSL\nssl.truststore.certificates={}\nssl.keystore.certificate.chain={}\nssl.keystore.key={}",
+                inline("ca.crt"),
+                inline("relay.crt"),
+                inline("relay.key")
+            ),
+            "",
+        ),
+    ];
+    for (properties, flags) in &ways {
+        secured.append(500);
+        secured.run(properties, &format!("--until-caught-up {flags}"), 0);
+    }
+    // This user has no right to any group.
+    assert_says(&secured.run(&scram, "verify", 0), &["3500 arrived, 0 duplicates"]);
+    assert_says(
+        &secured.run(&scram, "check --direction kafka-to-booblik", 1),
+        &["FAIL", "read the group"],
+    );
+
+    for (properties, flags, status, remedy) in [
+        (&*Secured::scram("s3cret-not"), "", 1, "refuses the login"),
+        (&scram, "-X ssl.truststore.location=stranger.crt", 1, "fails TLS"),
+        (tls, "", 1, "the client's certificate"),
+        ("", "", 1, "security.protocol"),
+        (&ways[3].0, "-X ssl.key.password=s3cret-not", 2, "the key and its password"),
+        (&ways[4].0, "-X ssl.keystore.password=s3cret-not", 2, "the key and its password"),
+    ] {
+        let text = secured.run(properties, &format!("check {flags} --log-level info"), status);
+        assert_says(&text, &[remedy]);
+    }
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn a_wrong_password_or_a_revoked_acl_holds_the_position_and_the_relay_resumes_by_itself() {
+    let secured = Secured::start();
+    secured.acl("--add --operation Write --operation Describe --topic out");
+    secured.append(100);
+    let shows_no_secret = |relay: &Relay| {
+        let all = ["/ready", "/stats", "/metrics"].map(|route| relay.get(route).1).concat()
+            + &relay.log();
+        assert!(!all.contains(SECRET), "{all}");
+    };
+    let relay = Relay::spawn(&mut secured.command(&Secured::scram("s3cret-not"), ""));
+    relay.becomes_unready("refuses the login");
+    assert_eq!(relay.positions(), [0]);
+    shows_no_secret(&relay);
+    drop(relay);
+
+    let relay = Relay::spawn(&mut secured.command(&Secured::scram(SECRET), ""));
+    relay.checkpoints(&[100]);
+    secured.acl("--remove --operation Write --topic out");
+    secured.append(1000);
+    relay.becomes_unready("allow the relay");
+    assert_eq!(relay.positions(), [100]);
+    secured.acl("--add --operation Write --operation Read --topic out");
+    relay.checkpoints(&[1100]);
+    relay.becomes_ready();
+    shows_no_secret(&relay);
+    relay.signal(Signal::TERM);
+    relay.exits(0);
+    assert_eq!(read_topic(&secured.kafka.bootstrap, "out").unwrap().len(), 1100);
+
+    let back =
+        Relay::spawn(&mut secured.command(&Secured::scram(SECRET), "--direction kafka-to-booblik"));
+    back.becomes_unready("read the group");
+    secured.acl("--add --operation Read --group booblik-relay");
+    back.checkpoints(&[1100]);
+    shows_no_secret(&back);
+}

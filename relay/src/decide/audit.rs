@@ -1,0 +1,173 @@
+//! What `verify` found, and what it means that a source record is not in the destination.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use serde::Serialize;
+
+use super::codec::Bounds;
+
+/// For each partition and finding. The counts stay exact beyond it.
+pub const MAX_RANGES: usize = 1000;
+
+pub type Logs = BTreeMap<u32, Bounds>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Finding {
+    Missing,
+    /// Lost, or else taken by the destination's retention or compaction. Nothing shows which.
+    Uncertain,
+    NotYetRelayed,
+    DeadLettered,
+    Bad,
+    PastSourceRetention,
+    PastDestinationRetention,
+    Unreadable,
+}
+
+#[derive(Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Offsets {
+    pub count: u64,
+    /// The first and the last offset of each.
+    pub ranges: Vec<(u64, u64)>,
+}
+
+impl Offsets {
+    fn add(&mut self, offsets: Range<u64>) {
+        self.count += offsets.end - offsets.start;
+        let has_room = self.ranges.len() < MAX_RANGES;
+        match self.ranges.last_mut() {
+            Some((_, last)) if *last + 1 == offsets.start => *last = offsets.end - 1,
+            _ if has_room => self.ranges.push((offsets.start, offsets.end - 1)),
+            _ => {}
+        }
+    }
+}
+
+#[derive(Debug, Default, PartialEq, Eq, Serialize)]
+pub struct PartitionAudit {
+    pub arrived: u64,
+    pub duplicates: u64,
+    #[serde(flatten)]
+    pub findings: BTreeMap<Finding, Offsets>,
+}
+
+#[derive(Debug, Default)]
+pub struct Audit {
+    pub partitions: BTreeMap<u32, PartitionAudit>,
+    /// In the destination, and no record of the source.
+    pub foreign: u64,
+    /// In the destination, and perhaps from a part of the source that is gone.
+    pub untraceable: u64,
+}
+
+/// What is known before any record is read.
+#[derive(Debug, Default)]
+pub struct Scope {
+    /// The offsets to verify. They start at the log's start, or later.
+    pub source: Logs,
+    pub destination: Logs,
+    /// Records before these are owed.
+    pub positions: BTreeMap<u32, u64>,
+    pub dead_letters: BTreeSet<(u32, u64)>,
+    /// Source partition n went to n modulo the destination's count.
+    pub is_mirrored: bool,
+    pub is_compacted: bool,
+}
+
+/// The lowest offset of each source partition that was found in each destination partition.
+#[derive(Debug, Default)]
+pub struct Oldest(BTreeMap<(u32, u32), u64>);
+
+impl Oldest {
+    pub fn note(&mut self, source: u32, offset: u64, destination: u32) {
+        let oldest = self.0.entry((source, destination)).or_insert(offset);
+        *oldest = offset.min(*oldest);
+    }
+
+    pub fn horizon(&self, scope: &Scope, source: u32) -> Horizon {
+        let anywhere = self.0.range((source, 0)..=(source, u32::MAX)).map(|(_, &at)| at).min();
+        let is_home = |at: u32| {
+            !scope.is_mirrored || (source as usize) % scope.destination.len() == at as usize
+        };
+        let trimmed = scope.destination.iter().filter(|&(&at, log)| log.start > 0 && is_home(at));
+        let oldest: Vec<_> = trimmed.map(|(&at, _)| self.0.get(&(source, at)).copied()).collect();
+        Horizon {
+            below: oldest.iter().map(|it| it.or(anywhere).unwrap_or(u64::MAX)).max().unwrap_or(0),
+            is_open: oldest.contains(&None) || scope.is_compacted,
+        }
+    }
+}
+
+/// What the destination may have deleted of one source partition.
+#[derive(Clone, Copy, Debug)]
+pub struct Horizon {
+    /// Records below this are older than what a trimmed partition still holds.
+    pub below: u64,
+    /// Any other may have gone too: a trimmed partition has none left to compare with.
+    is_open: bool,
+}
+
+impl Audit {
+    pub fn partition(&mut self, partition: u32) -> &mut PartitionAudit {
+        self.partitions.entry(partition).or_default()
+    }
+
+    pub fn add(&mut self, partition: u32, finding: Finding, offsets: Range<u64>) {
+        if !offsets.is_empty() {
+            self.partition(partition).findings.entry(finding).or_default().add(offsets);
+        }
+    }
+
+    /// Takes a source record that is not in the destination. `flaw` is why it could not be.
+    pub fn absent(
+        &mut self,
+        scope: &Scope,
+        (partition, offset): (u32, u64),
+        flaw: Option<Finding>,
+        horizon: Horizon,
+    ) {
+        let finding = match flaw {
+            _ if scope.dead_letters.contains(&(partition, offset)) => Finding::DeadLettered,
+            Some(Finding::Unreadable) => Finding::Unreadable,
+            _ if scope.positions.get(&partition).is_none_or(|&next| offset >= next) => {
+                Finding::NotYetRelayed
+            }
+            Some(flaw) => flaw,
+            None if offset < horizon.below => Finding::PastDestinationRetention,
+            None if horizon.is_open => Finding::Uncertain,
+            None => Finding::Missing,
+        };
+        self.add(partition, finding, offset..offset + 1);
+    }
+
+    pub fn total(&self, finding: Finding) -> u64 {
+        self.partitions
+            .values()
+            .filter_map(|it| Some(it.findings.get(&finding)?.count))
+            .fold(0, u64::saturating_add)
+    }
+
+    /// If more are put down to the destination's retention than it has ever taken, some are lost,
+    /// and nothing shows which. Then all count as missing.
+    pub fn conclude(mut self, scope: &Scope) -> Self {
+        let taken =
+            scope.destination.values().fold(0_u64, |sum, log| sum.saturating_add(log.start));
+        let doubts = [Finding::PastDestinationRetention, Finding::Uncertain];
+        if !scope.is_compacted && doubts.iter().map(|&it| self.total(it)).sum::<u64>() > taken {
+            for PartitionAudit { findings, .. } in self.partitions.values_mut() {
+                let mut all = Offsets::default();
+                for part in
+                    doubts.iter().chain(&[Finding::Missing]).filter_map(|it| findings.remove(it))
+                {
+                    let count = all.count + part.count;
+                    part.ranges.into_iter().for_each(|(first, last)| all.add(first..last + 1));
+                    all.count = count;
+                }
+                findings.extend((all.count > 0).then_some((Finding::Missing, all)));
+            }
+        }
+        self
+    }
+}

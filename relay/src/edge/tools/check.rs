@@ -1,0 +1,159 @@
+//! `check`: tries everything that can be tried without relaying, and changes nothing.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use rustix::fs::{Access, access};
+use serde_json::json;
+use tokio::time::timeout;
+
+use super::peers::{Broker, Peers};
+use super::print;
+use super::scan::SILENCE;
+use crate::decide::audit::Logs;
+use crate::decide::event::{Halt, Origin};
+use crate::edge::cli::Cli;
+use crate::edge::disk::RealDisk;
+use crate::edge::usage::Output;
+use crate::pipeline::ports::{Disk, Group, ReadError, Reader};
+use crate::pipeline::settings::{OnBadRecord, OnGap, OnRewind};
+
+#[derive(Default)]
+struct Lines(Vec<(&'static str, String, String)>);
+
+impl Lines {
+    fn add(&mut self, what: &str, result: Result<String, String>) {
+        let verdict = if result.is_ok() { "ok" } else { "FAIL" };
+        self.0.push((verdict, what.to_owned(), result.unwrap_or_else(|reason| reason)));
+    }
+
+    fn note(&mut self, what: &str, text: String) {
+        self.0.push(("note", what.to_owned(), text));
+    }
+}
+
+pub(in crate::edge) async fn check(cli: &Cli, output: Output) -> bool {
+    let (peers, mut lines) = (Peers::new(cli), Lines::default());
+    let (route, kafka, dial) = (&peers.settings.route, cli.kafka(), cli.dial());
+    let direction = peers.settings.direction.order("booblik to Kafka", "Kafka to booblik").0;
+    lines.add(
+        "settings",
+        Ok(format!("{direction}, over {}", kafka.client.protocol().to_uppercase())),
+    );
+    if let Some(warning) = kafka.client.warning() {
+        lines.note("settings", warning.to_owned());
+    }
+    if !kafka.client.ignored.is_empty() {
+        lines.note(
+            "settings",
+            format!("these have no effect here: {}", kafka.client.ignored.join(" ")),
+        );
+    }
+
+    let (booblik_logs, kafka_logs) =
+        tokio::join!(peers.logs(Broker::Booblik), peers.logs(Broker::Kafka));
+    let has = |logs: &Result<Logs, String>, address: &str, topic: &str| {
+        logs.as_ref()
+            .map(|logs| format!("{address} has {topic}, with {} partitions", logs.len()))
+            .map_err(String::clone)
+    };
+    lines.add(
+        "booblik",
+        has(&booblik_logs, &format!("{}:{}", dial.host, dial.port), &route.booblik_topic),
+    );
+    lines.add("kafka", has(&kafka_logs, &kafka.bootstrap, &route.kafka_topic));
+    match (&kafka_logs, peers.source) {
+        (Ok(logs), Broker::Kafka) => lines.add("reading", read(&peers, logs).await),
+        (Ok(_), Broker::Booblik) => {
+            if !peers.settings.envelope && peers.is_compacted().await {
+                lines.add("writing", Err("a compacted topic refuses records without a key; set cleanup.policy=delete".to_owned()));
+            } else {
+                lines.note(
+                    "writing",
+                    "the right to write to Kafka shows only with the first record".to_owned(),
+                );
+            }
+        }
+        (Err(_), _) => {}
+    }
+
+    if peers.source == Broker::Booblik {
+        lines.add("state", writable(&cli.state_dir));
+    }
+    if peers.settings.on_bad_record == OnBadRecord::DeadLetter {
+        lines.add("dead letters", writable(&cli.letters_dir()));
+    }
+    if peers.source == Broker::Booblik || kafka_logs.is_ok() {
+        positions(&peers, &mut lines).await;
+    }
+
+    let is_good = lines.0.iter().all(|(verdict, ..)| *verdict != "FAIL");
+    if output.json {
+        let each = lines.0.iter().map(|(verdict, what, text)| json!({"result": verdict.to_lowercase(), "check": what, "detail": text}));
+        print(json!({"ok": is_good, "checks": each.collect::<Vec<_>>()}));
+    } else {
+        lines
+            .0
+            .iter()
+            .for_each(|(verdict, what, text)| print(format!("{verdict:<5} {what}: {text}")));
+    }
+    is_good
+}
+
+async fn read(peers: &Peers<'_>, logs: &Logs) -> Result<String, String> {
+    let starts: BTreeMap<_, _> =
+        logs.iter().map(|(&partition, log)| (partition, log.start)).collect();
+    match timeout(SILENCE, peers.kafka.read(&starts).poll()).await {
+        Ok(Ok(_) | Err(ReadError::OutOfRange)) => {
+            Ok("Kafka lets the relay read the topic".to_owned())
+        }
+        Ok(Err(ReadError::Failed(reason))) => Err(reason),
+        Err(_) => {
+            Err("Kafka answers no fetch; check the addresses that its brokers advertise".to_owned())
+        }
+    }
+}
+
+fn writable(dir: &Path) -> Result<String, String> {
+    let nearest = dir.ancestors().find(|path| path.symlink_metadata().is_ok()).unwrap_or(dir);
+    if !nearest.is_dir() {
+        return Err(format!("{} is no directory; set STATE_DIR", nearest.display()));
+    }
+    let user = RealDisk.user();
+    access(nearest, Access::WRITE_OK | Access::EXEC_OK).map_err(|error| {
+        format!(
+            "{user} cannot write to {}: {error}; allow that, or set STATE_DIR",
+            nearest.display()
+        )
+    })?;
+    Ok(format!("{user} can {} {}", if nearest == dir { "write to" } else { "make" }, dir.display()))
+}
+
+async fn positions(peers: &Peers<'_>, lines: &mut Lines) {
+    let (positions, origin) = match peers.positions().await {
+        Ok(found) => found,
+        Err(error) => return lines.add("positions", Err(error.to_string())),
+    };
+    let whence = match origin {
+        Origin::Checkpoint => "the checkpoint opens",
+        Origin::Group => "the group has offsets",
+        Origin::Imported => "the original relay's .offset files will be taken over",
+        Origin::FirstStart => "none is stored, so RELAY_START applies",
+    };
+    lines.add("positions", Ok(whence.to_owned()));
+    // The ends are read after the positions, which a running relay may be moving. A broker that
+    // does not answer has its line already.
+    let obstacles = async { peers.obstacles(&positions, &peers.logs(peers.source).await?).await };
+    for (partition, halt) in obstacles.await.unwrap_or_default() {
+        let halts = match halt {
+            Halt::Loss(_) => peers.settings.on_gap == OnGap::Halt,
+            Halt::Rewind(_) => peers.settings.on_rewind == OnRewind::Halt,
+        };
+        let what = format!("partition {partition}");
+        if halts {
+            lines.add(&what, Err(format!("{halt}; {}", halt.remedy(partition))));
+        } else {
+            lines.note(&what, format!("{halt}; the policy will apply"));
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! In either direction: each bad record that was passed over under `dead-letter` is on disk, whole.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use booblik_relay::decide::event::Cause;
+
+use crate::history::{Entry, Fact};
+
+/// What is wrong, if anything.
+pub(super) fn lost_letter(history: &[Entry]) -> Option<String> {
+    let (mut values, mut owed) = (BTreeMap::<_, Vec<&[u8]>>::new(), BTreeSet::new());
+    let mut kept = &Vec::new();
+    for entry in history {
+        match entry.fact.bare().0 {
+            Fact::Appended(records) => {
+                for (offset, payload) in records.offsets().zip(&records.payloads) {
+                    values.entry((records.partition, offset)).or_default().push(payload);
+                }
+            }
+            Fact::Produced { messages, .. } => {
+                for it in messages {
+                    values
+                        .entry((it.partition, it.offset))
+                        .or_default()
+                        .push(it.value.as_deref().unwrap_or_default());
+                }
+            }
+            Fact::Skipped { partition, loss }
+                if !matches!(loss.cause, Cause::Trimmed | Cause::Expired | Cause::Hole) =>
+            {
+                // Corruption changes a payload's first byte.
+                let from = usize::from(loss.cause == Cause::Corrupt);
+                owed.extend(loss.offsets.clone().map(|offset| ((*partition, offset), from)));
+            }
+            Fact::Letters(letters) => kept = letters,
+            _ => {}
+        }
+    }
+    let is_kept = |&(place, from): &(_, usize)| {
+        let mut letters =
+            kept.iter().filter(|(partition, offset, _)| (*partition, *offset) == place);
+        letters.any(|(.., value)| {
+            values.get(&place).into_iter().flatten().any(|it| it.get(from..) == value.get(from..))
+        })
+    };
+    let ((partition, offset), _) = owed.into_iter().find(|it| !is_kept(it))?;
+    Some(format!(
+        "p{partition} offset {offset} was passed over, and its dead letter is missing or changed"
+    ))
+}
