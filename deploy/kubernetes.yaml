@@ -1,0 +1,76 @@
+# One relay from booblik to Kafka. This file has not been applied: see docs/deploying.md.
+#   kubectl create secret generic kafka-client --from-file=client.properties --from-file=ca.pem
+apiVersion: v1
+kind: Service
+metadata:
+  name: booblik-relay
+spec:
+  clusterIP: None
+  # A relay that is not ready is the one whose metrics matter.
+  publishNotReadyAddresses: true
+  selector: {app: booblik-relay}
+  ports: [{name: http, port: 8080}]
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: booblik-relay
+spec:
+  serviceName: booblik-relay
+  # A second replica would have a checkpoint of its own, and relay everything twice.
+  replicas: 1
+  # Otherwise a halted relay, which is not ready, would hold up the change that mends it.
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {app: booblik-relay}
+  template:
+    metadata:
+      labels: {app: booblik-relay}
+    spec:
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 15
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: relay
+          image: booblik-relay:0.1.0 # where you pushed it
+          env:
+            - {name: RELAY_DIRECTION, value: booblik-to-kafka}
+            - {name: BOOBLIK_HOST, value: booblik}
+            - {name: BOOBLIK_TOPIC, value: orders}
+            - {name: KAFKA_BOOTSTRAP, value: "kafka:9093"}
+            - {name: KAFKA_TOPIC, value: orders}
+            - {name: KAFKA_PROPERTIES, value: /etc/kafka/client.properties}
+            - {name: RELAY_LOG_FORMAT, value: json}
+          ports: [{name: http, containerPort: 8080}]
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            timeoutSeconds: 5
+          resources:
+            requests: {cpu: 100m, memory: 128Mi}
+            limits: {memory: 256Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/relay}
+            - {name: kafka-client, mountPath: /etc/kafka, readOnly: true}
+      volumes:
+        - name: kafka-client
+          secret: {secretName: kafka-client}
+  volumeClaimTemplates:
+    - metadata:
+        name: state
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 1Gi}
