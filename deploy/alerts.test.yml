@@ -1,39 +1,45 @@
 rule_files: [alerts.yml]
 tests:
   # A relay that is gone.
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'up{job="booblik-relay"}', values: 1 0x9}
     promql_expr_test:
       - {expr: &firing 'count by (alertname) (ALERTS{alertstate="firing"})', eval_time: 3m, exp_samples: []}
       - {expr: *firing, eval_time: 8m, exp_samples: [{labels: '{alertname="BooblikRelayDown"}', value: 1}]}
   # A halt raises one alert, at once.
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'booblik_relay_halted', values: 0 1x9}
       - {series: 'booblik_relay_ready', values: 1 0x9}
     promql_expr_test:
       - {expr: *firing, eval_time: 0m, exp_samples: []}
       - {expr: *firing, eval_time: 8m, exp_samples: [{labels: '{alertname="BooblikRelayHalted"}', value: 1}]}
   # A stall.
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'booblik_relay_halted', values: 0x9}
       - {series: 'booblik_relay_ready', values: 1 0x9}
     promql_expr_test:
       - {expr: *firing, eval_time: 3m, exp_samples: []}
       - {expr: *firing, eval_time: 8m, exp_samples: [{labels: '{alertname="BooblikRelayNotReady"}', value: 1}]}
   # A backfill is quiet, and a growing lag is not.
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'booblik_relay_lag_records', values: 900000-1000x30 870000+1000x40}
     promql_expr_test:
       - {expr: *firing, eval_time: 30m, exp_samples: []}
       - {expr: *firing, eval_time: 65m, exp_samples: [{labels: '{alertname="BooblikRelayFallingBehind"}', value: 1}]}
   # A skip before the first scrape.
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'booblik_relay_skipped_records_total', values: 7x40}
     promql_expr_test:
       - {expr: *firing, eval_time: 1m, exp_samples: [{labels: '{alertname="BooblikRelaySkippedRecords"}', value: 1}]}
       - {expr: *firing, eval_time: 30m, exp_samples: []}
   # A later dead letter.
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'booblik_relay_dead_letters_total', values: 1x30 2x30}
     promql_expr_test:
       - {expr: *firing, eval_time: 25m, exp_samples: []}

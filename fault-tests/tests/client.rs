@@ -188,7 +188,7 @@ fn pipelined_requests_are_answered_in_order_and_a_refusal_leaves_the_connection_
 }
 
 #[test]
-fn the_largest_record_is_taken_and_one_more_byte_closes_the_connection() {
+fn the_largest_record_is_taken_and_one_with_a_byte_more_is_not() {
     with_broker(async |_, client| {
         for (more, is_taken) in [(0, true), (1, false)] {
             let (bytes, mut records) = (largest_record_bytes(TOPIC) + more, Vec::new());

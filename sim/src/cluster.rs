@@ -18,7 +18,7 @@ use rdkafka::client::DefaultClientContext;
 use rdkafka::metadata::{Metadata, MetadataTopic};
 use rdkafka::topic_partition_list::TopicPartitionListElem;
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
-use testcontainers::core::{CmdWaitFor, ExecCommand};
+use testcontainers::core::ExecCommand;
 use testcontainers::runners::SyncRunner;
 use testcontainers::{Container, GenericImage, ImageExt};
 
@@ -134,9 +134,12 @@ impl Node {
     }
 
     fn shell(&self, script: &str) -> anyhow::Result<()> {
-        let command = ExecCommand::new(["sh", "-c", script])
-            .with_cmd_ready_condition(CmdWaitFor::exit_code(0));
-        Ok(self.container.exec(command).map(drop)?)
+        let mut run =
+            self.container.exec(ExecCommand::new(["sh", "-c", &format!("{script} 2>&1")]))?;
+        // Podman gives an exit code of 0 while a command still runs, so its output is read to the end first.
+        let said = run.stdout_to_vec()?;
+        ensure!(run.exit_code()? == Some(0), "{script}: {}", String::from_utf8_lossy(&said));
+        Ok(())
     }
 
     fn signal(&self, signal: &str) -> anyhow::Result<()> {

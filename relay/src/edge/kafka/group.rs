@@ -14,7 +14,7 @@ use std::time::Duration;
 use rdkafka::TopicPartitionList;
 use rdkafka::config::ClientConfig;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
-use rdkafka::error::KafkaError;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::types::RDKafkaRespErr;
 use tokio::sync::{Mutex, watch};
 use tokio::task::spawn_blocking;
@@ -197,7 +197,10 @@ impl Group for KafkaGroup {
     async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String> {
         let ((logs, count), topic) = (self.logs().await?, self.reading.topic.clone());
         let ask = move |client: &Client| {
-            standings(client, &topic, &logs, count).map_err(|error| explain_error(&error, &topic))
+            standings(client, &topic, &logs, count).map_err(|error| match error.rdkafka_error_code() {
+// librdkafka waits for a coordinator that Kafka refuses to name, as for one that is away.
+Some(RDKafkaErrorCode::OperationTimedOut) => "the group's coordinator does not answer; allow the relay to read the group KAFKA_GROUP, or check Kafka's brokers".to_owned(),
+_ => explain_error(&error, &topic) })
         };
         self.member()?.call(ask).await
     }

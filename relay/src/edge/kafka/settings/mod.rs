@@ -40,9 +40,9 @@ impl ClientSettings {
         flags: &[String],
     ) -> Result<Self, String> {
         // Before any client does it: this leaves out OpenSSL's exit handler, which would free what
-// librdkafka's threads still use, and turn a clean exit into a crash.
-openssl_sys::init();
-let mut settings = Self::default();
+        // librdkafka's threads still use, and turn a clean exit into a crash.
+        openssl_sys::init();
+        let mut settings = Self::default();
         if let Some(path) = file {
             for (line, name, value) in java::read_properties(path)? {
                 settings

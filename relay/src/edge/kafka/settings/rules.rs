@@ -11,7 +11,7 @@ const IGNORED: &str = "key.* value.* schema.registry.* basic.auth.* bearer.auth.
     buffer.memory max.block.ms max.poll.records default.api.timeout.ms send.buffer.bytes receive.buffer.bytes
     fetch.max.wait.ms socket.connection.setup.timeout.max.ms metadata.max.idle.ms compression.gzip.* compression.lz4.*
     compression.zstd.* ssl.enabled.protocols ssl.protocol ssl.provider ssl.keymanager.* ssl.trustmanager.*
-    ssl.truststore.password ssl.truststore.type ssl.keystore.type ssl.client.auth sasl.kerberos.* sasl.login.refresh.*";
+    ssl.truststore.password ssl.client.auth sasl.kerberos.* sasl.login.refresh.*";
 
 /// Names, the values that the relay uses anyway, and why it takes no other.
 const GUARDED: &[(&str, &str, &str)] = &[
@@ -74,7 +74,7 @@ const GUARDED: &[(&str, &str, &str)] = &[
 pub(super) enum Verdict {
     Pass,
     Ignore,
-    /// The relay has this setting already.
+    /// The relay does this anyway.
     AsItIs,
 }
 
@@ -95,6 +95,8 @@ pub(super) fn judge(name: &str, value: &str) -> Result<Verdict, String> {
         Some((.., reason)) => Err(format!("{name} is refused, because {reason}; remove it")),
         None if !is_name || value.is_empty() && !is_in(PASSED, name) && !is_in(IGNORED, name) => Err("this is no setting's name; in a file, a line that goes on must end with a backslash and nothing after it".to_owned()),
         None if name == "ssl.enabled.protocols" && !value.contains("TLSv1.2") => Err(format!("{name} cannot rule out TLS 1.2 here; do that on the brokers, and remove it")),
+// A store's content shows its type.
+None if is_in("ssl.truststore.type ssl.keystore.type", name) => Ok(Verdict::AsItIs),
 None if is_in(IGNORED, name) => Ok(Verdict::Ignore),
         None if is_in(PASSED, name) => Ok(Verdict::Pass),
         None => Err(format!("{name} is not a setting that the relay takes; correct its spelling, or remove it")),

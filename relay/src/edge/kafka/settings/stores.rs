@@ -49,7 +49,7 @@ fn rename(values: &mut Values, java: &str, ours: &str, value: &str) -> Result<()
 
 fn read(name: &str, path: &str) -> Result<Vec<u8>, String> {
     read_file(path.as_ref())
-        .map_err(|error| format!("cannot read the file that {name} names: {error}"))
+        .map_err(|error| format!("cannot read the file that {name} names: {error}; check the path, and write it without quotes"))
 }
 
 fn is_pem(bytes: &[u8]) -> bool {
