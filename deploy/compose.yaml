@@ -6,7 +6,8 @@ x-relay: &relay
   read_only: true
   # Above RELAY_SHUTDOWN_SECONDS.
   stop_grace_period: 15s
-  secrets: [client.properties]
+  secrets: [client.properties, ca.pem]
+  working_dir: /run/secrets
 
 x-peers: &peers
   BOOBLIK_HOST: ${BOOBLIK_HOST:?the host of booblik}
@@ -34,9 +35,11 @@ services:
     volumes: ["out-state:/var/lib/relay"]
 
 secrets:
-  # Readable by uid 10001. An empty file means PLAINTEXT.
+  # Readable by uid 10001. Empty files mean PLAINTEXT.
   client.properties:
     file: client.properties
+  ca.pem:
+    file: ca.pem
 
 volumes:
   in-state:

@@ -39,6 +39,8 @@ spec:
       containers:
         - name: relay
           image: booblik-relay:0.1.0 # where you pushed it
+          # So that the properties can name ca.pem as it is.
+          workingDir: /etc/kafka
           env:
             - {name: RELAY_DIRECTION, value: booblik-to-kafka}
             - {name: BOOBLIK_HOST, value: booblik}

@@ -190,3 +190,15 @@ fn a_trimmed_partition_with_nothing_to_compare_leaves_an_absent_record_uncertain
         assert_eq!(offsets(&audit, 0, Finding::Uncertain), [10, 11]);
     }
 }
+
+#[test]
+fn without_an_older_record_to_compare_with_a_loss_does_not_pass_for_retention() {
+    for audit in World::new(&[3], vec![(50, run(1, 0..60))]).audits(false) {
+        assert_eq!(offsets(&audit, 0, Finding::Uncertain), [0, 1, 2]);
+    }
+    let world = World::new(&[30], vec![(5, [run(0, 0..20), run(0, 22..30)].concat())]);
+    let mut scope = Scope { unanchored: [0].into(), ..world.scope(true) };
+    scope.source.insert(0, Bounds { start: 20, end: 30 });
+    let audit = by_content(&scope, &world).now_or_never().unwrap().unwrap();
+    assert_eq!(offsets(&audit, 0, Finding::Uncertain), [20, 21]);
+}

@@ -71,6 +71,8 @@ fn a_record_that_took_over_a_relayed_offset_is_missing() {
     let text = rig.ask("verify --provenance-headers", 1);
     assert_says(&text, &["1 MISSING: offsets 1"]);
     assert_says(&text, &["1 foreign records"]);
+    rig.log(0, booblik_sim::broker::Log::wipe);
+    assert_says(&rig.ask("verify", 1), &["no longer has partition 0 up to its position, 3"]);
 }
 
 #[test]

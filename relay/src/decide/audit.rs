@@ -74,6 +74,8 @@ pub struct Scope {
     /// Source partition n went to n modulo the destination's count.
     pub is_mirrored: bool,
     pub is_compacted: bool,
+    /// Partitions whose older records are left out, and so cannot show how far back the destination reaches.
+    pub unanchored: BTreeSet<u32>,
 }
 
 /// The lowest offset of each source partition that was found in each destination partition.
@@ -92,9 +94,12 @@ impl Oldest {
             !scope.is_mirrored || (source as usize) % scope.destination.len() == at as usize
         };
         let trimmed = scope.destination.iter().filter(|&(&at, log)| log.start > 0 && is_home(at));
+        let is_emptied =
+            scope.destination.iter().all(|(&at, log)| !is_home(at) || log.start == log.end);
+        let otherwise = anywhere.unwrap_or(if is_emptied { u64::MAX } else { 0 });
         let oldest: Vec<_> = trimmed.map(|(&at, _)| self.0.get(&(source, at)).copied()).collect();
         Horizon {
-            below: oldest.iter().map(|it| it.or(anywhere).unwrap_or(u64::MAX)).max().unwrap_or(0),
+            below: oldest.iter().map(|it| it.unwrap_or(otherwise)).max().unwrap_or(0),
             is_open: oldest.contains(&None) || scope.is_compacted,
         }
     }
@@ -135,6 +140,9 @@ impl Audit {
                 Finding::NotYetRelayed
             }
             Some(flaw) => flaw,
+            None if offset < horizon.below && scope.unanchored.contains(&partition) => {
+                Finding::Uncertain
+            }
             None if offset < horizon.below => Finding::PastDestinationRetention,
             None if horizon.is_open => Finding::Uncertain,
             None => Finding::Missing,

@@ -163,7 +163,10 @@ impl Bridge {
 
     pub(super) fn ends(&self) -> Vec<u64> {
         let end = |partition: u32| {
-            self.observer.fetch_watermarks(&self.topic, partition.cast_signed(), WAIT).ok()
+            // Otherwise the client may remember that the partition had no leader.
+            let soon = Duration::from_secs(3);
+            self.observer.fetch_metadata(Some(&self.topic), soon).ok()?;
+            self.observer.fetch_watermarks(&self.topic, partition.cast_signed(), soon).ok()
         };
         let end = |partition| until(|| "an end".to_owned(), || end(partition)).1.cast_unsigned();
         (0..PARTITIONS).map(end).collect()

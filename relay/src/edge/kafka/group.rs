@@ -30,6 +30,8 @@ use crate::pipeline::ports::{Group, Revocation, Standing};
 use crate::pipeline::settings::Settings;
 
 const POLL: Duration = Duration::from_millis(100);
+/// librdkafka waits for a coordinator that Kafka refuses to name, as for one that is away.
+const NO_COORDINATOR: &str = "the group's coordinator does not answer; allow the relay to read the group KAFKA_GROUP, or check Kafka's brokers";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum State {
@@ -197,10 +199,12 @@ impl Group for KafkaGroup {
     async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String> {
         let ((logs, count), topic) = (self.logs().await?, self.reading.topic.clone());
         let ask = move |client: &Client| {
-            standings(client, &topic, &logs, count).map_err(|error| match error.rdkafka_error_code() {
-// librdkafka waits for a coordinator that Kafka refuses to name, as for one that is away.
-Some(RDKafkaErrorCode::OperationTimedOut) => "the group's coordinator does not answer; allow the relay to read the group KAFKA_GROUP, or check Kafka's brokers".to_owned(),
-_ => explain_error(&error, &topic) })
+            standings(client, &topic, &logs, count).map_err(|error| {
+                match error.rdkafka_error_code() {
+                    Some(RDKafkaErrorCode::OperationTimedOut) => NO_COORDINATOR.to_owned(),
+                    _ => explain_error(&error, &topic),
+                }
+            })
         };
         self.member()?.call(ask).await
     }

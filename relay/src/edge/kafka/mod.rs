@@ -72,7 +72,8 @@ impl KafkaOptions {
                 Some(RDKafkaErrorCode::Authentication) => {
                     ("refuses the login", "check the user, the password and sasl.mechanism")
                 }
-                Some(RDKafkaErrorCode::SSL) => (
+                // Under TLS 1.3 a refused certificate shows only after the handshake, as a broken connection.
+                _ if code == Some(RDKafkaErrorCode::SSL) || text.contains("SSL alert") => (
                     "fails TLS",
                     "check the trusted authorities, the host's name and the client's certificate",
                 ),

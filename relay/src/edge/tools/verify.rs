@@ -33,7 +33,9 @@ pub(in crate::edge) async fn verify(cli: &Cli, command: &Verify) -> Result<bool,
     }
     let destination = peers.logs(peers.destination).await?;
     let logs = peers.logs(peers.source).await?;
+    let is_exact = kafka.provenance_headers && peers.source == Broker::Booblik;
     let mut scope = Scope {
+        unanchored: command.from.iter().map(|&(at, _)| at).filter(|_| !is_exact).collect(),
         positions: match stored {
             Some((positions, _)) => positions.iter().map(|(&at, it)| (at, it.next)).collect(),
             None => logs.iter().map(|(&at, log)| (at, log.end)).collect(),
@@ -46,6 +48,12 @@ pub(in crate::edge) async fn verify(cli: &Cli, command: &Verify) -> Result<bool,
         source: logs.clone(),
         destination,
     };
+    let is_beyond = |(at, next): &(&u32, &u64)| **next > logs.get(at).map_or(0, |log| log.end);
+    if let Some((partition, next)) = scope.positions.iter().find(is_beyond) {
+        return Err(format!(
+            "the source no longer has partition {partition} up to its position, {next}; see `offsets show`, or add --to-end to verify what it has"
+        ));
+    }
     let from: BTreeMap<_, _> = command.from.iter().copied().collect();
     for (partition, &offset) in &from {
         let log = scope
@@ -59,7 +67,7 @@ pub(in crate::edge) async fn verify(cli: &Cli, command: &Verify) -> Result<bool,
     let sizes =
         scope.source.values().chain(scope.destination.values()).map(|log| log.end - log.start);
     PROGRESS.set_length(sizes.fold(0, u64::saturating_add));
-    let is_exact = kafka.provenance_headers && peers.source == Broker::Booblik;
+
     let mut audit = if is_exact {
         by_provenance(&scope, peers, SLICE_RECORDS).await?
     } else {
@@ -180,13 +188,17 @@ fn print_text(audit: &Audit, method: &str) {
             audit.untraceable
         ));
     }
-    let gone =
-        [Finding::PastSourceRetention, Finding::PastDestinationRetention, Finding::Unreadable];
+    let gone = [
+        Finding::PastSourceRetention,
+        Finding::PastDestinationRetention,
+        Finding::Unreadable,
+        Finding::Bad,
+    ];
     let unchecked = gone.into_iter().fold(0_u64, |sum, it| sum.saturating_add(audit.total(it)));
     print(match (audit.total(Finding::Missing), audit.total(Finding::Uncertain)) {
         (0, 0) if unchecked == 0 => format!("Nothing is missing, by {method}."),
         (0, 0) => format!(
-            "Nothing is missing of what both sides still hold, by {method}; {unchecked} records could not be checked."
+            "Nothing is missing of what could be compared, by {method}; {unchecked} records could not be."
         ),
         (0, count) => format!(
             "{count} records are UNCERTAIN: lost, or else deleted by the destination. Use --from to verify recent ones alone."

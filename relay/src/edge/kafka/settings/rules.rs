@@ -90,15 +90,22 @@ pub(super) fn judge(name: &str, value: &str) -> Result<Verdict, String> {
         && (name.contains('.') || name == "debug")
         && name.chars().all(|c| c.is_ascii_lowercase() || c == '.' || c == '_' || c == '4');
     let bare = name.strip_prefix("topic.").unwrap_or(name);
-    match GUARDED.iter().find(|(names, ..)| is_in(names, bare)) {
-        Some((_, usual, _)) if is_in(usual, &value.to_lowercase()) => Ok(Verdict::AsItIs),
-        Some((.., reason)) => Err(format!("{name} is refused, because {reason}; remove it")),
-        None if !is_name || value.is_empty() && !is_in(PASSED, name) && !is_in(IGNORED, name) => Err("this is no setting's name; in a file, a line that goes on must end with a backslash and nothing after it".to_owned()),
-        None if name == "ssl.enabled.protocols" && !value.contains("TLSv1.2") => Err(format!("{name} cannot rule out TLS 1.2 here; do that on the brokers, and remove it")),
-// A store's content shows its type.
-None if is_in("ssl.truststore.type ssl.keystore.type", name) => Ok(Verdict::AsItIs),
-None if is_in(IGNORED, name) => Ok(Verdict::Ignore),
-        None if is_in(PASSED, name) => Ok(Verdict::Pass),
-        None => Err(format!("{name} is not a setting that the relay takes; correct its spelling, or remove it")),
+    if let Some((_, usual, reason)) = GUARDED.iter().find(|(names, ..)| is_in(names, bare)) {
+        let refusal = format!("{name} is refused, because {reason}; remove it");
+        return is_in(usual, &value.to_lowercase()).then_some(Verdict::AsItIs).ok_or(refusal);
+    }
+    if !is_name || value.is_empty() && !is_in(PASSED, name) && !is_in(IGNORED, name) {
+        return Err("this is no setting's name; in a file, a line that goes on must end with a backslash and nothing after it".to_owned());
+    }
+    let refuse = |why: &str| Err(format!("{name} {why}"));
+    match name {
+        "ssl.enabled.protocols" if !value.contains("TLSv1.2") => {
+            refuse("cannot rule out TLS 1.2 here; do that on the brokers, and remove it")
+        }
+        // A store's content shows its type.
+        "ssl.truststore.type" | "ssl.keystore.type" => Ok(Verdict::AsItIs),
+        _ if is_in(IGNORED, name) => Ok(Verdict::Ignore),
+        _ if is_in(PASSED, name) => Ok(Verdict::Pass),
+        _ => refuse("is not a setting that the relay takes; correct its spelling, or remove it"),
     }
 }
