@@ -27,6 +27,8 @@ use crate::decide::event::{Event, Origin, Part, Release};
 
 /// Leaving is a courtesy, so it gets little time.
 const LEAVE: Duration = Duration::from_secs(2);
+/// No topic is deleted, made again and refilled between two commits that are this close.
+const MOMENT: Duration = Duration::from_millis(250);
 
 /// Relays until `stop` ends or, if the settings say so, until its share has caught up.
 pub async fn run(
@@ -110,8 +112,11 @@ impl<'a, G: Group> Member<'a, G> {
         let ending = || async {
             tokio::select! { biased; () = stopping() => {}, _ = revoked.clone() => {} }
         };
-        let mut saver =
-            Saver::new(shared, Offsets { group, share, latest: &mut self.latest }, letters);
+        let mut saver = Saver::new(
+            shared,
+            Offsets { group, share, latest: &mut self.latest, stored_at: None },
+            letters,
+        );
         let start = async {
             let (positions, origin) = saver.load().await.map_err(RunError::Refused)?;
             begin(shared, &mut saver, positions.clone(), origin).await.map(|()| positions)
@@ -155,7 +160,7 @@ async fn until_forgotten(shared: &Shared<'_>, group: &impl Group, share: &Positi
     loop {
         let look = async || {
             let found = group.describe().await?;
-            if share.keys().any(|at| found.get(at).is_none_or(|it| it.committed.is_none())) {
+            if is_forgotten(&found, share) {
                 return Ok(true);
             }
             for &partition in share.keys() {
@@ -170,6 +175,10 @@ async fn until_forgotten(shared: &Shared<'_>, group: &impl Group, share: &Positi
     }
 }
 
+fn is_forgotten(found: &BTreeMap<u32, Standing>, share: &Positions) -> bool {
+    share.keys().any(|at| found.get(at).is_none_or(|it| it.committed.is_none()))
+}
+
 fn log(found: &BTreeMap<u32, Standing>, partition: u32) -> Result<Bounds, String> {
     let log = found.get(&partition).and_then(|standing| standing.log);
     log.ok_or_else(|| format!("partition {partition} has no leader; check Kafka's brokers"))
@@ -180,6 +189,8 @@ struct Offsets<'a, G> {
     group: &'a G,
     share: Vec<u32>,
     latest: &'a mut BTreeMap<u32, u64>,
+    /// When the last commit that succeeded began.
+    stored_at: Option<Instant>,
 }
 
 impl<G: Group> OffsetStore for Offsets<'_, G> {
@@ -206,9 +217,18 @@ impl<G: Group> OffsetStore for Offsets<'_, G> {
     }
 
     async fn save(&mut self, positions: &Positions) -> Result<(), StoreError> {
+        // A commit into a topic that was made again would hide that from `until_forgotten`.
+        if self.stored_at.is_some_and(|at| at.elapsed() >= MOMENT) {
+            let found = self.group.describe().await.map_err(StoreError::Unavailable)?;
+            if is_forgotten(&found, positions) {
+                return Err(StoreError::Unavailable(Release::Forgotten.to_string()));
+            }
+        }
+        let began = Instant::now();
         if !positions.is_empty() {
             self.group.commit(positions).await.map_err(StoreError::Unavailable)?;
         }
+        self.stored_at = Some(began);
         self.latest.retain(|partition, _| !positions.contains_key(partition));
         Ok(())
     }
