@@ -4,5 +4,5 @@ use booblik_relay::edge::{app, usage};
 
 fn main() -> ExitCode {
     let (command, cli) = usage::read(std::env::args_os().skip(1));
-    app::main(&command, &cli, app::ports(&cli), app::member_ports(&cli, cli.dial()))
+    app::main(&command, &cli, app::relay)
 }

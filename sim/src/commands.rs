@@ -65,8 +65,7 @@ pub(crate) fn run(seeds: Range<u64>, bug: Option<Bug>) -> anyhow::Result<bool> {
 pub(crate) fn explore(bug: Option<Bug>, with_pairs: bool) -> anyhow::Result<bool> {
     let (mut singles, mut pairs) = (0, 0);
     print(format!("{:<38}{:>7}{:>16}{:>9}", "workload", "edges", "single crashes", "pairs"))?;
-    let fits =
-        |(_, plan): &(_, Plan)| bug.is_none_or(|bug| bug.direction() == plan.setup.direction());
+    let fits = |(_, plan): &(_, Plan)| bug.is_none_or(|bug| bug.mode() == plan.setup.mode());
     for (name, workload) in workloads().into_iter().filter(fits) {
         let progress = progress(0)?.with_message(name);
         let explored = booblik_sim::explore::explore(&workload, bug, with_pairs, &progress);

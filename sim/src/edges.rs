@@ -13,14 +13,18 @@ use std::task::{Context, Poll, ready};
 
 use booblik_relay::decide::batch::Batch;
 use booblik_relay::decide::checkpoint::Positions;
+use booblik_relay::decide::codec::Bounds;
 use booblik_relay::decide::delivery::Report;
-use booblik_relay::decide::route::Direction;
+
 use booblik_relay::pipeline::ports::{
-    Dial, Disk, Group, Polled, Producer, ReadError, Reader, Revocation, Sink, Standing,
+    Dial, Disk, Found, Group, Membership, Polled, Producer, ReadError, Reader, Revocation, Sink,
+    Standing, StateTopic, StoreError, Transactor,
 };
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use crate::plan::Mode;
 
 /// The named crash points.
 #[derive(
@@ -60,8 +64,14 @@ pub enum Edge {
     AfterJoin,
     /// Records have been read from Kafka.
     AfterPoll,
+    /// The group's offsets, or a transaction.
     BeforeCommit,
     AfterCommit,
+    BeforeFence,
+    AfterFence,
+    /// Writing a transaction's last record, to the state topic.
+    BeforePosition,
+    AfterPosition,
     BeforeMkdir,
     AfterMkdir,
     BeforeLock,
@@ -83,11 +93,17 @@ pub enum Edge {
 }
 
 impl Edge {
-    /// Those that a relay passes in one direction.
-    pub fn all(direction: Direction) -> Vec<Self> {
-        let (_, foreign) = direction
-            .order(Self::BeforeMkdir..=Self::AfterDirFsync, Self::BeforeJoin..=Self::AfterCommit);
-        Self::VARIANTS.iter().copied().filter(|edge| !foreign.contains(edge)).collect()
+    /// Those that a relay passes in one mode, but for dead letters and imports.
+    pub fn all(mode: Mode) -> Vec<Self> {
+        let is_passed = |edge: &Self| match mode {
+            Mode::ToKafka => !(Self::BeforeJoin..Self::BeforeMkdir).contains(edge),
+            Mode::ToBooblik => *edge < Self::BeforeFence,
+            Mode::ExactlyOnce => {
+                *edge < Self::BeforeMkdir
+                    && !matches!(edge, Self::BeforeConnect | Self::AfterConnect)
+            }
+        };
+        Self::VARIANTS.iter().copied().filter(is_passed).collect()
     }
 }
 
@@ -207,13 +223,7 @@ impl<P: Producer> Producer for Gated<P> {
     }
 }
 
-impl<G: Group> Group for Gated<G> {
-    type Reader = Gated<G::Reader>;
-
-    async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String> {
-        self.gate.between(Edge::BeforeCheck, Edge::AfterCheck, self.port.describe()).await
-    }
-
+impl<G: Membership> Membership for Gated<G> {
     async fn join(&self) -> Result<Vec<u32>, String> {
         self.gate.between(Edge::BeforeJoin, Edge::AfterJoin, self.port.join()).await
     }
@@ -222,16 +232,72 @@ impl<G: Group> Group for Gated<G> {
         self.port.revoked().await
     }
 
+    async fn leave(&self) {
+        self.gate.between(Edge::BeforeJoin, Edge::AfterJoin, self.port.leave()).await;
+    }
+}
+
+impl<G: Group> Group for Gated<G> {
+    type Reader = Gated<G::Reader>;
+
+    async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String> {
+        self.gate.between(Edge::BeforeCheck, Edge::AfterCheck, self.port.describe()).await
+    }
+
     async fn commit(&self, positions: &Positions) -> Result<(), String> {
         self.gate.between(Edge::BeforeCommit, Edge::AfterCommit, self.port.commit(positions)).await
     }
 
-    async fn leave(&self) {
-        self.gate.between(Edge::BeforeJoin, Edge::AfterJoin, self.port.leave()).await;
-    }
-
     fn read(&self, from: &BTreeMap<u32, u64>) -> Self::Reader {
         self.gate.wrap(self.port.read(from))
+    }
+}
+
+impl<T: StateTopic> StateTopic for Gated<T> {
+    type Producer = Gated<T::Producer>;
+
+    fn name(&self) -> &str {
+        self.port.name()
+    }
+
+    async fn partitions(&self) -> Result<Option<u32>, StoreError> {
+        self.gate.between(Edge::BeforeCheck, Edge::AfterCheck, self.port.partitions()).await
+    }
+
+    async fn extend(&self, partitions: u32, is_new: bool) -> Result<(), StoreError> {
+        self.gate
+            .between(Edge::BeforeCheck, Edge::AfterCheck, self.port.extend(partitions, is_new))
+            .await
+    }
+
+    async fn confirm(&self, partition: u32) -> Result<(), String> {
+        self.gate.between(Edge::BeforeCheck, Edge::AfterCheck, self.port.confirm(partition)).await
+    }
+
+    async fn fence(&self, partition: u32, batch_bytes: usize) -> Result<Self::Producer, String> {
+        let fence = self.port.fence(partition, batch_bytes);
+        Ok(self.gate.wrap(self.gate.between(Edge::BeforeFence, Edge::AfterFence, fence).await?))
+    }
+
+    async fn bounds(&self, partition: u32) -> Result<Bounds, String> {
+        self.gate.between(Edge::BeforeCheck, Edge::AfterCheck, self.port.bounds(partition)).await
+    }
+
+    async fn last(&self, partition: u32, key: &str, from: u64) -> Result<Found, String> {
+        let found = self.port.last(partition, key, from).await;
+        self.gate.pass(Edge::AfterPoll).await;
+        found
+    }
+}
+
+impl<P: Transactor> Transactor for Gated<P> {
+    async fn write(&self, partition: u32, key: &str, value: &str) -> Result<(), String> {
+        let write = self.port.write(partition, key, value);
+        self.gate.between(Edge::BeforePosition, Edge::AfterPosition, write).await
+    }
+
+    async fn commit(&self) -> Result<(), String> {
+        self.gate.between(Edge::BeforeCommit, Edge::AfterCommit, self.port.commit()).await
     }
 }
 

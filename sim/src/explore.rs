@@ -9,13 +9,14 @@ use std::sync::{Mutex, PoisonError};
 use indicatif::ProgressBar;
 
 use crate::bugs::Bug;
-use crate::plan::{Action, Crash, KafkaFault, Plan, Setup, Step, ToBooblik};
+use crate::plan::{Action, Crash, KafkaFault, Plan, Setup, Step, ToBooblik, TransactionFault};
 use crate::sweep::{Sweep, on_all_cores};
 use crate::world::passages;
 
 pub fn workloads() -> Vec<(&'static str, Plan)> {
     let append = |partition, count| Action::Append { partition, count, bytes: 0 };
     let small = Setup { backlog: 3, window_records: 2, mirror: true, ..Setup::default() };
+    let once = Setup { exactly_once: true, ..small.clone() };
     let back = Setup { to_booblik: Some(ToBooblik::default()), ..small.clone() };
     vec![
         ("a backlog, and five idle seconds", Plan::new(small.clone(), [(4600, Action::Wait)])),
@@ -69,6 +70,16 @@ pub fn workloads() -> Vec<(&'static str, Plan)> {
                 [(200, Action::Scale { relays: 2 }), (600, Action::Wait)],
             ),
         ),
+        ("exactly once, with a lost reply", {
+            let steps =
+                [(300, Action::Transaction(TransactionFault::LostReply)), (400, Action::Wait)];
+            Plan::new(Setup { imported: Some(1), ..once.clone() }, steps)
+        }),
+        ("exactly once, with a rebalance", {
+            let steps =
+                [(300, Action::Scale { relays: 2 }), (0, append(1, 2)), (300, Action::Wait)];
+            Plan::new(Setup { partitions: 2, start_latest: true, ..once }, steps)
+        }),
     ]
 }
 

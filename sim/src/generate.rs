@@ -1,6 +1,5 @@
 //! Makes the plan for a seed, and shrinks a plan that fails. proptest does both.
 
-use booblik_relay::decide::route::Direction;
 use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::{BoxedStrategy, Just, Strategy, any, prop_oneof};
@@ -13,8 +12,8 @@ use crate::broker::Quirk;
 use crate::bugs::Bug;
 use crate::edges::Edge;
 use crate::plan::{
-    Action, ActionDiscriminants, Crash, Damage, Data, DiskCall, GroupFault, KafkaFault, Names,
-    Plan, PowerCut, Setup, ToBooblik,
+    Action, ActionDiscriminants, Crash, Damage, Data, DiskCall, GroupFault, KafkaFault, Mode,
+    Names, Plan, PowerCut, Setup, ToBooblik, TransactionFault,
 };
 
 const MAX_SHRINK_RUNS: u32 = 3000;
@@ -25,12 +24,15 @@ pub struct Generated {
 }
 
 impl Generated {
-    /// Every third seed runs from Kafka to booblik, unless a bug needs its own direction.
+    /// Seeds take the three modes in turn, unless a bug needs its own.
     pub fn new(seed: u64, bug: Option<Bug>) -> Self {
         let rng = TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4));
-        let usual =
-            if seed % 3 == 2 { Direction::KafkaToBooblik } else { Direction::BooblikToKafka };
-        let plans = plans(bug.map_or(usual, Bug::direction))
+        let usual = match seed % 3 {
+            0 => Mode::ToKafka,
+            1 => Mode::ExactlyOnce,
+            _ => Mode::ToBooblik,
+        };
+        let plans = plans(bug.map_or(usual, Bug::mode))
             .prop_map(move |plan| Plan { seed, bug, ..plan })
             .boxed();
         let mut runner = TestRunner::new_with_rng(Config::default(), rng);
@@ -76,20 +78,21 @@ impl Generated {
 }
 
 /// Each run switches off a random half of the kinds of action, so that rare mixes get their turn.
-fn plans(direction: Direction) -> impl Strategy<Value = Plan> {
+fn plans(mode: Mode) -> impl Strategy<Value = Plan> {
     let wait_ms =
         prop_oneof![10 => Just(0), 30 => 0..100_u16, 8 => 0..1000_u16, 1 => 0..15_000_u16];
-    (any::<u32>().no_shrink(), vec((wait_ms, actions(direction)), 0..60), setups(direction))
-        .prop_map(|(switches, mut steps, setup)| {
+    (any::<u32>().no_shrink(), vec((wait_ms, actions(mode)), 0..60), setups(mode)).prop_map(
+        |(switches, mut steps, setup)| {
             steps.retain(|(_, action)| {
                 matches!(action, Action::Append { .. })
-                    || switches >> ActionDiscriminants::from(action) as u32 & 1 == 1
+                    || switches.rotate_right(ActionDiscriminants::from(action) as u32) & 1 == 1
             });
             Plan::new(setup, steps)
-        })
+        },
+    )
 }
 
-fn setups(direction: Direction) -> impl Strategy<Value = Setup> {
+fn setups(mode: Mode) -> impl Strategy<Value = Setup> {
     let odds = proptest::bool::weighted;
     let log = (1..=3_u8, 264..1500_u16, 0..40_u8, option::weighted(0.15, 0..40_u8));
     let switches = (odds(0.2), odds(0.5), odds(0.7), odds(0.7), odds(0.7), odds(0.15));
@@ -100,10 +103,10 @@ fn setups(direction: Direction) -> impl Strategy<Value = Setup> {
             Some(ToBooblik { partitions, keys, envelope, java_hash })
         },
     );
-    let (to_booblik, _) = direction.order(Just(None).boxed(), to_booblik.boxed());
+    let to_booblik = if mode == Mode::ToBooblik { to_booblik.boxed() } else { Just(None).boxed() };
     let rate = option::weighted(0.1, 50..1000_u16);
     (log, switches, window, (to_booblik, odds(0.5), rate)).prop_map(
-        |(log, switches, (window_bytes, window_records), (to_booblik, dead_letters, rate))| {
+        move |(log, switches, (window_bytes, window_records), (to_booblik, dead_letters, rate))| {
             let (partitions, segment_bytes, backlog, imported) = log;
             let (
                 start_latest,
@@ -129,6 +132,7 @@ fn setups(direction: Direction) -> impl Strategy<Value = Setup> {
                 to_booblik,
                 dead_letters,
                 max_records_per_second: rate.and_then(std::num::NonZero::new),
+                exactly_once: mode == Mode::ExactlyOnce,
             }
         },
     )
@@ -139,13 +143,11 @@ fn millis() -> impl Strategy<Value = u16> {
     prop_oneof![8 => 0..300_u16, 1 => 0..15_000_u16]
 }
 
-fn crashes(direction: Direction) -> impl Strategy<Value = Crash> {
+fn crashes(mode: Mode) -> impl Strategy<Value = Crash> {
     let power_cut = (select(Names::VARIANTS), select(Data::VARIANTS))
         .prop_map(|(names, data)| PowerCut { names, data });
-    let place = prop_oneof![
-        (Just(None), 0..60_u16),
-        (select(Edge::all(direction)).prop_map(Some), 0..2_u16)
-    ];
+    let place =
+        prop_oneof![(Just(None), 0..60_u16), (select(Edge::all(mode)).prop_map(Some), 0..2_u16)];
     (place, option::of(power_cut), 0..300_u16).prop_map(|((at, skip), power_cut, down_ms)| Crash {
         at,
         skip,
@@ -176,6 +178,25 @@ fn group_faults() -> impl Strategy<Value = GroupFault> {
     ]
 }
 
+fn transaction_faults() -> impl Strategy<Value = TransactionFault> {
+    use TransactionFault as Fault;
+    let plain = [
+        Fault::LostCommit,
+        Fault::LostReply,
+        Fault::DelayedCommit,
+        Fault::DelayedAbort,
+        Fault::RepeatedCommit,
+        Fault::Timeout,
+        Fault::FailedFence,
+        Fault::FailedRead,
+    ];
+    prop_oneof![
+        8 => select(plain.to_vec()),
+        1 => millis().prop_map(|ms| Fault::SlowCommit { ms }),
+        1 => millis().prop_map(|ms| Fault::SlowMarkers { ms }),
+    ]
+}
+
 /// A row for each action: its weight, and the values of its fields.
 macro_rules! rows {
     ($($weight:literal => $action:ident { $($field:ident: $values:expr),+ },)+) => {
@@ -183,7 +204,7 @@ macro_rules! rows {
     };
 }
 
-fn actions(direction: Direction) -> Union<BoxedStrategy<Action>> {
+fn actions(mode: Mode) -> Union<BoxedStrategy<Action>> {
     let (partition, count) = (|| 0..4_u8, || 0..40_u8);
     let mut rows = rows![
         24 => Append { partition: partition(), count: count(), bytes: prop_oneof![4 => 0..40_u8, 1 => any::<u8>()] },
@@ -200,10 +221,35 @@ fn actions(direction: Direction) -> Union<BoxedStrategy<Action>> {
         1 => AddPartition { append: count() },
         2 => Outage { ms: millis() },
     ];
-    rows.push((14, vec(crashes(direction), 1..4).prop_map(Action::Crash).boxed()));
-    if direction == Direction::BooblikToKafka {
+    rows.push((14, vec(crashes(mode), 1..4).prop_map(Action::Crash).boxed()));
+    if mode == Mode::ToKafka {
         rows.extend(rows![
             1 => DamageCheckpoint { how: select(Damage::VARIANTS), at: 0..2000_u16 },
+        ]);
+    } else {
+        rows.extend(rows![
+            8 => Scale { relays: 1..=3_u8 },
+            4 => Expire { relay: 0..3_u8, ms: millis() },
+        ]);
+        rows.push((6, group_faults().prop_map(Action::Group).boxed()));
+    }
+    if mode == Mode::ExactlyOnce {
+        rows.extend(rows![
+            8 => Pause { relay: 0..3_u8, ms: prop_oneof![8 => 0..2000_u16, 1 => millis()] },
+            6 => Kill { relay: 0..3_u8, down_ms: 0..1000_u16 },
+        ]);
+        rows.push((16, transaction_faults().prop_map(Action::Transaction).boxed()));
+    }
+    if mode == Mode::ToBooblik {
+        rows.extend(rows![
+            6 => Quirk { partition: partition(), quirk: Just(Quirk::Unavailable) },
+            5 => Unserved { partition: partition(), count: 1..5_u8 },
+            4 => BadRecord { partition: partition(), oversize: any::<bool>() },
+            5 => CutBooblikPower { down_ms: millis() },
+            1 => AddKafkaPartition { append: count() },
+        ]);
+    } else {
+        rows.extend(rows![
             2 => Hole { partition: partition(), append: count(), back: 0..60_u8 },
             2 => Corrupt { partition: partition(), append: count(), back: count() },
             3 => TrailWatermark { partition: partition(), append: count(), ms: any::<u8>() },
@@ -213,17 +259,6 @@ fn actions(direction: Direction) -> Union<BoxedStrategy<Action>> {
             2 => SizeLimit { bytes: 0..600_u16 },
         ]);
         rows.push((12, kafka_faults().prop_map(Action::Kafka).boxed()));
-    } else {
-        rows.extend(rows![
-            6 => Quirk { partition: partition(), quirk: Just(Quirk::Unavailable) },
-            8 => Scale { relays: 1..=3_u8 },
-            4 => Expire { relay: 0..3_u8, ms: millis() },
-            5 => Unserved { partition: partition(), count: 1..5_u8 },
-            4 => BadRecord { partition: partition(), oversize: any::<bool>() },
-            5 => CutBooblikPower { down_ms: millis() },
-            1 => AddKafkaPartition { append: count() },
-        ]);
-        rows.push((6, group_faults().prop_map(Action::Group).boxed()));
     }
     Union::new_weighted(rows)
 }

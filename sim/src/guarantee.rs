@@ -13,4 +13,6 @@ pub enum Guarantee {
     Order,
     NoSilentSkip,
     Progress,
+    ExactlyOnce,
+    OneWriter,
 }

@@ -82,6 +82,15 @@ pub enum Fault {
     KafkaRetention,
     AddedKafkaPartition,
 
+    Pause,
+    FencedProducer,
+    FailedFence,
+    TransactionTimeout,
+    DelayedCommit,
+    DelayedAbort,
+    TornTransaction,
+    SlowMarkers,
+
     SlowAck,
     ReorderedAck,
     UnacknowledgedWrite,
@@ -171,12 +180,23 @@ pub enum Fact {
     Sent(Records),
     /// Reported as failed, or never reported because the producer was dropped.
     Doubted(Records),
-    /// Written to Kafka.
+    /// Written to Kafka, and committed if it was in a transaction.
     Landed(Records),
     /// Written, and reported so with an offset.
     Acknowledged(Records),
     /// Refused for its size, and too large even alone.
     Oversize(Records),
+
+    /// Written in a transaction that was aborted.
+    Aborted(Records),
+    /// About to be committed without their position, by the second copy of an earlier commit.
+    Torn(Records),
+    /// Committed to the state topic: one partition's position, or the start of all.
+    Placed {
+        relay: u8,
+        is_start: bool,
+        positions: Positions,
+    },
 
     /// From Kafka to booblik: committed records of one partition, and where its log ends after them.
     Produced {
@@ -330,6 +350,12 @@ impl Fact {
             Self::Landed(records) => ("kafka", format!("wrote {records}")),
             Self::Acknowledged(records) => ("kafka", format!("acknowledged {records}")),
             Self::Oversize(records) => ("kafka", format!("refused {records} as too large")),
+            Self::Aborted(records) => ("kafka", format!("aborted {records}")),
+            Self::Torn(records) => ("kafka", format!("an earlier commit's copy catches {records}")),
+            Self::Placed { relay, is_start, positions } => {
+                let what = if *is_start { "start" } else { "position" };
+                ("kafka", format!("committed #{relay}'s {what} {}", show(positions)))
+            }
             Self::Produced { partition, messages, end } => {
                 ("kafka", format!("p{partition} got {} records, and ends at {end}", messages.len()))
             }

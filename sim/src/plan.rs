@@ -8,7 +8,7 @@ use std::num::NonZero;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-use booblik_relay::decide::route::Direction;
+
 use booblik_relay::decide::trim;
 use serde::{Deserialize, Serialize};
 
@@ -16,8 +16,9 @@ use crate::broker::Quirk;
 use crate::bugs::Bug;
 use crate::edges::Edge;
 
-/// Version 2 added `to_booblik`, its steps and the settings after it. A plan without them is still saved as version 1.
-const NEWEST_VERSION: u32 = 2;
+/// Version 2 added `to_booblik`, dead letters and the rate, and version 3 `exactly_once`. A plan is
+/// saved as the first version that has its settings.
+const NEWEST_VERSION: u32 = 3;
 pub(crate) const MAX_RELAYS: u8 = 3;
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_STEPS: usize = 1000;
@@ -62,6 +63,16 @@ pub struct Setup {
     pub dead_letters: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_records_per_second: Option<NonZero<u16>>,
+    /// Up to three replicas, with their positions in a state topic.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub exactly_once: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    ToKafka,
+    ExactlyOnce,
+    ToBooblik,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,8 +93,12 @@ impl Default for ToBooblik {
 }
 
 impl Setup {
-    pub fn direction(&self) -> Direction {
-        self.to_booblik.map_or(Direction::BooblikToKafka, |_| Direction::KafkaToBooblik)
+    pub fn mode(&self) -> Mode {
+        match self.to_booblik {
+            Some(_) => Mode::ToBooblik,
+            None if self.exactly_once => Mode::ExactlyOnce,
+            None => Mode::ToKafka,
+        }
     }
 }
 
@@ -105,6 +120,7 @@ impl Default for Setup {
             to_booblik: None,
             dead_letters: false,
             max_records_per_second: None,
+            exactly_once: false,
         }
     }
 }
@@ -220,7 +236,7 @@ pub enum Action {
         bytes: u16,
     },
 
-    /// From here on, for `to_booblik` alone. Starts or stops relays until this many run, from 1 to 3.
+    /// This and the next two are for `to_booblik` and `exactly_once`. Starts or stops relays until this many run, from 1 to 3.
     Scale {
         relays: u8,
     },
@@ -231,7 +247,7 @@ pub enum Action {
     },
     /// Applies to the next call that it fits.
     Group(GroupFault),
-    /// Offsets that Kafka does not serve, as after compaction or an aborted transaction.
+    /// This and the next three are for `to_booblik`. Offsets that Kafka does not serve, as after compaction or an aborted transaction.
     Unserved {
         partition: u8,
         count: u8,
@@ -248,6 +264,45 @@ pub enum Action {
     AddKafkaPartition {
         append: u8,
     },
+
+    /// From here on, for `exactly_once`. SIGSTOP, and SIGCONT after `ms`.
+    Pause {
+        relay: u8,
+        ms: u16,
+    },
+    /// SIGKILL for any replica, wherever it is. `crash` strikes only the first.
+    Kill {
+        relay: u8,
+        down_ms: u16,
+    },
+    /// Applies to the next call that it fits.
+    Transaction(TransactionFault),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+pub enum TransactionFault {
+    LostCommit,
+    /// Committed, and reported as failed.
+    LostReply,
+    SlowCommit {
+        ms: u16,
+    },
+    /// Reported as failed. The request arrives during the next transaction of its transactional id.
+    DelayedCommit,
+    /// So does the abort of a producer that is dropped.
+    DelayedAbort,
+    /// The client sends a commit twice and reports success. One copy arrives during the next transaction.
+    RepeatedCommit,
+    /// The coordinator gives the transaction up just before its commit.
+    Timeout,
+    /// Readers learn of a transaction's outcome this much later than its producer.
+    SlowMarkers {
+        ms: u16,
+    },
+    /// It takes effect, and is reported as failed.
+    FailedFence,
+    FailedRead,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -359,7 +414,8 @@ impl Plan {
         let is_newer = setup.to_booblik.is_some()
             || setup.dead_letters
             || setup.max_records_per_second.is_some();
-        Self { version: 1 + u32::from(is_newer), seed: 0, bug: None, setup, steps }
+        let version = if setup.exactly_once { 3 } else { 1 + u32::from(is_newer) };
+        Self { version, seed: 0, bug: None, setup, steps }
     }
 
     pub fn read(path: &Path) -> anyhow::Result<Self> {
@@ -398,6 +454,10 @@ impl Plan {
         ensure!(
             window_bytes > 0 && window_records > 0,
             "window_bytes and window_records must be at least 1"
+        );
+        ensure!(
+            others.is_none() || !plan.setup.exactly_once,
+            "to_booblik has no exactly_once; remove one of them"
         );
         ensure!(plan.steps.len() <= MAX_STEPS, "a plan has at most {MAX_STEPS} steps");
         Ok(plan)

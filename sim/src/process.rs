@@ -3,7 +3,10 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
+use std::future::poll_fn;
+use std::pin::pin;
 use std::rc::Rc;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -11,17 +14,18 @@ use booblik_relay::decide::checkpoint::Positions;
 use booblik_relay::decide::codec::Ack;
 use booblik_relay::decide::event::{Event, Halt};
 use booblik_relay::decide::placement::KeyHash;
-use booblik_relay::decide::route::Route;
+use booblik_relay::decide::route::{Direction, Route};
 use booblik_relay::decide::status::Status;
 use booblik_relay::decide::throttle::Rate;
+use booblik_relay::pipeline::file_store::FileOffsetStore;
 use booblik_relay::pipeline::letter_store::FileLetters;
-use booblik_relay::pipeline::ports::{MemberPorts, Observer, Ports};
+use booblik_relay::pipeline::ports::{MemberPorts, Observer, Ports, ReplicaPorts};
 use booblik_relay::pipeline::settings::{OnBadRecord, OnGap, OnRewind, Settings, Start};
 use booblik_relay::pipeline::writer::BooblikSink;
-use booblik_relay::pipeline::{self, RunError, member};
+use booblik_relay::pipeline::{self, RunError, member, replica};
 use tokio::sync::Notify;
 
-use crate::bugs::{self, Bug, LyingGroup, LyingStore};
+use crate::bugs::{self, Bug, LyingGroup, LyingStore, LyingTopic};
 use crate::edges::{Edge, Gate};
 use crate::history::{Fact, Fault, Recorder};
 use crate::model::booblik::TOPIC;
@@ -29,7 +33,8 @@ use crate::model::disk::{DIR, Failing, SimDisk};
 use crate::model::group::SimGroup;
 use crate::model::kafka::SimKafka;
 use crate::model::network::Network;
-use crate::plan::{Crash, Plan, PowerCut};
+use crate::model::state::SimState;
+use crate::plan::{Crash, Mode, Plan, PowerCut};
 use crate::witness::Witness;
 
 pub(crate) const SHUTDOWN_MS: u64 = 8000;
@@ -51,6 +56,9 @@ pub(crate) struct Life {
     pub(crate) has_started: bool,
     pub(crate) end: Option<End>,
     stop: Rc<Notify>,
+    /// From when until when it is paused.
+    pub(crate) paused_ms: Option<(u64, u64)>,
+    sleeper: Option<Waker>,
 }
 
 #[derive(Default)]
@@ -74,7 +82,7 @@ pub(crate) struct Process {
     pub(crate) letters: SimDisk,
     pub(crate) kafka: SimKafka,
     pub(crate) network: Network,
-    /// From Kafka to booblik: the group, and which of its relays this is. The disk and `kafka` lie idle.
+    /// Its group, if it has one, and which of that one's relays it is.
     pub(crate) member: Option<(SimGroup, u8)>,
 }
 
@@ -84,7 +92,10 @@ pub(crate) fn route() -> Route {
 
 fn settings(Plan { seed, setup, .. }: &Plan) -> Settings {
     Settings {
-        direction: setup.direction(),
+        direction: setup
+            .to_booblik
+            .map_or(Direction::BooblikToKafka, |_| Direction::KafkaToBooblik),
+        exactly_once: setup.exactly_once,
         envelope: setup.to_booblik.is_some_and(|it| it.envelope),
         route: route(),
         start: if setup.start_latest { Start::Latest } else { Start::Earliest },
@@ -132,6 +143,7 @@ impl Process {
         (state.life, state.lives) = (Life::default(), state.lives + 1);
 
         self.disks().for_each(|disk| disk.freeze(false));
+        let (bug, mode, life) = (plan.bug, plan.setup.mode(), state.lives);
         let (this, stop, settings) = (self.clone(), state.life.stop.clone(), settings(plan));
         drop(state);
         self.record(Fact::Booted);
@@ -181,15 +193,59 @@ impl Process {
                     sink: gate.wrap(bugs::plant(plan.bug, sink)),
                 }
             });
+        let replica =
+            self.member.as_ref().filter(|_| mode == Mode::ExactlyOnce).map(|(group, relay)| {
+                let state = self.state.clone();
+                let topic = SimState {
+                    kafka: self.kafka.clone(),
+                    member: group.client(*relay, false),
+                    history: self.history.clone(),
+                    is_alive: Rc::new(move || {
+                        state.try_borrow().is_ok_and(|it| it.lives == life && it.life.end.is_none())
+                    }),
+                };
+                let seed = u64::from(life) << 8 | u64::from(*relay);
+                ReplicaPorts {
+                    dial: gate.wrap(self.network.clone()),
+                    // The gate is inside, so that a crash can come between the calls of a bug.
+                    topic: LyingTopic::new(bug, gate.wrap(topic), seed),
+                    files: FileOffsetStore::new(gate.wrap(self.disk.clone()), DIR.into(), route()),
+                    letters: letters(),
+                }
+            });
         async move {
-            let result = match member {
-                Some(ports) => member::run(&settings, ports, &this, stop.notified()).await,
-                None => pipeline::run(&settings, ports, &this, stop.notified()).await,
+            let stop = stop.notified();
+            let result = match (member, replica) {
+                (Some(ports), _) => member::run(&settings, ports, &this, stop).await,
+                (_, Some(ports)) => {
+                    this.unless_paused(replica::run(&settings, ports, &this, stop)).await
+                }
+                _ => pipeline::run(&settings, ports, &this, stop).await,
             };
             let is_refusal = matches!(result, Err(RunError::Refused(_)));
             this.record(Fact::Exited(result));
             this.state.borrow_mut().life.end.get_or_insert(End::Exited { is_refusal });
         }
+    }
+
+    /// Its clock goes on meanwhile, so its deadlines have all passed when it wakes.
+    async fn unless_paused<T>(&self, main: impl Future<Output = T>) -> T {
+        let mut main = pin!(main);
+        poll_fn(|cx| {
+            if self.state.borrow().life.paused_ms.is_some() {
+                self.state.borrow_mut().life.sleeper = Some(cx.waker().clone());
+                return Poll::Pending;
+            }
+
+            main.as_mut().poll(cx)
+        })
+        .await
+    }
+
+    pub(crate) fn resume(&self) {
+        let life = &mut self.state.borrow_mut().life;
+        life.paused_ms = None;
+        life.sleeper.take().inspect(Waker::wake_by_ref);
     }
 
     /// Why it is not ready, halts aside.
@@ -279,7 +335,14 @@ impl Observer for Process {
             return;
         }
         let fact = match event {
-            Event::Started { .. } => return state.life.has_started = true,
+            Event::Started { positions, .. } => {
+                state.life.has_started = true;
+                state.life.halts.retain(|partition, _| !positions.contains_key(partition));
+                if self.member.is_none() {
+                    return;
+                }
+                Fact::Loaded(positions)
+            }
             Event::Fetched { partition, batch } => {
                 Fact::Fetched { partition, offsets: batch.first()..batch.end().next }
             }

@@ -93,7 +93,9 @@ fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
                     line.last().map_or(0, |point| point.1).max(records.offsets().end),
                 ));
             }
-            Fact::SaveCompleted(positions) | Fact::Loaded(positions) => {
+            Fact::SaveCompleted(positions)
+            | Fact::Placed { positions, .. }
+            | Fact::Loaded(positions) => {
                 for (partition, chart) in &mut charts {
                     let point =
                         (at_ms, positions.get(partition).map_or(0, |position| position.next));
@@ -245,10 +247,10 @@ pub fn page(plan: &Plan, history: &[Entry], violations: &[Violation]) -> String 
     let key = |class| {
         format!(
             r#"<span><svg><path class="{class}" d="M0 6h26"/></svg>{}</span>"#,
-            if class == "log" {
-                plan.setup.direction().order("end of booblik's log", "end of Kafka's log").0
-            } else {
-                class
+            match (class, plan.setup.to_booblik) {
+                ("log", None) => "end of booblik's log",
+                ("log", Some(_)) => "end of Kafka's log",
+                _ => class,
             }
         )
     };

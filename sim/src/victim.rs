@@ -9,12 +9,13 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use booblik_relay::edge::{app, usage};
-
+use booblik_relay::decide::route::Direction;
 use booblik_relay::edge::disk::RealDisk;
-use booblik_relay::pipeline::ports::{MemberPorts, Ports};
+use booblik_relay::edge::{app, usage};
+use booblik_relay::pipeline::ports::{MemberPorts, Ports, ReplicaPorts};
+use booblik_relay::pipeline::{self, member, replica};
 
-use crate::bugs::{self, Bug, LyingGroup, LyingStore};
+use crate::bugs::{self, Bug, LyingGroup, LyingStore, LyingTopic};
 use crate::edges::{Edge, Gate};
 use crate::witness::{Witness, testify};
 
@@ -54,29 +55,32 @@ impl Victim {
             }
             true
         });
-        let Ports { dial, sink, letters, .. } = app::ports(&cli);
-        let store = LyingStore::new(
-            self.bug,
-            gate.wrap(RealDisk),
-            cli.state_dir.clone(),
-            cli.settings().route,
-        );
         let witness = Witness::new(move |fact| {
             // A history with a hole would mislead its checker.
             if self.testify && testify(io::stderr(), fact).is_err() {
                 std::process::abort();
             }
         });
-        let sink = gate.wrap(bugs::plant(self.bug, witness.watch(sink)));
-        let to_kafka =
-            Ports { dial: gate.wrap(dial.clone()), sink, store: witness.watch(store), letters };
-        let MemberPorts { group, sink, letters } = app::member_ports(&cli, gate.wrap(dial));
-        let to_booblik = MemberPorts {
-            group: gate.wrap(LyingGroup::new(self.bug, group)),
-            sink: gate.wrap(bugs::plant(self.bug, sink)),
-            letters,
-        };
-        app::main(&command, &cli, to_kafka, to_booblik)
+        let (bug, dial) = (self.bug, gate.wrap(cli.dial()));
+        app::main(&command, &cli, async |cli, settings, observer, stop| {
+            let (dir, route) = (cli.state_dir.clone(), settings.route.clone());
+            if settings.direction == Direction::KafkaToBooblik {
+                let MemberPorts { group, sink, letters } = app::member_ports(cli, dial);
+                let (group, sink) =
+                    (gate.wrap(LyingGroup::new(bug, group)), gate.wrap(bugs::plant(bug, sink)));
+                member::run(settings, MemberPorts { group, sink, letters }, observer, stop).await
+            } else if settings.exactly_once {
+                let ReplicaPorts { topic, files, letters, .. } = app::replica_ports(cli);
+                let topic = LyingTopic::new(bug, gate.wrap(topic), settings.seed);
+                replica::run(settings, ReplicaPorts { dial, topic, files, letters }, observer, stop)
+                    .await
+            } else {
+                let Ports { sink, letters, .. } = app::ports(cli);
+                let store = witness.watch(LyingStore::new(bug, gate.wrap(RealDisk), dir, route));
+                let sink = gate.wrap(bugs::plant(bug, witness.watch(sink)));
+                pipeline::run(settings, Ports { dial, sink, store, letters }, observer, stop).await
+            }
+        })
     }
 
     /// The command for the child, from a `program` that has booblik-sim's `victim` command.

@@ -128,7 +128,8 @@ fn bad_usage_exits_2_and_names_the_variable_and_the_remedy() {
         ("RELAY_ON_GAP", "dead-letter", "use halt or skip"),
         ("KAFKA_X_ACKS", "1", "can be lost"),
         ("KAFKA_BOOTSTRAP", "", "--kafka-bootstrap"),
-        ("RELAY_STATE", "kafka", "not in this release"),
+        ("RELAY_STATE", "disk", "use file or kafka"),
+        ("RELAY_STATE_TOPIC", "a b", "a Kafka topic is"),
         ("RELAY_WINDOW_RECORDS", "0", "from 1 to"),
         ("RELAY_UNTIL_CAUGHT_UP", "maybe", "on or off"),
     ] {

@@ -6,10 +6,10 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
-use booblik_relay::decide::route::Direction;
 use booblik_sim::bugs::Bug;
 use booblik_sim::edges::Edge;
 use booblik_sim::guarantee::Guarantee::{NoEarlyCheckpoint, NoLoss};
+use booblik_sim::plan::Mode;
 use fault_tests::{Relay, assert_says, until};
 
 use crate::scene::{Scene, WINDOW_RECORDS};
@@ -24,7 +24,7 @@ fn a_kill_at_each_crash_point_loses_nothing() {
         matches!(edge, Edge::AfterFetch | Edge::BeforeSend | Edge::MidSend | Edge::AfterFlush)
             || *edge >= Edge::BeforeCreate
     };
-    let edges = || Edge::all(Direction::BooblikToKafka).into_iter();
+    let edges = || Edge::all(Mode::ToKafka).into_iter();
     scene.under_load(|| {
         // Only a start without a checkpoint lists the directory.
         for edge in edges().filter(is_listing).chain(edges().filter(|edge| !is_listing(edge))) {

@@ -123,6 +123,7 @@ fn play(
     script: impl Fn(Fetch) -> Answer,
 ) -> Outcome {
     let settings = Settings {
+        exactly_once: false,
         direction: Direction::BooblikToKafka,
         envelope: false,
         route: Route { booblik_topic: "t".into(), kafka_topic: "t".into() },

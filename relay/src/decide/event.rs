@@ -11,7 +11,7 @@ use super::checkpoint::Positions;
 
 #[derive(Clone, Debug)]
 pub enum Event {
-    /// Where the relay starts. These positions are stored, and nothing has been sent yet.
+    /// Where these partitions start. The positions are stored, and nothing has been sent from them yet.
     Started {
         positions: Positions,
         origin: Origin,
@@ -84,6 +84,7 @@ pub enum Event {
 pub enum Origin {
     Checkpoint,
     Group,
+    StateTopic,
     Imported,
     FirstStart,
 }
@@ -100,6 +101,14 @@ pub enum Release {
         "the group's offsets are gone, as when the topic is made again; reading it from its start"
     )]
     Forgotten,
+    #[error(
+        "the group is rebalancing, and could not wait for a transaction; the next owner ends it"
+    )]
+    Unfinished,
+    #[error(
+        "the group did not hear from this replica in time; the next owner ends its transactions"
+    )]
+    Fenced,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -110,6 +119,7 @@ pub enum Part {
     Group,
     Reader,
     Delivery,
+    Transaction(u32),
     DeadLetters,
     Checkpoint,
 }
@@ -123,6 +133,7 @@ impl fmt::Display for Part {
             Self::Group => f.write_str("group"),
             Self::Reader => f.write_str("reader"),
             Self::Delivery => f.write_str("delivery"),
+            Self::Transaction(partition) => write!(f, "transaction of partition {partition}"),
             Self::DeadLetters => f.write_str("dead letters"),
             Self::Checkpoint => f.write_str("checkpoint"),
         }

@@ -37,6 +37,17 @@ impl Route {
         let head: String = topic.chars().take(64).collect();
         format!("{head}~{:08x}.{extension}", crc32c::crc32c(topic.as_bytes()))
     }
+
+    /// The usual name of its state topic, which must never change. The checksum tells apart routes
+    /// whose names read alike once they are joined, cut or made fit for Kafka.
+    pub fn state_topic(&self) -> String {
+        let fit = |name: &str| -> String {
+            name.chars().take(100).map(|c| if c.is_ascii() { c } else { '-' }).collect()
+        };
+        let Self { booblik_topic: from, kafka_topic: to } = self;
+        let checksum = crc32c::crc32c(format!("{from} {to}").as_bytes());
+        format!("booblik-relay.{}.{}.{checksum:08x}", fit(from), fit(to))
+    }
 }
 
 pub fn check_booblik_topic(name: &str) -> Result<(), &'static str> {

@@ -57,6 +57,7 @@ impl Status {
                 for (&partition, position) in positions {
                     let status = self.partition(partition);
                     (status.position, status.is_released) = (position.next, false);
+                    status.halted.take_if(|_| matches!(event, Event::Started { .. }));
                 }
             }
             Event::Released(_) => {

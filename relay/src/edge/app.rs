@@ -1,5 +1,6 @@
 //! The process around the pipeline: logging, signals, the routes and the exit status.
 
+use std::pin::Pin;
 use std::process::ExitCode;
 
 use tokio::net::TcpListener;
@@ -9,8 +10,7 @@ use tracing::{error, info, warn};
 
 use super::cli::Cli;
 use super::disk::RealDisk;
-
-use super::kafka::{KafkaGroup, KafkaSink};
+use super::kafka::{KafkaGroup, KafkaSink, KafkaState};
 use super::monitor::Monitor;
 use super::tcp::TcpDial;
 use super::usage::Command;
@@ -18,9 +18,10 @@ use super::{http, log, tools};
 use crate::decide::route::Direction;
 use crate::pipeline::file_store::FileOffsetStore;
 use crate::pipeline::letter_store::FileLetters;
-use crate::pipeline::ports::{DeadLetters, Dial, Group, MemberPorts, OffsetStore, Ports, Sink};
+use crate::pipeline::ports::{Dial, MemberPorts, Observer, Ports, ReplicaPorts};
+use crate::pipeline::settings::Settings;
 use crate::pipeline::writer::BooblikSink;
-use crate::pipeline::{self, member};
+use crate::pipeline::{self, RunError, member, replica};
 
 /// None of them touches anything until it is used.
 pub fn ports(
@@ -35,6 +36,14 @@ pub fn ports(
     }
 }
 
+pub fn replica_ports(
+    cli: &Cli,
+) -> ReplicaPorts<TcpDial, KafkaState, FileOffsetStore<RealDisk>, FileLetters<RealDisk>> {
+    let Ports { dial, store: files, letters, .. } = ports(cli);
+    let topic = KafkaState::new(cli.kafka(), &cli.settings(), cli.state_topic());
+    ReplicaPorts { dial, topic, files, letters }
+}
+
 pub fn member_ports<D: Dial>(
     cli: &Cli,
     dial: D,
@@ -47,19 +56,38 @@ pub fn member_ports<D: Dial>(
     }
 }
 
-/// Runs a command as this process's one job. The relay itself runs on the ports of its direction.
+pub type Stop<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
+
+/// The relay on the real ports of its mode.
+pub async fn relay(
+    cli: &Cli,
+    settings: &Settings,
+    observer: &dyn Observer,
+    stop: Stop<'_>,
+) -> Result<(), RunError> {
+    match settings.direction {
+        Direction::KafkaToBooblik => {
+            member::run(settings, member_ports(cli, cli.dial()), observer, stop).await
+        }
+        _ if settings.exactly_once => {
+            replica::run(settings, replica_ports(cli), observer, stop).await
+        }
+        Direction::BooblikToKafka => pipeline::run(settings, ports(cli), observer, stop).await,
+    }
+}
+
+/// Runs a command as this process's one job. `relay` is [`relay`], or that with its ports wrapped.
 pub fn main(
     command: &Command,
     cli: &Cli,
-    to_kafka: Ports<impl Dial, impl Sink, impl OffsetStore, impl DeadLetters>,
-    to_booblik: MemberPorts<impl Group, impl Sink, impl DeadLetters>,
+    relay: impl AsyncFnOnce(&Cli, &Settings, &dyn Observer, Stop<'_>) -> Result<(), RunError>,
 ) -> ExitCode {
     log::start(cli);
     let job = async {
         match command {
-            Command::Run | Command::Completions { .. } => {
-                serve(cli, to_kafka, to_booblik).await.map(|()| true)
-            }
+            Command::Run => serve(cli, relay).await.map(|()| true),
+            // Printed while the command line is read, since it needs no settings.
+            Command::Completions { .. } => Ok(true),
             Command::Check(output) => Ok(tools::check(cli, *output).await),
             Command::Offsets(offsets) => tools::offsets(cli, offsets).await,
             Command::Verify(verify) => tools::verify(cli, verify).await,
@@ -88,8 +116,7 @@ pub fn main(
 
 async fn serve(
     cli: &Cli,
-    to_kafka: Ports<impl Dial, impl Sink, impl OffsetStore, impl DeadLetters>,
-    to_booblik: MemberPorts<impl Group, impl Sink, impl DeadLetters>,
+    relay: impl AsyncFnOnce(&Cli, &Settings, &dyn Observer, Stop<'_>) -> Result<(), RunError>,
 ) -> Result<(), String> {
     let listen = |kind| signal(kind).map_err(|error| format!("cannot listen for signals: {error}"));
     let (mut terminate, mut interrupt) =
@@ -102,22 +129,18 @@ async fn serve(
     };
     let listener = TcpListener::bind((host, port)).await.map_err(cannot_bind)?;
 
-    let (settings, booblik) = (cli.settings(), cli.dial());
+    let (settings, booblik, kafka) = (cli.settings(), cli.dial(), cli.kafka());
     let (from, to) = settings.direction.order(
         format!("{}:{}/{}", booblik.host, booblik.port, settings.route.booblik_topic),
-        format!("{}/{}", cli.kafka().bootstrap, settings.route.kafka_topic),
+        format!("{}/{}", kafka.bootstrap, settings.route.kafka_topic),
     );
-    let group = (settings.direction == Direction::KafkaToBooblik).then(|| cli.kafka().group);
-    info!(version = env!("CARGO_PKG_VERSION"), from, to, group, http = %listener.local_addr().map_err(cannot_bind)?, "starting");
-    if cli.has_idle_settings() {
-        warn!(
-            "RELAY_PARTITIONING and RELAY_PROVENANCE_HEADERS have no effect from Kafka to booblik"
-        );
-    }
-    if let Some(warning) = cli.kafka().client.warning() {
+    let group = (settings.direction == Direction::KafkaToBooblik).then_some(&kafka.group);
+    let state_topic = settings.exactly_once.then(|| cli.state_topic());
+    info!(version = env!("CARGO_PKG_VERSION"), from, to, group, state_topic, http = %listener.local_addr().map_err(cannot_bind)?, "starting");
+    for warning in cli.idle_settings().into_iter().chain(kafka.client.warning()) {
         warn!("{warning}");
     }
-    if let ignored @ [_, ..] = &cli.kafka().client.ignored[..] {
+    if let ignored @ [_, ..] = &kafka.client.ignored[..] {
         info!(names = ignored.join(" "), "these client settings have no effect here");
     }
     let monitor = Monitor::new(cli.name.clone(), settings.clone(), cli.show_last_record)
@@ -131,16 +154,7 @@ async fn serve(
         stop.notify_one();
         next().await;
     };
-    let relay = async {
-        match settings.direction {
-            Direction::BooblikToKafka => {
-                pipeline::run(&settings, to_kafka, &monitor, stop.notified()).await
-            }
-            Direction::KafkaToBooblik => {
-                member::run(&settings, to_booblik, &monitor, stop.notified()).await
-            }
-        }
-    };
+    let relay = relay(cli, &settings, &monitor, Box::pin(stop.notified()));
     let result = tokio::select! {
         () = signals => Err("stopped at once; nothing is lost, and the next start may repeat records".to_owned()),
         never = http::serve(listener, &monitor) => match never {},

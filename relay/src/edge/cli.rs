@@ -39,10 +39,6 @@ const LEVELS: &[(&str, Level)] = &[
     ("debug", Level::DEBUG),
 ];
 
-/// The value of a setting that has one choice. It cannot be `()`, which clap takes for no flag.
-#[derive(Clone, Copy, Debug)]
-struct OnlyChoice;
-
 const TO_KAFKA: &str = "booblik-to-kafka only";
 const TO_BOOBLIK: &str = "kafka-to-booblik only";
 
@@ -51,7 +47,7 @@ const TO_BOOBLIK: &str = "kafka-to-booblik only";
 #[expect(clippy::struct_excessive_bools, reason = "they are the flags")]
 pub struct Cli {
     /// booblik-to-kafka or kafka-to-booblik (required)
-    #[arg(long, env = "RELAY_DIRECTION", value_parser = word(DIRECTIONS, &[]))]
+    #[arg(long, env = "RELAY_DIRECTION", value_parser = word(DIRECTIONS))]
     direction: Direction,
     /// booblik's topic (required)
     #[arg(long, env = "BOOBLIK_TOPIC", value_parser = topic(check_booblik_topic))]
@@ -79,11 +75,18 @@ pub struct Cli {
 
     /// Where to begin when no position is stored: earliest or latest
     #[arg(long, env = "RELAY_START", default_value = "earliest",
-        value_parser = word(STARTS, &[]))]
+        value_parser = word(STARTS))]
     start: Start,
+    /// Where positions are kept: file, or kafka for exactly-once delivery and replicas
+    #[arg(long = "state", env = "RELAY_STATE", help_heading = TO_KAFKA, default_value = "file", action = ArgAction::Set,
+        value_parser = word(&[("file", false), ("kafka", true)]))]
+    exactly_once: bool,
+    /// With --state kafka: names the state topic, the group and the transactional ids [default: made from both topics]
+    #[arg(long, env = "RELAY_STATE_TOPIC", help_heading = TO_KAFKA, value_parser = topic(check_kafka_topic))]
+    state_topic: Option<String>,
     /// kafka (its default partitioner), or mirror (partition n to n modulo the count, in order)
     #[arg(long = "partitioning", env = "RELAY_PARTITIONING", help_heading = TO_KAFKA, default_value = "kafka", action = ArgAction::Set,
-        value_parser = word(&[("kafka", false), ("mirror", true)], &[]))]
+        value_parser = word(&[("kafka", false), ("mirror", true)]))]
     mirror: bool,
     /// Add the headers booblik.topic, booblik.partition and booblik.offset
     #[arg(long, env = "RELAY_PROVENANCE_HEADERS", help_heading = TO_KAFKA)]
@@ -92,14 +95,14 @@ pub struct Cli {
     #[arg(long, env = "RELAY_ENVELOPE")]
     envelope: bool,
     /// When retention or a hole took records: halt or skip
-    #[arg(long, env = "RELAY_ON_GAP", default_value = "halt", value_parser = word(ON_GAP, &[]))]
+    #[arg(long, env = "RELAY_ON_GAP", default_value = "halt", value_parser = word(ON_GAP))]
     on_gap: OnGap,
     /// When the log was rewound or replaced: halt or replay
     #[arg(long, env = "RELAY_ON_REWIND", default_value = "halt",
-        value_parser = word(&[("halt", OnRewind::Halt), ("replay", OnRewind::Replay)], &[]))]
+        value_parser = word(&[("halt", OnRewind::Halt), ("replay", OnRewind::Replay)]))]
     on_rewind: OnRewind,
     /// When a record is corrupt, or the other side cannot take it: halt, skip or dead-letter
-    #[arg(long, env = "RELAY_ON_BAD_RECORD", default_value = "halt", value_parser = word(ON_BAD_RECORD, &[]))]
+    #[arg(long, env = "RELAY_ON_BAD_RECORD", default_value = "halt", value_parser = word(ON_BAD_RECORD))]
     on_bad_record: OnBadRecord,
     /// Exit at the end offsets seen at the start
     #[arg(long, env = "RELAY_UNTIL_CAUGHT_UP")]
@@ -134,25 +137,21 @@ pub struct Cli {
     #[arg(long, env = "RELAY_SHOW_LAST_RECORD")]
     pub(super) show_last_record: bool,
     /// error, warn, info or debug
-    #[arg(long, env = "RELAY_LOG_LEVEL", default_value = "info", value_parser = word(LEVELS, &[]))]
+    #[arg(long, env = "RELAY_LOG_LEVEL", default_value = "info", value_parser = word(LEVELS))]
     pub(super) log_level: Level,
     /// text or json
-    #[arg(long = "log-format", env = "RELAY_LOG_FORMAT", default_value = "text", action = ArgAction::Set, value_parser = word(&[("text", false), ("json", true)], &[]))]
+    #[arg(long = "log-format", env = "RELAY_LOG_FORMAT", default_value = "text", action = ArgAction::Set, value_parser = word(&[("text", false), ("json", true)]))]
     pub(super) logs_json: bool,
 
     /// The consumer group that holds the position
     #[arg(long, env = "KAFKA_GROUP", default_value = "booblik-relay", help_heading = TO_BOOBLIK)]
     kafka_group: OsString,
     /// forced (2), or written (1), which loses records if booblik's machine loses power
-    #[arg(long, env = "BOOBLIK_ACK", default_value = "forced", help_heading = TO_BOOBLIK, value_parser = word(ACKS, &[]))]
+    #[arg(long, env = "BOOBLIK_ACK", default_value = "forced", help_heading = TO_BOOBLIK, value_parser = word(ACKS))]
     pub booblik_ack: Ack,
     /// How a key picks its partition: fnv1a, or java as booblik's clients before 0.3.0 did
-    #[arg(long, env = "RELAY_KEY_HASH", default_value = "fnv1a", help_heading = TO_BOOBLIK, value_parser = word(HASHES, &[]))]
+    #[arg(long, env = "RELAY_KEY_HASH", default_value = "fnv1a", help_heading = TO_BOOBLIK, value_parser = word(HASHES))]
     pub key_hash: KeyHash,
-
-    /// Read so that `kafka` is refused and not ignored.
-    #[arg(long, env = "RELAY_STATE", default_value = "file", hide = true, value_parser = word(&[("file", OnlyChoice)], &["kafka"]))]
-    state: OnlyChoice,
 }
 
 impl Cli {
@@ -170,6 +169,15 @@ impl Cli {
                 .ok_or("KAFKA_BOOTSTRAP is required: set it, or give --kafka-bootstrap")?;
             self.kafka_bootstrap = Some(
                 values::brokers(given).map_err(|error| format!("bootstrap.servers: {error}"))?,
+            );
+        }
+        if self.exactly_once && self.direction == Direction::KafkaToBooblik {
+            return Err("RELAY_STATE=kafka is for booblik-to-kafka: booblik has no transactions, and this direction keeps its position in KAFKA_GROUP anyway; remove it".to_owned());
+        }
+        if self.exactly_once && self.state_topic() == self.kafka_topic {
+            return Err(
+                "RELAY_STATE_TOPIC is KAFKA_TOPIC; give the positions a topic of their own"
+                    .to_owned(),
             );
         }
         if self.direction == Direction::KafkaToBooblik {
@@ -192,15 +200,26 @@ impl Cli {
         values::text(self.kafka_group.to_str().ok_or("it is not UTF-8")?)
     }
 
-    /// Whether a setting asks for something that this direction does not do.
-    pub(super) fn has_idle_settings(&self) -> bool {
-        self.direction == Direction::KafkaToBooblik && (self.mirror || self.provenance_headers)
+    /// A warning, if a setting asks for something that this relay does not do.
+    pub(super) fn idle_settings(&self) -> Option<&'static str> {
+        if self.direction == Direction::KafkaToBooblik && (self.mirror || self.provenance_headers) {
+            return Some(
+                "RELAY_PARTITIONING and RELAY_PROVENANCE_HEADERS have no effect from Kafka to booblik",
+            );
+        }
+        (self.state_topic.is_some() && !self.exactly_once)
+            .then_some("RELAY_STATE_TOPIC has no effect without RELAY_STATE=kafka")
+    }
+
+    pub fn state_topic(&self) -> String {
+        self.state_topic.clone().unwrap_or_else(|| self.settings().route.state_topic())
     }
 
     pub fn settings(&self) -> Settings {
         Settings {
             direction: self.direction,
             envelope: self.envelope,
+            exactly_once: self.exactly_once,
             route: Route {
                 booblik_topic: self.booblik_topic.clone(),
                 kafka_topic: self.kafka_topic.clone(),

@@ -133,6 +133,7 @@ fn log(event: &Event) {
             let from = match origin {
                 Origin::Checkpoint => "the checkpoint",
                 Origin::Group => "the consumer group",
+                Origin::StateTopic => "the state topic",
                 Origin::Imported => "the original relay's .offset files",
                 Origin::FirstStart => "RELAY_START",
             };

@@ -13,7 +13,8 @@ use crate::decide::batch::MAX_OFFSET;
 use crate::decide::codec::MAX_PARTITIONS;
 use crate::pipeline::settings::Start;
 
-const ABOUT: &str = "Carries a topic from booblik to Apache Kafka or back, at least once, through any crash.
+const ABOUT: &str = "Carries a topic from booblik to Apache Kafka or back, at least once through any crash,
+or into Kafka exactly once.
 Every command takes the same settings. Each flag's variable is shown as its value, and the flag wins.";
 
 const EXAMPLES: &str = "Examples:
@@ -23,6 +24,7 @@ const EXAMPLES: &str = "Examples:
   booblik-relay --until-caught-up --max-records-per-second 5000 -X compression.type=zstd
   booblik-relay offsets set 0=1200 2=earliest --yes
   booblik-relay verify --json
+  booblik-relay --state kafka
   booblik-relay --direction kafka-to-booblik --envelope";
 
 #[derive(Debug, Subcommand)]
@@ -68,7 +70,7 @@ pub enum Offsets {
     /// Move all partitions to one end of their logs
     Reset {
         /// earliest, which loses nothing, or latest
-        #[arg(long, default_value = "earliest", value_parser = word(STARTS, &[]))]
+        #[arg(long, default_value = "earliest", value_parser = word(STARTS))]
         to: Start,
         #[command(flatten)]
         change: Change,
@@ -104,7 +106,7 @@ pub enum Target {
 
 fn target(text: &str) -> Result<(u32, Target), String> {
     let (partition, to) = text.split_once(['=', ':']).ok_or("write it like 0=1200")?;
-    let to = word(STARTS, &[])(to)
+    let to = word(STARTS)(to)
         .map(Target::End)
         .or_else(|_| number(0..=MAX_OFFSET)(to).map(Target::Offset));
     Ok((number(0..=MAX_PARTITIONS - 1)(partition)?, to?))

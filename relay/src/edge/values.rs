@@ -38,20 +38,14 @@ pub(super) fn topic(
     move |raw| check(clean(raw)).map(|()| clean(raw).to_owned())
 }
 
-/// One of `words`, in any case and with `-` or `_`. `later` are words of features still to come.
+/// One of `words`, in any case and with `-` or `_`.
 pub(super) fn word<T: Copy>(
     words: &'static [(&str, T)],
-    later: &'static [&str],
 ) -> impl Fn(&str) -> Result<T, String> + Clone {
     move |raw| {
         let given = clean(raw).to_lowercase().replace('_', "-");
         words.iter().find(|(word, _)| *word == given).map(|(_, value)| *value).ok_or_else(|| {
-            let known = words.iter().map(|(word, _)| *word).collect::<Vec<_>>().join(" or ");
-            if later.contains(&given.as_str()) {
-                format!("it is not in this release; use {known}")
-            } else {
-                format!("use {known}")
-            }
+            format!("use {}", words.iter().map(|(word, _)| *word).collect::<Vec<_>>().join(" or "))
         })
     }
 }
@@ -149,10 +143,10 @@ mod tests {
 
     #[test]
     fn words_take_any_case_and_name_the_choices() {
-        let parse = word(&[("a-b", 1), ("c", 2)], &["d"]);
+        let parse = word(&[("a-b", 1), ("c", 2)]);
         assert_eq!(parse("A_B\r"), Ok(1));
         assert_eq!(parse("x"), Err("use a-b or c".to_owned()));
-        assert_eq!(parse("D"), Err("it is not in this release; use a-b or c".to_owned()));
+
         assert_eq!((switch("Yes"), switch("OFF"), switch("2").ok()), (Ok(true), Ok(false), None));
     }
 

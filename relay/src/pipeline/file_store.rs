@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::ports::{Disk, OffsetStore, StoreError};
 use super::state_dir::StateDir;
-use crate::decide::checkpoint::{self, FormatError, Positions};
+use crate::decide::checkpoint::{self, Positions};
 use crate::decide::event::Origin;
 use crate::decide::legacy;
 use crate::decide::route::Route;
@@ -32,6 +32,18 @@ impl<D: Disk> FileOffsetStore<D> {
         }
     }
 
+    /// The positions for a state topic to start from. It needs no directory, and none that it may write to.
+    pub async fn hand_over(&self) -> Result<(Positions, Origin), StoreError> {
+        let found = self.peek().await?;
+        if found.1 == Origin::FirstStart {
+            return Ok(found);
+        }
+        match self.dir.disk.lock(&self.lock_path()).await {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Err(self.in_use()),
+            _ => self.peek().await,
+        }
+    }
+
     /// Copies the checkpoint aside, if there is one. Moving it would leave a moment without any.
     pub async fn keep_damaged(&self) -> Result<(), StoreError> {
         let Some(bytes) = self.read().await? else { return Ok(()) };
@@ -46,14 +58,22 @@ impl<D: Disk> FileOffsetStore<D> {
 
     async fn acquire(&self) -> Result<D::Lock, StoreError> {
         self.dir.create().await?;
-        let path = self.dir.path.join(self.route.file_name("lock"));
+        let path = self.lock_path();
         self.dir.disk.lock(&path).await.map_err(|error| match error.kind() {
-            ErrorKind::WouldBlock => StoreError::Refused(format!(
-                "another relay holds {}; stop it first, or give this relay its own STATE_DIR",
-                path.display()
-            )),
+            ErrorKind::WouldBlock => self.in_use(),
             _ => self.dir.cannot("lock", &path)(error),
         })
+    }
+
+    fn lock_path(&self) -> PathBuf {
+        self.dir.path.join(self.route.file_name("lock"))
+    }
+
+    fn in_use(&self) -> StoreError {
+        StoreError::Refused(format!(
+            "another relay holds {}; stop it first, or give this relay its own STATE_DIR",
+            self.lock_path().display()
+        ))
     }
 
     async fn read(&self) -> Result<Option<Vec<u8>>, StoreError> {
@@ -96,14 +116,8 @@ impl<D: Disk> FileOffsetStore<D> {
 
     fn decode(&self, bytes: &[u8]) -> Result<(Positions, Origin), StoreError> {
         let positions = checkpoint::decode(bytes, &self.route).map_err(|error| {
-            let say = |remedy| format!("the checkpoint {} {error}; {remedy}", self.path.display());
-            match error {
-                FormatError::Damaged(_) => StoreError::Damaged(say(
-                    "restore it from a backup, or run `booblik-relay offsets reset --yes` to relay the topic again, or `offsets set` if you know each position",
-                )),
-                FormatError::Newer(_) => StoreError::Refused(say("run the newer relay that wrote it")),
-                FormatError::OtherRoute(_) => StoreError::Refused(say("correct the topics, or give this relay its own STATE_DIR")),
-            }
+            let what = format!("the checkpoint {}", self.path.display());
+            StoreError::unreadable(&what, &error, "restore it from a backup, or", "STATE_DIR")
         })?;
         Ok((positions, Origin::Checkpoint))
     }

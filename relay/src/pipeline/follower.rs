@@ -11,7 +11,6 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::client::{Client, ClientError};
 use super::ports::{Dial, Socket};
-
 use super::shared::Shared;
 use crate::decide::backoff::Backoff;
 use crate::decide::batch::{Batch, Fingerprint, HEADER_BYTES, Position, Tail};
@@ -70,7 +69,7 @@ impl<'a> Follower<'a> {
         let mut has_warned = false;
         while let Err(error) = self.follow(dial).await {
             let is_owed = self.target.is_some_and(|target| self.position.next < target);
-            if is_owed || self.shared.listed.borrow().contains(&self.partition) {
+            if is_owed || self.shared.common.listed.borrow().contains(&self.partition) {
                 has_warned = false;
                 self.shared.trouble(part, error);
             } else {

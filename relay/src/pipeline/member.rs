@@ -1,32 +1,28 @@
 //! The relay as a member of a consumer group, from Kafka to booblik.
 //!
-//! Each share that the group hands out is a tenure, with a window, a connection and a saver of its
-//! own. A revocation ends it just as SIGTERM ends a run. They are dropped together before the relay
-//! joins again, so a late acknowledgement has no position left to move.
+//! Each tenure has a window, a connection and a saver of its own. A revocation drains them just as
+//! SIGTERM does.
 
 use std::collections::BTreeMap;
-use std::future::pending;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep};
 
 use super::intake::Intake;
 use super::ports::{
-    DeadLetters, Group, MemberPorts, Observer, OffsetStore, Revocation, Sink, Standing, StoreError,
+    DeadLetters, Group, MemberPorts, Observer, OffsetStore, Sink, Standing, StoreError,
 };
 use super::saver::Saver;
 use super::settings::{Settings, Start};
 use super::shared::Shared;
 use super::survey::INTERVAL;
-use super::{Ending, RunError, begin, carry};
+use super::tenure::{self, Share, Tenure};
+use super::{Ending, RunError, carry};
 use crate::decide::batch::Position;
 use crate::decide::checkpoint::Positions;
 use crate::decide::codec::Bounds;
 use crate::decide::event::{Event, Origin, Part, Release};
 
-/// Leaving is a courtesy, so it gets little time.
-const LEAVE: Duration = Duration::from_secs(2);
 /// No topic is deleted, made again and refilled between two commits that are this close.
 const MOMENT: Duration = Duration::from_millis(250);
 
@@ -38,39 +34,13 @@ pub async fn run(
     stop: impl Future<Output = ()>,
 ) -> Result<(), RunError> {
     let MemberPorts { group, sink, letters } = &ports;
-    let stop = stop.map(|()| Instant::now() + settings.shutdown_timeout).shared();
-    let stopping = || stop.clone().map(drop);
-    let serve = async {
-        let shared = &Shared::new(settings, observer);
-        let mut member = tokio::select! {
-            biased;
-            () = stopping() => return settings.stopped(),
-            member = shared.retry(Part::Kafka, async || Member::new(settings, group).await) => member,
-        };
-        loop {
-            let shared = &Shared::new(settings, observer);
-            let release = match member.tenure(shared, sink, letters, stopping).await {
-                Ok(Tenure::CaughtUp) => return Ok(()),
-                Ok(Tenure::Released(_)) if stop.peek().is_some() => return settings.stopped(),
-                Ok(Tenure::Released(release)) => release,
-                Err(RunError::Undrained(count)) if stop.peek().is_none() => {
-                    Release::Undrained(count)
-                }
-                Err(error) => return Err(error),
-            };
-            shared.emit(Event::Released(release));
-        }
+    let shared = &Shared::new(settings, observer);
+    let prepare =
+        async { Ok(shared.retry(Part::Kafka, async || Member::new(settings, group).await).await) };
+    let hold = async |member: &mut Member<'_, _>, share: &Share<'_>| {
+        member.hold(&shared.sibling(), sink, letters, share).await
     };
-    // The first branch notes the moment of a stop that comes while a revoked share is drained.
-    let result = tokio::select! { biased; never = stopping().then(|()| pending()) => never, result = serve => result };
-    let deadline = stop.peek().into_iter().copied().fold(Instant::now() + LEAVE, Instant::min);
-    timeout_at(deadline, group.leave()).await.ok();
-    result
-}
-
-enum Tenure {
-    CaughtUp,
-    Released(Release),
+    Box::pin(tenure::serve(shared, group, stop, prepare, hold)).await
 }
 
 struct Member<'a, G> {
@@ -93,63 +63,43 @@ impl<'a, G: Group> Member<'a, G> {
         Ok(Self { group, latest: if is_latest { ends.clone() } else { BTreeMap::new() }, ends })
     }
 
-    async fn tenure<S: Future<Output = ()>>(
+    async fn hold(
         &mut self,
         shared: &Shared<'_>,
         sink: &impl Sink,
         letters: &impl DeadLetters,
-        stopping: impl Fn() -> S,
+        share: &Share<'_>,
     ) -> Result<Tenure, RunError> {
         let group = self.group;
-        let waiting = "waiting for the group to share out its partitions, which takes 10 s after a member has died";
-        let join = async || shared.unready_if_slow(Part::Group, waiting, group.join()).await;
-        let share = tokio::select! {
-            biased;
-            () = stopping() => return Ok(Tenure::Released(Release::Drained)),
-            share = shared.retry(Part::Group, join) => share,
-        };
-        let revoked = group.revoked().shared();
-        let ending = || async {
-            tokio::select! { biased; () = stopping() => {}, _ = revoked.clone() => {} }
-        };
-        let mut saver = Saver::new(
-            shared,
-            Offsets { group, share, latest: &mut self.latest, stored_at: None },
-            letters,
-        );
+        let offsets =
+            Offsets { group, share: &share.partitions, latest: &mut self.latest, stored_at: None };
+        let mut saver = Saver::new(shared, offsets, letters);
         let start = async {
-            let (positions, origin) = saver.load().await.map_err(RunError::Refused)?;
-            begin(shared, &mut saver, positions.clone(), origin).await.map(|()| positions)
+            let (positions, origin) = saver.load().await?;
+            saver.begin(positions.clone(), origin).await.map(|()| positions)
         };
         let positions = tokio::select! {
             biased;
-            () = ending() => return Ok(Tenure::Released(Release::Drained)),
+            () = share.ending() => return Ok(Tenure::Released(Release::Drained)),
             positions = start => positions?,
         };
 
         let targets = shared.settings.until_caught_up.then_some(&self.ends);
         let intake = Intake { shared, group, wanted: positions.clone(), targets };
-        let lost = revoked.clone().then(async |how| {
-            if how == Revocation::Asked {
-                pending::<()>().await
-            }
-        });
         let release = tokio::select! {
             biased;
-
-            () = lost => match shared.window().sent_records() {
-                count @ 1.. if stopping().now_or_never().is_some() => return Err(RunError::Undrained(count)),
+            () = share.lost() => match shared.window().sent_records() {
+                count @ 1.. if share.is_stopping() => return Err(RunError::Undrained(count)),
                 _ => Release::Lost,
             },
             () = until_forgotten(shared, group, &positions) => Release::Forgotten,
-            ending = carry(shared, &mut saver, sink, intake.run(), ending()) => match ending? {
-                Ending::CaughtUp => return Ok(Tenure::CaughtUp),
-                Ending::Stopped => Release::Drained,
+            ending = carry(shared, &mut saver, sink, intake.run(), share.ending()) => match ending {
+                Ok(Ending::CaughtUp) => return Ok(Tenure::CaughtUp),
+                Ok(Ending::Stopped) => Release::Drained,
+                Err(RunError::Undrained(count)) if !share.is_stopping() => Release::Undrained(count),
+                Err(error) => return Err(error),
             },
         };
-        if release == Release::Forgotten {
-            timeout(LEAVE, group.leave()).await.ok();
-        }
         Ok(Tenure::Released(release))
     }
 }
@@ -181,13 +131,17 @@ fn is_forgotten(found: &BTreeMap<u32, Standing>, share: &Positions) -> bool {
 
 fn log(found: &BTreeMap<u32, Standing>, partition: u32) -> Result<Bounds, String> {
     let log = found.get(&partition).and_then(|standing| standing.log);
-    log.ok_or_else(|| format!("partition {partition} has no leader; check Kafka's brokers"))
+    log.ok_or_else(|| leaderless(partition))
+}
+
+pub(crate) fn leaderless(partition: u32) -> String {
+    format!("partition {partition} has no leader; check Kafka's brokers")
 }
 
 /// The group's offsets in one share.
 struct Offsets<'a, G> {
     group: &'a G,
-    share: Vec<u32>,
+    share: &'a [u32],
     latest: &'a mut BTreeMap<u32, u64>,
     /// When the last commit that succeeded began.
     stored_at: Option<Instant>,
@@ -195,7 +149,7 @@ struct Offsets<'a, G> {
 
 impl<G: Group> OffsetStore for Offsets<'_, G> {
     async fn load(&mut self) -> Result<(Positions, Origin), StoreError> {
-        let found = self.group.describe().await.map_err(StoreError::Unavailable)?;
+        let found = self.group.describe().await?;
         self.latest
             .retain(|partition, _| found.get(partition).is_some_and(|it| it.committed.is_none()));
         let position = |&at: &u32| {
@@ -206,12 +160,7 @@ impl<G: Group> OffsetStore for Offsets<'_, G> {
                 known.map_or_else(|| log(&found, at).map(|log| Position::bare(log.start)), Ok)?,
             ))
         };
-        let positions = self
-            .share
-            .iter()
-            .map(position)
-            .collect::<Result<_, _>>()
-            .map_err(StoreError::Unavailable)?;
+        let positions = self.share.iter().map(position).collect::<Result<_, String>>()?;
         let is_new = found.values().all(|standing| standing.committed.is_none());
         Ok((positions, if is_new { Origin::FirstStart } else { Origin::Group }))
     }
@@ -219,14 +168,14 @@ impl<G: Group> OffsetStore for Offsets<'_, G> {
     async fn save(&mut self, positions: &Positions) -> Result<(), StoreError> {
         // A commit into a topic that was made again would hide that from `until_forgotten`.
         if self.stored_at.is_some_and(|at| at.elapsed() >= MOMENT) {
-            let found = self.group.describe().await.map_err(StoreError::Unavailable)?;
+            let found = self.group.describe().await?;
             if is_forgotten(&found, positions) {
                 return Err(StoreError::Unavailable(Release::Forgotten.to_string()));
             }
         }
         let began = Instant::now();
         if !positions.is_empty() {
-            self.group.commit(positions).await.map_err(StoreError::Unavailable)?;
+            self.group.commit(positions).await?;
         }
         self.stored_at = Some(began);
         self.latest.retain(|partition, _| !positions.contains_key(partition));

@@ -1,11 +1,11 @@
 //! The relay at work: the source is read into the window, the sender empties it into the
 //! destination, and the saver stores the position of what was acknowledged.
 //!
-//! | | [`run`], to Kafka | [`member::run`], to booblik |
-//! | --- | --- | --- |
-//! | reads | `survey`, and a `follower` for each partition | `intake` |
-//! | the sender's producer | librdkafka | [`writer`] |
-//! | the saver's store | [`file_store`] | the consumer group |
+//! | | [`run`], to Kafka | [`replica::run`], to Kafka exactly once | [`member::run`], to booblik |
+//! | --- | --- | --- | --- |
+//! | reads | a `follower` for each partition | the same | `intake` |
+//! | sends | `sender`, to librdkafka | `transaction` | `sender`, to [`writer`] |
+//! | stores | `saver`, in [`file_store`] | `transaction`, in [`topic_store`] | `saver`, in the consumer group |
 //!
 //! All of them are futures of one task and meet only in [`shared::Shared`]. This code runs unchanged
 //! in the simulator, so it has no thread, no spawned task and no clock but tokio's.
@@ -17,14 +17,19 @@ mod follower;
 mod intake;
 pub mod letter_store;
 pub mod member;
+mod owner;
 mod policy;
 pub mod ports;
+pub mod replica;
 mod saver;
 mod sender;
 pub mod settings;
 mod shared;
 mod state_dir;
 mod survey;
+mod tenure;
+pub mod topic_store;
+mod transaction;
 pub mod writer;
 
 use std::convert::Infallible;
@@ -41,8 +46,7 @@ pub use self::sender::FIRST_BATCH_BYTES;
 use self::settings::Settings;
 use self::shared::Shared;
 use self::survey::Survey;
-use crate::decide::checkpoint::Positions;
-use crate::decide::event::{Event, Origin};
+use crate::decide::event::Origin;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum RunError {
@@ -56,6 +60,10 @@ pub enum RunError {
         "stopped with {0} sent records not checkpointed; none is lost, and the next start may repeat them"
     )]
     Undrained(u64),
+    #[error(
+        "stopped with a transaction open; nothing is lost or repeated, and readers wait until the next owner or its timeout ends it"
+    )]
+    Unfinished,
 }
 
 /// Relays booblik to Kafka until `stop` ends or, if the settings say so, until it has caught up.
@@ -70,11 +78,11 @@ pub async fn run(
     let mut saver = Saver::new(shared, ports.store, &ports.letters);
     let mut survey = Survey::new(shared, &ports.dial);
     let start = async {
-        let (mut positions, origin) = saver.load().await.map_err(RunError::Refused)?;
+        let (mut positions, origin) = saver.load().await?;
         if origin == Origin::FirstStart {
             positions = survey.first_positions().await;
         }
-        begin(shared, &mut saver, positions, origin).await
+        saver.begin(positions, origin).await
     };
     tokio::select! {
         biased;
@@ -92,22 +100,6 @@ impl Settings {
     fn stopped(&self) -> Result<(), RunError> {
         if self.until_caught_up { Err(RunError::Interrupted) } else { Ok(()) }
     }
-}
-
-/// Stores the first positions before anything is sent. Storing what was just read shows that the
-/// store takes writes, and makes durable a checkpoint that a killed relay only renamed.
-async fn begin(
-    shared: &Shared<'_>,
-    saver: &mut Saver<'_, impl OffsetStore, impl DeadLetters>,
-    positions: Positions,
-    origin: Origin,
-) -> Result<(), RunError> {
-    saver.save_first(&positions).await.map_err(RunError::Refused)?;
-    for (&partition, &position) in &positions {
-        shared.change(|window| window.open(partition, position));
-    }
-    shared.emit(Event::Started { positions, origin });
-    Ok(())
 }
 
 /// After either, all that was sent is saved.

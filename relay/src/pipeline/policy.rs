@@ -34,13 +34,7 @@ impl Shared<'_> {
         if self.settings.on_bad_record == OnBadRecord::Halt {
             return self.stop_reading(partition, Halt::Loss(letter.loss()));
         }
-        let hold = self.hold(letter.batch.bytes()).await;
-        if !self.window().is_open(partition) {
-            return None;
-        }
-        self.account_for(letter);
-        self.change(|window| window.jump(partition, end, hold));
-        Some(end)
+        self.pass(partition, end, letter.batch.bytes(), || self.account_for(letter)).await
     }
 
     /// The saver stores the letters that wait here before it saves a position.
@@ -77,13 +71,21 @@ impl Shared<'_> {
         end: Position,
         reason: Option<Event>,
     ) -> Option<Position> {
-        let hold = self.hold(0).await;
+        self.pass(partition, end, 0, || reason.into_iter().for_each(|it| self.emit(it))).await
+    }
+
+    async fn pass(
+        &self,
+        partition: u32,
+        end: Position,
+        bytes: usize,
+        account: impl FnOnce(),
+    ) -> Option<Position> {
+        let hold = self.hold(bytes).await;
         if !self.window().is_open(partition) {
             return None;
         }
-        if let Some(event) = reason {
-            self.emit(event);
-        }
+        account();
         self.change(|window| window.jump(partition, end, hold));
         Some(end)
     }

@@ -12,7 +12,7 @@ use std::path::Path;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::decide::batch::{Batch, Position};
-use crate::decide::checkpoint::Positions;
+use crate::decide::checkpoint::{FormatError, Positions};
 use crate::decide::codec::Bounds;
 use crate::decide::delivery::Report;
 use crate::decide::event::{Event, Origin};
@@ -70,22 +70,65 @@ pub enum Revocation {
     Lost,
 }
 
-/// The Kafka topic as a source, and the consumer group that holds its positions.
-pub trait Group {
-    type Reader: Reader;
-
-    async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String>;
+/// A place in a consumer group.
+pub trait Membership {
     /// Gives up the partitions it had, and waits for its share of the group's next generation. A
     /// commit that was begun before this call has no effect after it.
     async fn join(&self) -> Result<Vec<u32>, String>;
     /// Ends when the group wants that share back.
     async fn revoked(&self) -> Revocation;
-    /// Kafka refuses it once the group has moved on. After an error either offset may be stored.
-    async fn commit(&self, positions: &Positions) -> Result<(), String>;
     /// Spares the other members the wait for a session to expire.
     async fn leave(&self);
+}
+
+/// The Kafka topic as a source, and the consumer group that holds its positions.
+pub trait Group: Membership {
+    type Reader: Reader;
+
+    async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String>;
+    /// Kafka refuses it once the group has moved on. After an error either offset may be stored.
+    async fn commit(&self, positions: &Positions) -> Result<(), String>;
     /// Reads each partition from the given offset on, and commits nothing.
     fn read(&self, from: &BTreeMap<u32, u64>) -> Self::Reader;
+}
+
+/// The topic that holds the positions, and the group that shares out its partitions. Each stands for
+/// the booblik partition of the same number.
+pub trait StateTopic: Membership {
+    type Producer: Transactor;
+
+    fn name(&self) -> &str;
+    /// `None` only if Kafka said that there is no such topic. One that could expire is refused.
+    async fn partitions(&self) -> Result<Option<u32>, StoreError>;
+    /// Makes the topic if `is_new`, or else adds partitions to it.
+    async fn extend(&self, partitions: u32, is_new: bool) -> Result<(), StoreError>;
+    /// Asks the group's coordinator whether the share still stands. For one who has not joined, it
+    /// succeeds while the group is empty.
+    async fn confirm(&self, partition: u32) -> Result<(), String>;
+    /// A producer with the partition's transactional id. Once it is there, every earlier one's
+    /// transaction has ended, and none of them can write again. See also [`Sink::connect`].
+    async fn fence(&self, partition: u32, batch_bytes: usize) -> Result<Self::Producer, String>;
+    /// Its end is the high watermark, which lies beyond open transactions.
+    async fn bounds(&self, partition: u32) -> Result<Bounds, String>;
+    /// Reads committed records from an offset on, as far as the first open transaction.
+    async fn last(&self, partition: u32, key: &str, from: u64) -> Result<Found, String>;
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Found {
+    /// That of the last record with the key. A null value is an empty one.
+    pub value: Option<Vec<u8>>,
+    /// The offset at which the reading stopped.
+    pub reached: u64,
+}
+
+/// A producer whose records join its open transaction. After any failure it must be dropped, which
+/// asks for an abort: a request of its own that arrives late could end its next transaction.
+pub trait Transactor: Producer {
+    /// Adds a record of the state topic to the transaction, and waits for its acknowledgement.
+    async fn write(&self, partition: u32, key: &str, value: &str) -> Result<(), String>;
+    /// After an error the transaction may have either outcome.
+    async fn commit(&self) -> Result<(), String>;
 }
 
 #[derive(Debug, Default)]
@@ -142,6 +185,29 @@ pub enum StoreError {
     Unavailable(String),
 }
 
+impl StoreError {
+    /// `repair` begins the advice for damage, and `setting` names where positions are kept.
+    pub(super) fn unreadable(what: &str, error: &FormatError, repair: &str, setting: &str) -> Self {
+        match error {
+            FormatError::Damaged(_) => Self::Damaged(format!(
+                "{what} {error}; {repair} run `booblik-relay offsets reset --yes` to relay the topic again, or `offsets set` if you know each position"
+            )),
+            FormatError::Newer(_) => {
+                Self::Refused(format!("{what} {error}; run the newer relay that wrote it"))
+            }
+            FormatError::OtherRoute(_) => Self::Refused(format!(
+                "{what} {error}; correct the topics, or give this relay its own {setting}"
+            )),
+        }
+    }
+}
+
+impl From<String> for StoreError {
+    fn from(reason: String) -> Self {
+        Self::Unavailable(reason)
+    }
+}
+
 /// Where positions outlive the process.
 pub trait OffsetStore {
     /// Takes ownership of the positions and reads them. There are none on a first start.
@@ -169,5 +235,13 @@ pub struct Ports<D, K, S, L> {
 pub struct MemberPorts<G, K, L> {
     pub group: G,
     pub sink: K,
+    pub letters: L,
+}
+
+pub struct ReplicaPorts<D, T, F, L> {
+    pub dial: D,
+    pub topic: T,
+    /// Read only on a first start.
+    pub files: F,
     pub letters: L,
 }

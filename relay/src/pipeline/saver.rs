@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout_at};
 
+use super::RunError;
 use super::ports::{DeadLetters, OffsetStore, StoreError};
 use super::shared::Shared;
 use crate::decide::checkpoint::Positions;
 use crate::decide::event::{Event, Origin, Part};
+use crate::decide::window::Snapshot;
 
 /// The least time between saves while nothing waits for one. It spares the disk under a trickle.
 pub const PACE: Duration = Duration::from_millis(50);
@@ -28,12 +30,25 @@ impl<'a, S: OffsetStore, L: DeadLetters> Saver<'a, S, L> {
         Self { shared, store, letters }
     }
 
-    pub(super) async fn load(&mut self) -> Result<(Positions, Origin), String> {
-        self.unless_refused(async |store| store.load().await).await
+    pub(super) async fn load(&mut self) -> Result<(Positions, Origin), RunError> {
+        let shared = self.shared;
+        shared
+            .unless_refused(Part::Checkpoint, async || watched(shared, self.store.load()).await)
+            .await
     }
 
-    pub(super) async fn save_first(&mut self, positions: &Positions) -> Result<(), String> {
-        self.unless_refused(async |store| store.save(positions).await).await
+    /// Stores the first positions before anything is sent. Storing what was just read shows that the
+    /// store takes writes, and makes durable a checkpoint that a killed relay only renamed.
+    pub(super) async fn begin(
+        &mut self,
+        positions: Positions,
+        origin: Origin,
+    ) -> Result<(), RunError> {
+        let shared = self.shared;
+        let save = async || watched(shared, self.store.save(&positions)).await;
+        shared.unless_refused(Part::Checkpoint, save).await?;
+        shared.open(positions, origin);
+        Ok(())
     }
 
     /// Once records flow even a refusal is retried, since an exit would only repeat the window.
@@ -45,54 +60,54 @@ impl<'a, S: OffsetStore, L: DeadLetters> Saver<'a, S, L> {
                 shared.wake_saver.notified().await;
                 continue;
             };
-            self.store_letters().await;
-            let (began, next_save) = (Instant::now(), Instant::now() + PACE);
+            shared.store_letters(self.letters).await;
+            let began = Instant::now();
             if let Err(error) = watched(shared, self.store.save(&snapshot.positions)).await {
                 shared.trouble(Part::Checkpoint, error);
                 sleep(backoff.delay()).await;
                 continue;
             }
             backoff.reset();
-            shared.emit(Event::SaveTook(began.elapsed()));
-            shared.change(|window| window.saved(&snapshot));
-            shared.emit(Event::Checkpointed { positions: snapshot.positions });
-            while !shared.is_pressed()
-                && timeout_at(next_save, shared.wake_saver.notified()).await.is_ok()
-            {}
+            shared.working(Part::Checkpoint);
+            shared.saved(snapshot, began);
+            shared.pace(began + PACE).await;
         }
     }
+}
 
-    async fn store_letters(&self) {
-        let (shared, letters) = (self.shared, self.shared.letters.take());
+/// The steps of a save that a transaction has too.
+impl Shared<'_> {
+    /// Starts the window at positions that are stored.
+    pub(super) fn open(&self, positions: Positions, origin: Origin) {
+        for (&partition, &position) in &positions {
+            self.change(|window| window.open(partition, position));
+        }
+        self.emit(Event::Started { positions, origin });
+    }
+
+    pub(super) async fn store_letters(&self, store: &impl DeadLetters) {
+        let letters = self.letters.take();
         if letters.is_empty() {
             return;
         }
         let store = async || {
-            shared.unready_if_slow(Part::DeadLetters, SLOW_DISK, self.letters.store(&letters)).await
+            self.unready_if_slow(Part::DeadLetters, SLOW_DISK, store.store(&letters)).await
         };
-        shared.retry(Part::DeadLetters, store).await;
+        self.retry(Part::DeadLetters, store).await;
         for letter in letters {
-            shared.emit(Event::DeadLettered { partition: letter.partition, loss: letter.loss() });
+            self.emit(Event::DeadLettered { partition: letter.partition, loss: letter.loss() });
         }
     }
 
-    async fn unless_refused<T>(
-        &mut self,
-        call: impl AsyncFn(&mut S) -> Result<T, StoreError>,
-    ) -> Result<T, String> {
-        let mut backoff = self.shared.backoff();
-        loop {
-            match watched(self.shared, call(&mut self.store)).await {
-                Ok(answer) => return Ok(answer),
-                Err(StoreError::Refused(reason) | StoreError::Damaged(reason)) => {
-                    return Err(reason);
-                }
-                Err(StoreError::Unavailable(reason)) => {
-                    self.shared.trouble(Part::Checkpoint, reason)
-                }
-            }
-            sleep(backoff.delay()).await;
-        }
+    pub(super) fn saved(&self, snapshot: Snapshot, began: Instant) {
+        self.emit(Event::SaveTook(began.elapsed()));
+        self.change(|window| window.saved(&snapshot));
+        self.emit(Event::Checkpointed { positions: snapshot.positions });
+    }
+
+    /// Lets more gather for the next save, unless something waits for it.
+    pub(super) async fn pace(&self, until: Instant) {
+        while !self.is_pressed() && timeout_at(until, self.wake_saver.notified()).await.is_ok() {}
     }
 }
 
@@ -104,8 +119,5 @@ async fn watched<T>(
         SLOW_DISK,
         "the group's coordinator has not answered for 5 s; check Kafka's brokers",
     );
-    shared
-        .unready_if_slow(Part::Checkpoint, reason, call)
-        .await
-        .inspect(|_| shared.working(Part::Checkpoint))
+    shared.unready_if_slow(Part::Checkpoint, reason, call).await
 }

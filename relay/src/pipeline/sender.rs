@@ -12,27 +12,23 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::ports::{Producer, Sink};
-
-use super::shared::{STALL, Shared};
+use super::shared::{ANSWER_DEADLINE, STALL, Shared};
 use crate::decide::delivery::{Failure, Fate, Report, judge};
 use crate::decide::event::{Event, Part};
-use crate::decide::throttle::BURST;
 use crate::decide::window::{Chunk, Window};
 
 /// Just under what a Kafka topic takes by default.
 pub const FIRST_BATCH_BYTES: usize = 1_000_000;
-/// For a new producer, for a check, and for the last reports of a producer that has failed.
-const ANSWER_DEADLINE: Duration = Duration::from_secs(10);
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 /// How long new records wait for those on their way, unless the window is filling. librdkafka sends
 /// a partition's next request only after the last is answered, and spins a core while it has one to send.
 const HOLD_BACK: Duration = Duration::from_millis(100);
 /// A producer that reports nothing for this long is replaced. The time doubles with each such
 /// producer, so that a link which is merely slow gets long enough in the end.
-const FIRST_PATIENCE: Duration = Duration::from_secs(60);
+pub(super) const FIRST_PATIENCE: Duration = Duration::from_secs(60);
 const MAX_PATIENCE: Duration = Duration::from_secs(16 * 60);
 
 /// Why a producer was given up. Of several reasons, the greatest is the cause of the others.
@@ -46,42 +42,31 @@ enum End {
     BatchTooLarge,
 }
 
-/// How to speak of a destination.
-struct Words {
-    part: Part,
-    stalled: &'static str,
-    unanswered: &'static str,
-}
-
-const BOOBLIK: Words = Words {
-    part: Part::Booblik,
-    stalled: "records have waited over 5 s for booblik's acknowledgement; check the broker and its disk",
-    unanswered: "no answer in 10 s; check BOOBLIK_HOST and BOOBLIK_PORT",
-};
-const KAFKA: Words = Words {
-    part: Part::Kafka,
-    stalled: "records have waited over 5 s for Kafka's acknowledgement; check the topic's leaders and in-sync replicas",
-    unanswered: "no answer in 10 s; check KAFKA_BOOTSTRAP",
-};
+const BOOBLIK_STALLED: &str =
+    "records have waited over 5 s for booblik's acknowledgement; check the broker and its disk";
+pub(super) const KAFKA_STALLED: &str = "records have waited over 5 s for Kafka's acknowledgement; check the topic's leaders and in-sync replicas";
 
 pub(super) async fn run(shared: &Shared<'_>, sink: &impl Sink) -> Infallible {
-    let (_, words) = shared.settings.direction.order(BOOBLIK, KAFKA);
+    let (_, (part, stalled)) = shared
+        .settings
+        .direction
+        .order((Part::Booblik, BOOBLIK_STALLED), (Part::Kafka, KAFKA_STALLED));
     let mut sender = Sender {
         shared,
-        words,
+        part,
+        stalled,
         batch_bytes: FIRST_BATCH_BYTES,
         patience: Cell::new(FIRST_PATIENCE),
-        rested_at: Cell::new(Instant::now()),
     };
     let mut backoff = shared.backoff();
     loop {
-        if let Some(producer) = sender.ask(sink.connect(sender.batch_bytes)).await {
+        if let Some(producer) = shared.ask(part, sink.connect(sender.batch_bytes)).await {
             shared.change(Window::resend);
             let began = Instant::now();
             let end = tokio::select! {
                 biased;
                 end = sender.pump(&producer) => end,
-                never = sender.watch(&producer) => match never {},
+                never = watch(shared, part, &producer) => match never {},
             };
             if !sender.learn(end) || began.elapsed() >= STALL {
                 backoff.reset();
@@ -94,11 +79,11 @@ pub(super) async fn run(shared: &Shared<'_>, sink: &impl Sink) -> Infallible {
 
 struct Sender<'a> {
     shared: &'a Shared<'a>,
-    words: Words,
+    /// The destination, and what to say when it is late.
+    part: Part,
+    stalled: &'static str,
     batch_bytes: usize,
     patience: Cell<Duration>,
-    /// When the rate limit allows the next chunk.
-    rested_at: Cell<Instant>,
 }
 
 impl Sender<'_> {
@@ -108,18 +93,19 @@ impl Sender<'_> {
         // When each outstanding chunk was sent, oldest first.
         let (mut sent_at, mut tickets) = (BTreeMap::new(), 0_u64);
         let (mut heard_at, mut is_stalled) = (Instant::now(), false);
-        let mut held_until = Instant::now();
+        let (mut held_until, rested_at) = (Instant::now(), &self.shared.common.rested_at);
         let mut end = loop {
             let is_held =
                 !sent_at.is_empty() && Instant::now() < held_until && !self.shared.is_pressed();
-            let mut is_resting = self.rested_at.get() > Instant::now();
+            let mut is_resting = rested_at.get() > Instant::now();
             while !is_held
                 && !is_resting
                 && let Some(chunk) = self.shared.next_chunk()
             {
                 held_until = Instant::now() + HOLD_BACK;
                 for chunk in self.shared.screen(chunk) {
-                    is_resting = self.charge(&chunk);
+                    self.shared.charge(&chunk);
+                    is_resting = rested_at.get() > Instant::now();
                     tickets += 1;
                     sent_at.insert(tickets, Instant::now());
                     let flush = producer.send(chunk.partition, chunk.batch.clone());
@@ -152,7 +138,7 @@ impl Sender<'_> {
                     }
                 }
                 reason = &mut work => {
-                    self.shared.trouble(self.words.part, reason);
+                    self.shared.trouble(self.part, reason);
                     break End::Broken;
                 }
                 () = sleep_until(alarm), if !sent_at.is_empty() => {
@@ -160,10 +146,10 @@ impl Sender<'_> {
                         return End::Silent;
                     }
                     is_stalled = true;
-                    self.shared.trouble(Part::Delivery, self.words.stalled);
+                    self.shared.trouble(Part::Delivery, self.stalled);
                 }
                 () = sleep_until(held_until), if is_held => {}
-                () = sleep_until(self.rested_at.get()), if is_resting => {}
+                () = sleep_until(rested_at.get()), if is_resting => {}
                 () = self.shared.wake_sender.notified() => {}
             }
         };
@@ -180,16 +166,6 @@ impl Sender<'_> {
                 () = &mut deadline => return end,
             }
         }
-    }
-
-    /// Counts a chunk against the rate limit, and returns whether the next has to wait.
-    fn charge(&self, chunk: &Chunk) -> bool {
-        let (now, settings) = (Instant::now(), self.shared.settings);
-        let bytes =
-            settings.rate.bytes.map_or(0, |_| settings.content().booblik_bytes(&chunk.batch));
-        let time = settings.rate.time(chunk.batch.count(), bytes);
-        self.rested_at.update(|at| at.max(now.checked_sub(BURST).unwrap_or(now)) + time);
-        self.rested_at.get() > now
     }
 
     /// Settles what the report allows, and says why the producer must go if any record failed.
@@ -236,24 +212,13 @@ impl Sender<'_> {
         self.shared.trouble(Part::Delivery, reason);
         true
     }
+}
 
-    /// Looks after an idle producer too: its readiness stays true, and Kafka may have forgotten it.
-    async fn watch(&self, producer: &impl Producer) -> Infallible {
-        loop {
-            sleep(CHECK_INTERVAL).await;
-            self.shared.change(Window::distrust_idle);
-            self.ask(producer.check()).await;
-        }
-    }
-
-    async fn ask<T>(&self, question: impl Future<Output = Result<T, String>>) -> Option<T> {
-        let answer = timeout(ANSWER_DEADLINE, question)
-            .await
-            .unwrap_or_else(|_| Err(self.words.unanswered.to_owned()));
-        match &answer {
-            Ok(_) => self.shared.working(self.words.part),
-            Err(reason) => self.shared.trouble(self.words.part, reason),
-        }
-        answer.ok()
+/// Looks after an idle producer too: its readiness stays true, and Kafka may have forgotten it.
+pub(super) async fn watch(shared: &Shared<'_>, part: Part, producer: &impl Producer) -> Infallible {
+    loop {
+        sleep(CHECK_INTERVAL).await;
+        shared.change(Window::distrust_idle);
+        shared.ask(part, producer.check()).await;
     }
 }

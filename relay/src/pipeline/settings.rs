@@ -13,6 +13,8 @@ pub struct Settings {
     pub route: Route,
     /// booblik's records are envelopes, and not plain values.
     pub envelope: bool,
+    /// The positions are in a state topic, and move in the same transactions as the records.
+    pub exactly_once: bool,
     pub start: Start,
     pub on_gap: OnGap,
     pub on_rewind: OnRewind,

@@ -4,18 +4,21 @@ use std::cell::{Cell, Ref, RefCell};
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::pin::pin;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::ports::Observer;
+use super::RunError;
+use super::ports::{Observer, StoreError};
 use super::settings::Settings;
 use crate::decide::backoff::Backoff;
 use crate::decide::batch::Batch;
 use crate::decide::event::{Event, Halt, Part};
 use crate::decide::letter::Letter;
+use crate::decide::throttle::BURST;
 use crate::decide::window::{Chunk, Window};
 
 /// Charged for each entry beside its records, so that many tiny ones cannot outgrow the limit.
@@ -24,17 +27,27 @@ const ENTRY_BYTES: usize = 512;
 /// Work that takes this long makes the relay not ready.
 pub(super) const STALL: Duration = Duration::from_secs(5);
 
+/// How long a broker may take over one question.
+pub(super) const ANSWER_DEADLINE: Duration = Duration::from_secs(10);
+
 /// A share of the window's bytes.
 pub(super) type Hold = Option<OwnedSemaphorePermit>;
 
-pub(super) struct Shared<'a> {
-    pub(super) settings: &'a Settings,
-    observer: &'a dyn Observer,
-    window: RefCell<Window<Hold>>,
+/// What is not divided when each partition has a window of its own.
+pub(super) struct Common {
     memory: Arc<Semaphore>,
     seeds: RefCell<fastrand::Rng>,
     /// The partitions that the broker named last.
     pub(super) listed: RefCell<BTreeSet<u32>>,
+    /// When the rate limit allows the next chunk.
+    pub(super) rested_at: Cell<Instant>,
+}
+
+pub(super) struct Shared<'a> {
+    pub(super) settings: &'a Settings,
+    observer: &'a dyn Observer,
+    pub(super) common: Rc<Common>,
+    window: RefCell<Window<Hold>>,
     /// Not yet stored. Their records count against the window until the save that follows them.
     pub(super) letters: RefCell<Vec<Letter>>,
     has_halted: Cell<bool>,
@@ -47,13 +60,26 @@ pub(super) struct Shared<'a> {
 
 impl<'a> Shared<'a> {
     pub(super) fn new(settings: &'a Settings, observer: &'a dyn Observer) -> Self {
-        Self {
-            settings,
-            observer,
-            window: RefCell::new(Window::new(settings.window_records.into()).paced(settings.rate)),
+        let common = Common {
             memory: Arc::new(Semaphore::new(settings.window_bytes as usize)),
             seeds: RefCell::new(fastrand::Rng::with_seed(settings.seed)),
             listed: RefCell::default(),
+            rested_at: Cell::new(Instant::now()),
+        };
+        Self::with(settings, observer, Rc::new(common))
+    }
+
+    /// An empty window under the same limits.
+    pub(super) fn sibling(&self) -> Self {
+        Self::with(self.settings, self.observer, self.common.clone())
+    }
+
+    fn with(settings: &'a Settings, observer: &'a dyn Observer, common: Rc<Common>) -> Self {
+        Self {
+            settings,
+            observer,
+            common,
+            window: RefCell::new(Window::new(settings.window_records.into()).paced(settings.rate)),
             letters: RefCell::default(),
             has_halted: Cell::new(false),
             is_draining: Cell::new(false),
@@ -85,7 +111,7 @@ impl<'a> Shared<'a> {
         let share =
             u32::try_from(bytes + ENTRY_BYTES).unwrap_or(u32::MAX).min(self.settings.window_bytes);
         // This fails only on a closed semaphore, and nothing closes it.
-        self.memory.clone().acquire_many_owned(share).await.ok()
+        self.common.memory.clone().acquire_many_owned(share).await.ok()
     }
 
     pub(super) fn admit(&self, partition: u32, batch: Batch, hold: Hold) {
@@ -93,10 +119,19 @@ impl<'a> Shared<'a> {
         self.change(|window| window.push(partition, batch, hold));
     }
 
+    /// Counts a chunk against the rate limit, and returns when it is that chunk's turn.
+    pub(super) fn charge(&self, chunk: &Chunk) -> Instant {
+        let (now, rate) = (Instant::now(), self.settings.rate);
+        let bytes = rate.bytes.map_or(0, |_| self.settings.content().booblik_bytes(&chunk.batch));
+        let turn = self.common.rested_at.get().max(now.checked_sub(BURST).unwrap_or(now));
+        self.common.rested_at.set(turn + rate.time(chunk.batch.count(), bytes));
+        turn
+    }
+
     /// Whether something is, or soon will be, waiting for a save.
     pub(super) fn is_pressed(&self) -> bool {
         self.is_draining.get()
-            || self.memory.available_permits() < self.settings.window_bytes as usize / 2
+            || self.common.memory.available_permits() < self.settings.window_bytes as usize / 2
             || self.window().sent_records() > u64::from(self.settings.window_records) / 2
     }
 
@@ -113,7 +148,7 @@ impl<'a> Shared<'a> {
     }
 
     pub(super) fn backoff(&self) -> Backoff {
-        Backoff::new(self.seeds.borrow_mut().u64(..))
+        Backoff::new(self.common.seeds.borrow_mut().u64(..))
     }
 
     pub(super) fn emit(&self, event: Event) {
@@ -143,6 +178,33 @@ impl<'a> Shared<'a> {
         }
     }
 
+    /// The same, but a refusal ends the run.
+    pub(super) async fn unless_refused<T>(
+        &self,
+        part: Part,
+        mut attempt: impl AsyncFnMut() -> Result<T, StoreError>,
+    ) -> Result<T, RunError> {
+        let attempt = async || match attempt().await {
+            Err(StoreError::Unavailable(reason)) => Err(reason),
+            result => Ok(result.map_err(|error| RunError::Refused(error.to_string()))),
+        };
+        self.retry(part, attempt).await
+    }
+
+    /// Asks a broker once, and reports how `part` is doing.
+    pub(super) async fn ask<T>(
+        &self,
+        part: Part,
+        question: impl Future<Output = Result<T, String>>,
+    ) -> Option<T> {
+        let answer = answer(part, question).await;
+        match &answer {
+            Ok(_) => self.working(part),
+            Err(reason) => self.trouble(part, reason),
+        }
+        answer.ok()
+    }
+
     /// Waits for `work` however long it takes, and reports it as a trouble once it is late.
     pub(super) async fn unready_if_slow<T>(
         &self,
@@ -170,4 +232,14 @@ impl<'a> Shared<'a> {
     pub(super) fn has_halted(&self) -> bool {
         self.has_halted.get()
     }
+}
+
+pub(super) async fn answer<T, E: From<String>>(
+    part: Part,
+    question: impl Future<Output = Result<T, E>>,
+) -> Result<T, E> {
+    let address =
+        if part == Part::Booblik { "BOOBLIK_HOST and BOOBLIK_PORT" } else { "KAFKA_BOOTSTRAP" };
+    let silence = |_| Err(format!("no answer in 10 s; check {address}").into());
+    timeout(ANSWER_DEADLINE, question).await.unwrap_or_else(silence)
 }

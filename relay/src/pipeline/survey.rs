@@ -67,10 +67,10 @@ impl<'a, D: Dial> Survey<'a, D> {
             all.filter(|&partition| followed.insert(partition)).map(follow).collect()
         };
 
-        let mut followers = FuturesUnordered::from_iter(to_follow(self.describe().await));
+        let mut followers = FuturesUnordered::from_iter(to_follow(self.describe(|_| true).await));
         let mut later = pin!(stream::unfold(self, async |survey| {
             sleep(INTERVAL).await;
-            Some((survey.describe().await, survey))
+            Some((survey.describe(|_| true).await, survey))
         }));
         while !(until_caught_up && followers.is_empty()) {
             tokio::select! {
@@ -83,10 +83,11 @@ impl<'a, D: Dial> Survey<'a, D> {
         }
     }
 
-    async fn describe(&mut self) -> BTreeMap<u32, Bounds> {
+    /// It reports the ends of the partitions that are this relay's own.
+    pub(super) async fn describe(&mut self, is_own: impl Fn(u32) -> bool) -> BTreeMap<u32, Bounds> {
         let partitions = self.ask(async |client| client.describe().await).await;
-        self.shared.listed.replace(partitions.keys().copied().collect());
-        for (&partition, bounds) in &partitions {
+        self.shared.common.listed.replace(partitions.keys().copied().collect());
+        for (&partition, bounds) in partitions.iter().filter(|(at, _)| is_own(**at)) {
             self.shared.emit(Event::EndSeen { partition, end: bounds.end });
         }
         partitions

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use booblik_relay::decide::checkpoint::Positions;
-use booblik_relay::pipeline::ports::{Group, Polled, ReadError, Reader, Revocation, Standing};
+use booblik_relay::pipeline::ports::{
+    Group, Membership, Polled, ReadError, Reader, Revocation, Standing,
+};
 
 use super::Bug;
 
@@ -31,16 +33,7 @@ impl<G> LyingGroup<G> {
     }
 }
 
-impl<G: Group> Group for LyingGroup<G> {
-    type Reader = Noting<G::Reader>;
-
-    async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String> {
-        let found = self.group.describe().await?;
-        self.starts
-            .replace(found.iter().filter_map(|(&at, it)| Some((at, it.log?.start))).collect());
-        Ok(found)
-    }
-
+impl<G: Group> Membership for LyingGroup<G> {
     async fn join(&self) -> Result<Vec<u32>, String> {
         let (share, earlier) = (self.group.join().await?, self.committed.take());
         self.polled.take();
@@ -55,6 +48,21 @@ impl<G: Group> Group for LyingGroup<G> {
         if self.bug == Some(Bug::NoDrainOnRevoke) { Revocation::Lost } else { how }
     }
 
+    async fn leave(&self) {
+        self.group.leave().await;
+    }
+}
+
+impl<G: Group> Group for LyingGroup<G> {
+    type Reader = Noting<G::Reader>;
+
+    async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String> {
+        let found = self.group.describe().await?;
+        self.starts
+            .replace(found.iter().filter_map(|(&at, it)| Some((at, it.log?.start))).collect());
+        Ok(found)
+    }
+
     async fn commit(&self, positions: &Positions) -> Result<(), String> {
         let mut positions = positions.clone();
         for (partition, position) in
@@ -64,10 +72,6 @@ impl<G: Group> Group for LyingGroup<G> {
         }
         self.committed.replace(positions.clone());
         self.group.commit(&positions).await
-    }
-
-    async fn leave(&self) {
-        self.group.leave().await;
     }
 
     fn read(&self, from: &Offsets) -> Self::Reader {

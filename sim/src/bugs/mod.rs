@@ -3,6 +3,7 @@
 //! Each is a wrapper that lies to the relay about what a port did. The relay's own code has none.
 
 mod group;
+mod state;
 
 use std::cell::Cell;
 use std::io;
@@ -12,14 +13,16 @@ use booblik_relay::decide::batch::{Batch, Fingerprint};
 use booblik_relay::decide::checkpoint::Positions;
 use booblik_relay::decide::delivery::{Failure, Report};
 use booblik_relay::decide::event::Origin;
-use booblik_relay::decide::route::{Direction, Route};
+use booblik_relay::decide::route::Route;
 use booblik_relay::pipeline::file_store::FileOffsetStore;
 use booblik_relay::pipeline::ports::{Disk, OffsetStore, Producer, Sink, StoreError};
 use serde::{Deserialize, Serialize};
 
 pub use self::group::LyingGroup;
+pub use self::state::LyingTopic;
 use crate::broker::stored_record;
 use crate::guarantee::Guarantee;
+use crate::plan::Mode;
 
 #[derive(
     Clone,
@@ -61,14 +64,21 @@ pub enum Bug {
     NoDrainOnRevoke,
     LateCommit,
     SilentOffsetReset,
+
+    PositionOutsideTransaction,
+    NoFencing,
+    PositionReadTooEarly,
+    UnreadableAsAbsent,
+    RetriedCommit,
+    UnconfirmedOwner,
 }
 
 impl Bug {
-    pub fn direction(self) -> Direction {
-        if self as u8 >= Self::CommitBeforeAck as u8 {
-            Direction::KafkaToBooblik
-        } else {
-            Direction::BooblikToKafka
+    pub fn mode(self) -> Mode {
+        match self as u8 {
+            number if number >= Self::PositionOutsideTransaction as u8 => Mode::ExactlyOnce,
+            number if number >= Self::CommitBeforeAck as u8 => Mode::ToBooblik,
+            _ => Mode::ToKafka,
         }
     }
 
@@ -85,8 +95,8 @@ impl Bug {
     /// The guarantee that it breaks, and how.
     pub fn describe(self) -> (Guarantee, &'static str) {
         use Guarantee::{
-            BoundedDuplicates, NoEarlyCheckpoint, NoInvention, NoLoss, NoSilentSkip,
-            NoTruncatedReplay, Order, Progress,
+            BoundedDuplicates, ExactlyOnce, NoEarlyCheckpoint, NoInvention, NoLoss, NoSilentSkip,
+            NoTruncatedReplay, OneWriter, Order, Progress,
         };
         match self {
             Self::CheckpointBeforeFlush => {
@@ -138,6 +148,18 @@ impl Bug {
             Self::SilentOffsetReset => {
                 (NoSilentSkip, "an expired offset is reset to the log's start")
             }
+            Self::PositionOutsideTransaction => {
+                (ExactlyOnce, "the records are committed first, and then their position")
+            }
+            Self::NoFencing => (ExactlyOnce, "each producer has a transactional id of its own"),
+            Self::PositionReadTooEarly => (ExactlyOnce, "the position is read before the fence"),
+            Self::UnreadableAsAbsent => {
+                (NoTruncatedReplay, "a failed read of the state topic finds no position")
+            }
+            Self::RetriedCommit => {
+                (ExactlyOnce, "after a failed commit, the same producer commits again and goes on")
+            }
+            Self::UnconfirmedOwner => (OneWriter, "a replica fences without asking the group"),
         }
     }
 }

@@ -3,7 +3,7 @@
 use booblik_relay::decide::checkpoint::Positions;
 
 use super::{Checker, Judge, Sent};
-use crate::guarantee::Guarantee::{BoundedDuplicates, NoInvention, Order};
+use crate::guarantee::Guarantee::{BoundedDuplicates, ExactlyOnce, NoInvention, Order};
 use crate::history::Records;
 
 impl Checker {
@@ -41,7 +41,10 @@ impl Checker {
                 record.landings,
                 record.allowed_landings
             );
-            self.broken(BoundedDuplicates, detail);
+            self.broken(
+                if self.setup.exactly_once { ExactlyOnce } else { BoundedDuplicates },
+                detail,
+            );
         } else if self.setup.mirror
             && record.landings == 1
             && newest > number

@@ -4,7 +4,7 @@ use booblik_relay::decide::batch::Position;
 use booblik_relay::pipeline::RunError;
 
 use super::ledger::Record;
-use super::{Checker, Judge};
+use super::{Checker, Judge, Life};
 use crate::guarantee::Guarantee::{NoLoss, Progress};
 use crate::process::SHUTDOWN_MS;
 
@@ -32,10 +32,13 @@ impl Checker {
             (self.life.stopping_ms.is_some(), self.setup.until_caught_up);
         let has_cause = match result {
             Ok(()) if until_caught_up => {
+                let Life { booted_ms, share, halts, .. } = &self.life;
                 let is_owed = |record: &Record| {
-                    record.appended_ms + PUBLISHED_MS <= self.life.booted_ms && !record.is_destroyed
+                    record.appended_ms + PUBLISHED_MS <= *booted_ms
+                        && !record.is_destroyed
+                        && share.as_ref().is_none_or(|share| share.contains(&record.partition))
                 };
-                self.life.halts.is_empty()
+                halts.is_empty()
                     && self
                         .ledger
                         .records
@@ -46,7 +49,7 @@ impl Checker {
             Err(RunError::Refused(_)) => self.is_damaged,
             Err(RunError::Halted) => until_caught_up && !self.life.halts.is_empty(),
             Err(RunError::Interrupted) => until_caught_up && is_stopping,
-            Err(RunError::Undrained(_)) => is_stopping && self.may_stall,
+            Err(RunError::Undrained(_) | RunError::Unfinished) => is_stopping && self.may_stall,
         };
         if !has_cause {
             let how =

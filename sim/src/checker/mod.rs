@@ -6,6 +6,7 @@ mod ledger;
 mod letters;
 mod policies;
 mod positions;
+mod replicas;
 #[cfg(test)]
 mod tests;
 mod to_booblik;
@@ -40,7 +41,12 @@ pub fn check(setup: &Setup, history: &[Entry]) -> Vec<Violation> {
     if let Some(to_booblik) = setup.to_booblik {
         judge(to_booblik::Checker::new(setup, to_booblik), setup, history)
     } else {
-        judge(Checker { setup: setup.clone(), ..Checker::default() }, setup, history)
+        let checker = Checker { setup: setup.clone(), ..Checker::default() };
+        if setup.exactly_once {
+            judge(replicas::Replicas::new(checker), setup, history)
+        } else {
+            judge(checker, setup, history)
+        }
     }
 }
 
@@ -65,7 +71,7 @@ struct Verdict {
     violations: Vec<Violation>,
 }
 
-/// There is one for each direction.
+/// There is one for each mode.
 trait Judge {
     fn read(&mut self, fact: &Fact);
     fn verdict(&mut self) -> &mut Verdict;
@@ -88,6 +94,8 @@ struct Life {
     /// Without one, a producer that is dropped with records outstanding is no cause for a repeat.
     has_kafka_fault: bool,
     halts: BTreeMap<u32, u64>,
+    /// A replica's partitions. A relay with a file has them all.
+    share: Option<Vec<u32>>,
 }
 
 /// What was sent since a life last made its first save.
@@ -163,7 +171,7 @@ impl Judge for Checker {
             Fact::Stopping => self.life.stopping_ms = Some(self.verdict.now.1),
             Fact::Exited(result) => self.exited(result),
             Fact::Skipped { partition, loss } => self.skipped(*partition, loss),
-            Fact::Replaying { partition, position } => self.replaying(*partition, *position),
+            Fact::Replaying { partition, position } => self.replaying(*partition, *position, true),
             Fact::Unverified { partition, position } => {
                 self.ledger.excuse_hidden(*partition, *position)
             }

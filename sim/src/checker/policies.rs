@@ -49,7 +49,7 @@ impl Checker {
     }
 
     /// A replay repeats the log, and cannot name the new records that retention has taken from its start.
-    pub(super) fn replaying(&mut self, partition: u32, position: u64) {
+    pub(super) fn replaying(&mut self, partition: u32, position: u64, is_new: bool) {
         let replays =
             *self.sent.replays.entry(partition).and_modify(|count| *count += 1).or_insert(1);
         if !self.setup.replay_rewinds
@@ -60,7 +60,7 @@ impl Checker {
         }
         for record in self.ledger.records.iter_mut().filter(|record| record.partition == partition)
         {
-            record.allowed_landings += 1;
+            record.allowed_landings += u32::from(is_new);
             record.is_excused |= record.is_reuse && record.is_removed && record.offset < position;
         }
     }

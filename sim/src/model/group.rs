@@ -15,16 +15,18 @@ use booblik_relay::decide::bookmark;
 use booblik_relay::decide::checkpoint::Positions;
 use booblik_relay::decide::codec::Bounds;
 use booblik_relay::decide::gather::Gather;
-use booblik_relay::pipeline::ports::{Group, Polled, ReadError, Reader, Revocation, Standing};
+use booblik_relay::pipeline::ports::{
+    Group, Membership, Polled, ReadError, Reader, Revocation, Standing,
+};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::sleep;
 
-use super::source::Source;
+use super::source::{Log, Source};
 use crate::history::{Fact, Fault, Recorder};
 use crate::plan::GroupFault;
 
 /// Shorter than the relay's, so that a run with many crashes stays short.
-const SESSION_MS: u64 = 500;
+pub(crate) const SESSION_MS: u64 = 500;
 
 #[derive(Default)]
 struct Member {
@@ -131,16 +133,20 @@ impl Coordinator {
 
     fn arrive(&mut self, Commit { member, generation, offsets, fault, reply, .. }: Commit) {
         let Member { relay, is_in_group, .. } = self.members[member];
+        // An empty group takes commits from outside.
+        let is_allowed = if generation.is_some() {
+            is_in_group && generation == Some(self.generation)
+        } else {
+            self.members.iter().all(|it| !it.is_in_group)
+        };
         let (is_stored, fired) = match fault {
             Some(GroupFault::LostCommit) => (false, Some(Fault::LostCommit)),
-            _ if !is_in_group || generation != Some(self.generation) => {
-                (false, Some(Fault::FencedCommit))
-            }
+            _ if !is_allowed => (false, Some(Fault::FencedCommit)),
             Some(GroupFault::LostReply) => (true, Some(Fault::LostCommitReply)),
             _ => (true, None),
         };
         fired.inspect(|&fault| self.history.fired(fault));
-        if is_stored {
+        if is_stored && !offsets.is_empty() {
             self.committed.extend(&offsets);
             let offsets = offsets.iter().map(|(&at, position)| (at, position.next)).collect();
             self.history.record(Fact::Committed { relay: Some(relay), offsets });
@@ -151,7 +157,7 @@ impl Coordinator {
 }
 
 #[derive(Clone)]
-pub(crate) struct SimGroup(Rc<(RefCell<Coordinator>, Notify)>);
+pub struct SimGroup(Rc<(RefCell<Coordinator>, Notify)>);
 
 impl SimGroup {
     pub(crate) fn new(history: Recorder, seed: u64, source: Source) -> Self {
@@ -171,6 +177,11 @@ impl SimGroup {
         Self(Rc::new((RefCell::new(coordinator), Notify::new())))
     }
 
+    /// One that shares out a state topic, whose records are the business of another model.
+    pub fn of_state(history: Recorder, seed: u64) -> Self {
+        Self::new(history.clone(), seed, Source::new(history, seed, 0))
+    }
+
     pub(crate) fn look<T>(&self, look: impl FnOnce(&Coordinator) -> T) -> T {
         look(&self.0.0.borrow())
     }
@@ -181,7 +192,7 @@ impl SimGroup {
         change(coordinator)
     }
 
-    pub(crate) fn tick(&self) {
+    pub fn tick(&self) {
         let coordinator = &mut self.0.0.borrow_mut();
         if coordinator.is_down() {
             coordinator.has_news = true;
@@ -209,20 +220,31 @@ impl SimGroup {
     }
 
     /// A client for one life of a relay.
-    pub(crate) fn client(&self, relay: u8, is_whole: bool) -> Client {
+    pub fn client(&self, relay: u8, is_whole: bool) -> Client {
         let members = &mut self.0.0.borrow_mut().members;
         members.push(Member { relay, ..Member::default() });
         Client { group: self.clone(), member: members.len() - 1, is_whole }
     }
 }
 
-pub(crate) struct Client {
+pub struct Client {
     group: SimGroup,
     member: usize,
     is_whole: bool,
 }
 
 impl Client {
+    pub(super) fn relay(&self) -> u8 {
+        self.group.look(|it| it.members[self.member].relay)
+    }
+
+    /// The topic that is shared out has this many partitions from now on.
+    pub(super) fn grow(&self, partitions: u32) {
+        self.group.change(|it| {
+            it.source.logs.extend((0..partitions).map(|at| (at, Log::default())));
+            it.is_rebalancing = true;
+        });
+    }
     /// Gives up its share, and comes into the group or leaves it.
     fn begin_anew(&self, is_in_group: bool) {
         self.group.change(|it| {
@@ -233,20 +255,7 @@ impl Client {
     }
 }
 
-impl Group for Client {
-    type Reader = SimReader;
-
-    async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String> {
-        self.group.travel().await;
-        self.group.look(|it| {
-            let standings = it.source.logs.iter().map(|(&partition, log)| {
-                let log = Some(Bounds { start: log.offsets.start, end: log.offsets.end });
-                (partition, Standing { log, committed: it.committed.get(&partition).copied() })
-            });
-            (!it.is_down()).then(|| standings.collect()).ok_or("Kafka does not answer".to_owned())
-        })
-    }
-
+impl Membership for Client {
     async fn join(&self) -> Result<Vec<u32>, String> {
         let is_free = |it: &mut Coordinator| it.commits.iter().all(|it| it.member != self.member);
         self.group.until(|it| is_free(it).then_some(())).await;
@@ -264,6 +273,26 @@ impl Group for Client {
 
     async fn revoked(&self) -> Revocation {
         self.group.until(|it| it.members[self.member].heard).await
+    }
+
+    async fn leave(&self) {
+        self.group.until(|it| (!it.is_down()).then_some(())).await;
+        self.begin_anew(false);
+    }
+}
+
+impl Group for Client {
+    type Reader = SimReader;
+
+    async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String> {
+        self.group.travel().await;
+        self.group.look(|it| {
+            let standings = it.source.logs.iter().map(|(&partition, log)| {
+                let log = Some(Bounds { start: log.offsets.start, end: log.offsets.end });
+                (partition, Standing { log, committed: it.committed.get(&partition).copied() })
+            });
+            (!it.is_down()).then(|| standings.collect()).ok_or("Kafka does not answer".to_owned())
+        })
     }
 
     async fn commit(&self, positions: &Positions) -> Result<(), String> {
@@ -296,11 +325,6 @@ impl Group for Client {
         }
     }
 
-    async fn leave(&self) {
-        self.group.until(|it| (!it.is_down()).then_some(())).await;
-        self.begin_anew(false);
-    }
-
     fn read(&self, from: &BTreeMap<u32, u64>) -> SimReader {
         let from = from.iter().map(|(&partition, &next)| (partition, (next, false))).collect();
         SimReader { group: self.group.clone(), from, is_whole: self.is_whole }
@@ -316,7 +340,7 @@ impl Drop for Client {
     }
 }
 
-pub(crate) struct SimReader {
+pub struct SimReader {
     group: SimGroup,
     /// Each partition's next offset, and whether it has been reported as the end.
     from: BTreeMap<u32, (u64, bool)>,

@@ -5,6 +5,8 @@
 //! of them can fail alone. The model is moved by the simulation's clock and not by the relay's, so
 //! records that were on their way land after their sender has died.
 //!
+//! A transactional producer's records go to [`Transactions`], and land when those commit.
+//!
 //! The contract tests in `fault-tests/tests/real_kafka` hold it to real Kafka.
 
 use std::cell::{Cell, RefCell};
@@ -20,6 +22,7 @@ use tokio::sync::oneshot;
 use tokio::time::sleep;
 
 use super::booblik::MIN_RECORD_BYTES;
+use super::transactions::{Transactions, Writer};
 use crate::history::{Fact, Fault, Recorder, Records};
 use crate::plan::KafkaFault;
 
@@ -53,6 +56,7 @@ impl Flight {
 #[derive(Default)]
 struct Client {
     batch_bytes: usize,
+    writer: Option<Writer>,
     /// When each partition was last sent to or reported on.
     used_ms: BTreeMap<u32, u64>,
     /// Each partition's last batch, while later records can still join it.
@@ -87,11 +91,18 @@ pub struct Cluster {
     /// The current outage has held something up.
     has_blocked: bool,
     pub size_limit: usize,
+    pub transactions: Transactions,
 }
 
 impl Cluster {
     pub fn is_idle(&self) -> bool {
-        self.flights.is_empty()
+        self.flights.is_empty() && self.transactions.is_idle()
+    }
+
+    pub(crate) fn heal(&mut self) {
+        self.faults.clear();
+        self.transactions.heal();
+        self.go_down(0);
     }
 
     pub fn go_down(&mut self, ms: u16) {
@@ -99,7 +110,7 @@ impl Cluster {
     }
 
     /// Whether an outage stands in the way of something that wants to pass now.
-    fn blocks(&mut self) -> bool {
+    pub(super) fn blocks(&mut self) -> bool {
         let is_down = self.history.now_ms() < self.down_until_ms;
         if is_down && !std::mem::replace(&mut self.has_blocked, true) {
             self.history.fired(Fault::Outage);
@@ -111,6 +122,7 @@ impl Cluster {
         if self.is_idle() || self.blocks() {
             return;
         }
+        self.transactions.tick();
         let (now_ms, mut waiting) = (self.history.now_ms(), Vec::<Flight>::new());
         for mut flight in std::mem::take(&mut self.flights) {
             let lane = flight.lane();
@@ -150,6 +162,10 @@ impl Cluster {
             fired.insert(Fault::SilentProducer);
         }
         let refused = |text: &str| Err(Failure::Refused(text.to_owned()));
+        if let Some(Err(reason)) = client.writer.map(|writer| self.transactions.admit(writer)) {
+            client.broken.entry(records.partition).or_insert(Failure::Refused(reason.clone()));
+            return vec![refused(&reason); count];
+        }
         let (mut deliveries, mut written, mut oversize) = (Vec::new(), Vec::new(), Vec::new());
         for index in 0..count {
             let is_too_large = flight.batches[index].get() > limit;
@@ -200,9 +216,13 @@ impl Cluster {
         }
         let facts =
             fired.into_iter().map(Fact::Fault).chain(records.runs(oversize).map(Fact::Oversize));
-        facts
-            .chain(records.runs(written).map(Fact::Landed))
-            .for_each(|fact| self.history.record(fact));
+        facts.for_each(|fact| self.history.record(fact));
+        for run in records.runs(written) {
+            match client.writer {
+                Some(writer) => self.transactions.add(writer, run),
+                None => self.history.record(Fact::Landed(run)),
+            }
+        }
         deliveries
     }
 
@@ -267,6 +287,7 @@ pub struct SimKafka(pub Rc<RefCell<Cluster>>);
 impl SimKafka {
     pub fn new(history: Recorder, seed: u64, mirror: bool) -> Self {
         Self(Rc::new(RefCell::new(Cluster {
+            transactions: Transactions::new(history.clone(), !seed),
             history,
             rng: fastrand::Rng::with_seed(seed),
             mirror,
@@ -280,7 +301,7 @@ impl SimKafka {
     }
 
     /// During an outage a request is refused, or never answered.
-    async fn ask(&self) -> Result<(), String> {
+    pub(super) async fn ask(&self) -> Result<(), String> {
         sleep(Duration::from_millis(5)).await;
         if !self.0.borrow_mut().blocks() {
             return Ok(());
@@ -288,22 +309,32 @@ impl SimKafka {
         let hangs = self.0.borrow_mut().rng.u8(0..8) == 0;
         if hangs { pending().await } else { Err("Kafka does not answer".to_owned()) }
     }
+
+    pub(super) fn producer(&self, batch_bytes: usize, writer: Option<Writer>) -> SimProducer {
+        let clients = &mut self.0.borrow_mut().clients;
+        clients.push(Client { batch_bytes, writer, ..Client::default() });
+        SimProducer { kafka: self.clone(), number: clients.len() - 1 }
+    }
 }
 
 impl Sink for SimKafka {
     type Producer = SimProducer;
 
     async fn connect(&self, batch_bytes: usize) -> Result<SimProducer, String> {
-        self.ask().await?;
-        let clients = &mut self.0.borrow_mut().clients;
-        clients.push(Client { batch_bytes, ..Client::default() });
-        Ok(SimProducer { kafka: self.clone(), number: clients.len() - 1 })
+        self.ask().await.map(|()| self.producer(batch_bytes, None))
     }
 }
 
 pub struct SimProducer {
     kafka: SimKafka,
     number: usize,
+}
+
+impl SimProducer {
+    /// The client commits no transaction in which a record has failed.
+    pub(super) fn has_failed(&self) -> bool {
+        !self.kafka.0.borrow().clients[self.number].broken.is_empty()
+    }
 }
 
 impl Producer for SimProducer {

@@ -2,7 +2,9 @@
 
 pub(crate) mod booblik;
 pub(crate) mod disk;
-pub(crate) mod group;
+pub mod group;
 pub mod kafka;
 pub(crate) mod network;
 pub(crate) mod source;
+pub mod state;
+pub mod transactions;

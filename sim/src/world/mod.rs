@@ -3,6 +3,9 @@
 //! After the last step every fault is healed. The relay then has a bounded time to catch up or
 //! halt, and is stopped. A relay that dies or exits is always started again.
 
+mod fleet;
+mod forward;
+mod replicas;
 mod stage;
 mod to_booblik;
 mod to_kafka;
@@ -33,6 +36,9 @@ pub(crate) fn passages(plan: &Plan) -> Vec<Passage> {
 fn run(plan: &Plan, wants_passages: bool) -> (Vec<Entry>, Vec<Passage>) {
     let history = Recorder::default();
     let played = catch_unwind(AssertUnwindSafe(|| match plan.setup.to_booblik {
+        None if plan.setup.exactly_once => {
+            replicas::Replicas::new(plan, &history).play(plan, wants_passages)
+        }
         None => to_kafka::ToKafka::new(plan, &history).play(plan, wants_passages),
         Some(setup) => to_booblik::ToBooblik::new(plan, setup, &history).play(plan, wants_passages),
     }));

@@ -40,6 +40,18 @@ pub(super) fn explain(code: RDKafkaErrorCode, topic: &str) -> String {
         Code::UnknownMemberId => {
             "a relay or another consumer owns the group's partitions; after a kill, it does for 10 s more"
         }
+        Code::TransactionalIdAuthorizationFailed => {
+            "allow the relay to write with the transactional ids that start with the state topic's name"
+        }
+        Code::Fenced | Code::ProducerFenced | Code::InvalidProducerEpoch => {
+            "another replica has taken the partition, or the transaction took longer than transaction.timeout.ms"
+        }
+        Code::InvalidTransactionTimeout => {
+            "set transaction.timeout.ms to a value that the brokers allow"
+        }
+        Code::CoordinatorNotAvailable => {
+            "check Kafka's brokers; with fewer than three, lower transaction.state.log.replication.factor and transaction.state.log.min.isr"
+        }
         Code::TopicAuthorizationFailed | Code::ClusterAuthorizationFailed => {
             "allow the relay to describe the topic, and to write or read it"
         }

@@ -16,17 +16,18 @@ use rdkafka::config::ClientConfig;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::types::RDKafkaRespErr;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{RwLock, watch};
 use tokio::task::spawn_blocking;
 
-use super::KafkaOptions;
 use super::errors::{explain_error, is_about_a_connection};
 use super::offsets::{at, commit, list, logs, standings};
 use super::reader::{KafkaReader, Reading};
+use super::{DEADLINE, KafkaOptions};
 use crate::decide::audit::Logs;
 use crate::decide::checkpoint::Positions;
-use crate::decide::codec::MAX_PARTITIONS;
-use crate::pipeline::ports::{Group, Revocation, Standing};
+use crate::decide::codec::{Bounds, MAX_PARTITIONS};
+use crate::decide::route::Direction;
+use crate::pipeline::ports::{Group, Membership, Revocation, Standing};
 use crate::pipeline::settings::Settings;
 
 const POLL: Duration = Duration::from_millis(100);
@@ -86,7 +87,7 @@ struct Member {
     client: Weak<Client>,
     states: watch::Receiver<State>,
     /// Held while a commit is on its way, even if nobody waits for it any more.
-    committing: Arc<Mutex<()>>,
+    committing: Arc<RwLock<()>>,
 }
 
 impl Member {
@@ -143,6 +144,8 @@ impl KafkaGroup {
         let mut config = options.config();
         config
             .set("group.id", &options.group)
+            // Java's consumers offer `range` too, so the original relay can be in the same group.
+            .set("partition.assignment.strategy", "range,roundrobin")
             .set("enable.auto.commit", "false")
             .set("enable.auto.offset.store", "false");
         let reading = Reading {
@@ -151,10 +154,42 @@ impl KafkaGroup {
             topic: settings.route.kafka_topic.clone(),
             is_whole: settings.envelope,
             // In a destination, another producer's open transaction must not hide the relay's records.
-            isolation: settings.direction.order("read_uncommitted", "read_committed").0,
+            isolation: match settings.direction {
+                Direction::BooblikToKafka if !settings.exactly_once => "read_uncommitted",
+                _ => "read_committed",
+            },
             poll_bytes: settings.fetch_bytes(),
         };
         Self { options, reading, member: RefCell::default() }
+    }
+
+    /// The group that shares out a state topic, and has its name.
+    pub(super) fn of_state(options: KafkaOptions, settings: &Settings, name: &str) -> Self {
+        let mut group = Self::new(KafkaOptions { group: name.to_owned(), ..options }, settings);
+        name.clone_into(&mut group.reading.topic);
+        // Only the first partitions may be in use, and a reader waits once more to see an end.
+        group
+            .reading
+            .config
+            .set("partition.assignment.strategy", "roundrobin")
+            .set("fetch.wait.max.ms", "10");
+        group
+    }
+
+    pub(super) async fn bounds(&self, partition: u32) -> Result<Bounds, String> {
+        let topic = self.reading.topic.clone();
+        let ask = move |client: &Client| match client.fetch_watermarks(
+            &topic,
+            partition.cast_signed(),
+            DEADLINE,
+        ) {
+            Ok((start @ 0.., end @ 0..)) => {
+                Ok(Bounds { start: start.cast_unsigned(), end: end.cast_unsigned() })
+            }
+            Ok(_) => Err(format!("topic {topic}: Kafka names no end of partition {partition}")),
+            Err(error) => Err(explain_error(&error, &topic)),
+        };
+        self.member()?.call(ask).await
     }
 
     fn member(&self) -> Result<Rc<Member>, String> {
@@ -163,8 +198,6 @@ impl KafkaGroup {
         }
         let mut config = self.reading.config.clone();
         config
-            // Java's consumers offer `range` too, so the original relay can be in the same group.
-            .set("partition.assignment.strategy", "range,roundrobin")
             .set("session.timeout.ms", "10000")
             .set("heartbeat.interval.ms", "1000")
             .set("topic.metadata.refresh.interval.ms", "10000")
@@ -193,25 +226,10 @@ impl KafkaGroup {
     }
 }
 
-impl Group for KafkaGroup {
-    type Reader = KafkaReader;
-
-    async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String> {
-        let ((logs, count), topic) = (self.logs().await?, self.reading.topic.clone());
-        let ask = move |client: &Client| {
-            standings(client, &topic, &logs, count).map_err(|error| {
-                match error.rdkafka_error_code() {
-                    Some(RDKafkaErrorCode::OperationTimedOut) => NO_COORDINATOR.to_owned(),
-                    _ => explain_error(&error, &topic),
-                }
-            })
-        };
-        self.member()?.call(ask).await
-    }
-
+impl Membership for KafkaGroup {
     async fn join(&self) -> Result<Vec<u32>, String> {
         let member = self.member()?;
-        drop(member.committing.lock().await);
+        drop(member.committing.write().await);
         let reason = loop {
             let topic = self.reading.topic.clone();
             let ask = move |client: &Client| {
@@ -247,9 +265,33 @@ impl Group for KafkaGroup {
         }
     }
 
+    async fn leave(&self) {
+        let Some(member) = self.member.take() else { return };
+        let leave = |client: &Client| Ok(client.context().change(|_| true, State::Leaving));
+        member.call(leave).await.ok();
+        member.wait_for(|_| false).await;
+    }
+}
+
+impl Group for KafkaGroup {
+    type Reader = KafkaReader;
+
+    async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String> {
+        let ((logs, count), topic) = (self.logs().await?, self.reading.topic.clone());
+        let ask = move |client: &Client| {
+            standings(client, &topic, &logs, count).map_err(|error| {
+                match error.rdkafka_error_code() {
+                    Some(RDKafkaErrorCode::OperationTimedOut) => NO_COORDINATOR.to_owned(),
+                    _ => explain_error(&error, &topic),
+                }
+            })
+        };
+        self.member()?.call(ask).await
+    }
+
     async fn commit(&self, positions: &Positions) -> Result<(), String> {
         let (member, topic) = (self.member()?, self.reading.topic.clone());
-        let committing = member.committing.clone().lock_owned().await;
+        let committing = member.committing.clone().read_owned().await;
         let positions = positions.clone();
         let ask = move |client: &Client| {
             let _committing = committing;
@@ -257,13 +299,6 @@ impl Group for KafkaGroup {
             result.map_err(|error| format!("cannot commit: {}", explain_error(&error, &topic)))
         };
         member.call(ask).await
-    }
-
-    async fn leave(&self) {
-        let Some(member) = self.member.take() else { return };
-        let leave = |client: &Client| Ok(client.context().change(|_| true, State::Leaving));
-        member.call(leave).await.ok();
-        member.wait_for(|_| false).await;
     }
 
     fn read(&self, from: &BTreeMap<u32, u64>) -> KafkaReader {

@@ -1,4 +1,4 @@
-//! Kafka, through librdkafka: a producer, a member of a consumer group, and a reader.
+//! Kafka, through librdkafka: a producer, a member of a consumer group, a reader, and the state topic.
 
 mod admin;
 mod context;
@@ -10,6 +10,7 @@ mod producer;
 mod queue;
 mod reader;
 mod settings;
+mod state;
 
 use std::time::Duration;
 
@@ -23,6 +24,7 @@ use self::errors::explain;
 pub use self::group::KafkaGroup;
 pub use self::producer::{KafkaProducer, KafkaSink};
 pub use self::settings::ClientSettings;
+pub use self::state::KafkaState;
 
 /// For each blocking question.
 const DEADLINE: Duration = Duration::from_secs(4);
@@ -42,6 +44,8 @@ struct Partitions {
     count: u32,
     /// Those that have a leader.
     led: Vec<i32>,
+    /// The fewest replicas that any has.
+    replicas: usize,
 }
 
 impl KafkaOptions {
@@ -63,6 +67,15 @@ impl KafkaOptions {
         client: &Client<Context<impl Send + Sync>>,
         topic: &str,
     ) -> Result<Partitions, String> {
+        self.describe(client, topic)?.map_err(|code| explain(code, topic))
+    }
+
+    /// The same, with the topic's own error apart.
+    fn describe(
+        &self,
+        client: &Client<Context<impl Send + Sync>>,
+        topic: &str,
+    ) -> Result<Result<Partitions, RDKafkaErrorCode>, String> {
         let metadata = client.fetch_metadata(Some(topic), DEADLINE).map_err(|error| {
             let (code, text) = client
                 .context()
@@ -86,17 +99,22 @@ impl KafkaOptions {
         })?;
         client.context().forget_error();
         let found = metadata.topics().first();
-        match (
-            found.and_then(MetadataTopic::error).map(RDKafkaErrorCode::from),
-            found.map(MetadataTopic::partitions),
-        ) {
-            (None, Some(all @ [_, ..])) => Ok(Partitions {
-                count: u32::try_from(all.len()).map_err(|error| error.to_string())?,
-                led: all.iter().filter(|it| it.leader() >= 0).map(MetadataPartition::id).collect(),
-            }),
-            (code, _) => {
-                Err(explain(code.unwrap_or(RDKafkaErrorCode::UnknownTopicOrPartition), topic))
-            }
-        }
+        Ok(
+            match (
+                found.and_then(MetadataTopic::error).map(RDKafkaErrorCode::from),
+                found.map(MetadataTopic::partitions),
+            ) {
+                (None, Some(all @ [_, ..])) => Ok(Partitions {
+                    count: u32::try_from(all.len()).map_err(|error| error.to_string())?,
+                    led: all
+                        .iter()
+                        .filter(|it| it.leader() >= 0)
+                        .map(MetadataPartition::id)
+                        .collect(),
+                    replicas: all.iter().map(|it| it.replicas().len()).min().unwrap_or(1),
+                }),
+                (code, _) => Err(code.unwrap_or(RDKafkaErrorCode::UnknownTopicOrPartition)),
+            },
+        )
     }
 }

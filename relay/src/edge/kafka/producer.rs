@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use rdkafka::config::ClientConfig;
 use rdkafka::error::RDKafkaErrorCode;
-
 use rdkafka::producer::{Producer as _, PurgeConfig};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::spawn_blocking;
@@ -18,7 +17,7 @@ use tokio::time::Instant;
 
 use super::errors::explain;
 use super::queue::{Open, Outgoing, Queue};
-use super::{KafkaOptions, Partitions, headers};
+use super::{DEADLINE, KafkaOptions, Partitions, headers};
 use crate::decide::batch::{Batch, MAX_RECORD_BYTES};
 use crate::decide::content::Content;
 use crate::decide::delivery::{Failure, Report};
@@ -30,7 +29,7 @@ use crate::pipeline::settings::Settings;
 
 const FATAL_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// Closing a client takes a while on a thread of its own. This many may exist at once.
-const MAX_CLIENTS: usize = 3;
+pub(super) const MAX_CLIENTS: usize = 3;
 
 pub struct KafkaSink {
     options: KafkaOptions,
@@ -49,8 +48,8 @@ impl KafkaSink {
         config
             .set("acks", "all")
             .set("enable.idempotence", "true")
-            // Nothing queued behind a refused batch may land before it.
-            .set("enable.gapless.guarantee", "true")
+            // Nothing queued behind a refused batch may land before it. In a transaction, nothing lands at all.
+            .set("enable.gapless.guarantee", (!settings.exactly_once).to_string())
             // A timeout would leave a gap too, so an outage is ridden out.
             .set("message.timeout.ms", "0")
             // Room for booblik's largest record and its headers: only the topic calls a record too large.
@@ -61,7 +60,7 @@ impl KafkaSink {
             .set("linger.ms", "1")
             // A key goes where Java's producer would put it.
             .set("partitioner", "murmur2_random");
-        if settings.envelope && !options.mirror {
+        if settings.envelope && !options.mirror && !settings.exactly_once {
             // Keys spread one chunk over many partitions, so sending one record ahead cannot introduce
             // the producer to them all. With one request at a time, no retry is overtaken.
             config.set("max.in.flight", "1");
@@ -81,19 +80,19 @@ impl KafkaSink {
             .apply(self.config.clone().set("batch.size", batch_bytes.to_string()))
             .clone()
     }
-}
 
-impl Sink for KafkaSink {
-    type Producer = KafkaProducer;
-
-    async fn connect(&self, batch_bytes: usize) -> Result<KafkaProducer, String> {
-        let slot = self.slots.clone().acquire_owned().await.map_err(|error| error.to_string())?;
-        let (config, options, route, content) =
-            (self.config(batch_bytes), self.options.clone(), self.route.clone(), self.content);
+    pub(super) async fn start(
+        &self,
+        config: ClientConfig,
+        slots: Arc<Semaphore>,
+    ) -> Result<KafkaProducer, String> {
+        let slot = slots.acquire_owned().await.map_err(|error| error.to_string())?;
+        let (options, route, content) = (self.options.clone(), self.route.clone(), self.content);
         let connect = move || {
             let queue = Queue::new(&config, &route.kafka_topic)
                 .map_err(|error| format!("cannot start Kafka's client: {error}"))?;
-            let client = Arc::new(Client { queue, options, route, _slot: slot });
+            let is_transactional = config.get("transactional.id").is_some();
+            let client = Arc::new(Client { queue, options, route, is_transactional, _slot: slot });
             // A second answer comes from a broker that librdkafka will keep, and makes it ask for its
             // producer id at once. Otherwise the first record waits 500 ms for that.
             let partitions = client.partitions().and_then(|_| client.partitions())?;
@@ -115,8 +114,17 @@ impl Sink for KafkaSink {
     }
 }
 
-struct Client {
-    queue: Queue,
+impl Sink for KafkaSink {
+    type Producer = KafkaProducer;
+
+    async fn connect(&self, batch_bytes: usize) -> Result<KafkaProducer, String> {
+        self.start(self.config(batch_bytes), self.slots.clone()).await
+    }
+}
+
+pub(super) struct Client {
+    pub(super) queue: Queue,
+    is_transactional: bool,
     options: KafkaOptions,
     route: Route,
     _slot: OwnedSemaphorePermit,
@@ -131,10 +139,14 @@ impl Client {
                 self.queue.producer().purge(PurgeConfig::default().queue().non_blocking());
             }
         }
+        if self.is_transactional {
+            // It spares readers the wait for the next owner, who would abort it too.
+            self.queue.producer().abort_transaction(DEADLINE).ok();
+        }
     }
 
     /// A fatal error fails records without saying why, unless a refused batch was its cause.
-    fn add_fatal_cause(&self, report: &mut Report) {
+    pub(super) fn add_fatal_cause(&self, report: &mut Report) {
         if let Some(failure) = report.values_mut().find(|failure| **failure == Failure::Abandoned)
             && let Some((code, _)) = self.queue.producer().client().fatal_error()
             && code != RDKafkaErrorCode::GaplessGuarantee
@@ -149,7 +161,7 @@ impl Client {
 }
 
 pub struct KafkaProducer {
-    client: Arc<Client>,
+    pub(super) client: Arc<Client>,
     content: Content,
     /// The topic's partition count when the producer was made. A later one would change the order.
     mirrored: u32,

@@ -58,7 +58,7 @@ impl Queue {
         Ok(Self { producer, topic: topic.to_owned(), c_topic: CString::new(topic)? })
     }
 
-    /// For its metadata, its fatal error and its purge.
+    /// For its metadata, its fatal error, its purge and its transactions.
     pub(super) fn producer(&self) -> &impl Producer<Reports> {
         &self.producer
     }
@@ -71,7 +71,8 @@ impl Queue {
         open: Option<Open>,
     ) -> oneshot::Receiver<Report> {
         let reports = self.producer.context();
-        let (first_ticket, report, mut has_failed) = reports.lock().expect(batch.clone());
+        let (first_ticket, report, mut has_failed) =
+            reports.lock().expect(batch.count(), Some(batch.clone()));
         let mut records = (first_ticket..).zip(batch.records()).peekable();
         // Gapless mode does not cover a record that never got into the queue, so nothing may follow one.
         while !has_failed && records.peek().is_some() {
@@ -98,6 +99,23 @@ impl Queue {
         }
         for (ticket, _) in records {
             reports.lock().add(ticket, Err(Failure::Abandoned));
+        }
+        report
+    }
+
+    /// Queues a copy of one record for any topic.
+    pub(super) fn send_to(
+        &self,
+        topic: &str,
+        partition: i32,
+        key: &str,
+        value: &str,
+    ) -> oneshot::Receiver<Report> {
+        let reports = self.producer.context();
+        let (ticket, report, _) = reports.lock().expect(1, None);
+        let record = BaseRecord::with_opaque_to(topic, ticket).partition(partition);
+        if let Err((error, _)) = self.producer.send(record.key(key).payload(value)) {
+            reports.lock().add(ticket, Err(failure(&error, topic)));
         }
         report
     }
@@ -151,7 +169,7 @@ pub(super) type Reports = Context<Mutex<Awaited>>;
 
 #[derive(Default)]
 pub(super) struct Awaited {
-    by_first_ticket: BTreeMap<usize, (Tally, oneshot::Sender<Report>, Batch)>,
+    by_first_ticket: BTreeMap<usize, (Tally, oneshot::Sender<Report>, Option<Batch>)>,
     tickets: usize,
     has_failed: bool,
 }
@@ -164,10 +182,14 @@ impl Reports {
 
 impl Awaited {
     /// Returns the batch's first ticket, its report, and whether an earlier record has failed.
-    fn expect(&mut self, batch: Batch) -> (usize, oneshot::Receiver<Report>, bool) {
+    fn expect(
+        &mut self,
+        count: u64,
+        batch: Option<Batch>,
+    ) -> (usize, oneshot::Receiver<Report>, bool) {
         let (first, (sender, receiver)) = (self.tickets, oneshot::channel());
-        self.tickets += usize::try_from(batch.count()).unwrap_or(usize::MAX);
-        self.by_first_ticket.insert(first, (Tally::new(batch.count()), sender, batch));
+        self.tickets += usize::try_from(count).unwrap_or(usize::MAX);
+        self.by_first_ticket.insert(first, (Tally::new(count), sender, batch));
         (first, receiver, self.has_failed)
     }
 

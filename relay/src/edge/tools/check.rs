@@ -14,8 +14,9 @@ use crate::decide::audit::Logs;
 use crate::decide::event::{Halt, Origin};
 use crate::edge::cli::Cli;
 use crate::edge::disk::RealDisk;
+use crate::edge::kafka::KafkaState;
 use crate::edge::usage::Output;
-use crate::pipeline::ports::{Disk, Group, ReadError, Reader};
+use crate::pipeline::ports::{Disk, Group, ReadError, Reader, StateTopic};
 use crate::pipeline::settings::{OnBadRecord, OnGap, OnRewind};
 
 #[derive(Default)]
@@ -77,13 +78,17 @@ pub(in crate::edge) async fn check(cli: &Cli, output: Output) -> bool {
         (Err(_), _) => {}
     }
 
-    if peers.source == Broker::Booblik {
-        lines.add("state", writable(&cli.state_dir));
+    match peers.store() {
+        Some(store) if kafka_logs.is_ok() => {
+            state_topic(store.topic, booblik_logs.map_or(0, |it| it.len()), &mut lines).await
+        }
+        None if peers.source == Broker::Booblik => lines.add("state", writable(&cli.state_dir)),
+        _ => {}
     }
     if peers.settings.on_bad_record == OnBadRecord::DeadLetter {
         lines.add("dead letters", writable(&cli.letters_dir()));
     }
-    if peers.source == Broker::Booblik || kafka_logs.is_ok() {
+    if peers.source == Broker::Booblik && !peers.settings.exactly_once || kafka_logs.is_ok() {
         positions(&peers, &mut lines).await;
     }
 
@@ -114,6 +119,26 @@ async fn read(peers: &Peers<'_>, logs: &Logs) -> Result<String, String> {
     }
 }
 
+async fn state_topic(topic: &KafkaState, wanted: usize, lines: &mut Lines) {
+    let name = topic.name();
+    match topic.partitions().await {
+        Err(error) => lines.add("state", Err(error.to_string())),
+        Ok(None) => {
+            lines.note("state", format!("the relay will make the topic {name}, if Kafka allows it"))
+        }
+        Ok(Some(count)) => {
+            let usable = topic.try_group().await;
+            lines.add(
+                "state",
+                usable.map(|()| format!("{name} is compacted, with {count} partitions")),
+            );
+            if (count as usize) < wanted {
+                lines.note("state", format!("the relay will give it {wanted}, if Kafka allows it"));
+            }
+        }
+    }
+}
+
 fn writable(dir: &Path) -> Result<String, String> {
     let nearest = dir.ancestors().find(|path| path.symlink_metadata().is_ok()).unwrap_or(dir);
     if !nearest.is_dir() {
@@ -135,8 +160,10 @@ async fn positions(peers: &Peers<'_>, lines: &mut Lines) {
         Err(error) => return lines.add("positions", Err(error.to_string())),
     };
     let whence = match origin {
+        Origin::Checkpoint if peers.settings.exactly_once => "the checkpoint will be taken over",
         Origin::Checkpoint => "the checkpoint opens",
         Origin::Group => "the group has offsets",
+        Origin::StateTopic => "the state topic has them",
         Origin::Imported => "the original relay's .offset files will be taken over",
         Origin::FirstStart => "none is stored, so RELAY_START applies",
     };

@@ -15,6 +15,7 @@ use crate::edge::cli::Cli;
 use crate::edge::usage::{Change, Offsets, Output, Target};
 use crate::pipeline::ports::{Group, OffsetStore, StoreError};
 use crate::pipeline::settings::Start;
+use crate::pipeline::topic_store::partition_count;
 
 pub(in crate::edge) async fn offsets(cli: &Cli, command: &Offsets) -> Result<bool, String> {
     let peers = &Peers::new(cli);
@@ -64,8 +65,8 @@ async fn change(
     how: Change,
 ) -> Result<bool, String> {
     let mut store = app::ports(peers.cli).store;
-    // Loading takes the lock, and keeps it until the save. Kafka refuses the commit while its group has members.
-    let stored = if how.yes && peers.source == Broker::Booblik {
+    // Loading takes the lock, and keeps it until the save. Kafka refuses a change while its group has members.
+    let stored = if how.yes && peers.source == Broker::Booblik && !peers.settings.exactly_once {
         store.load().await
     } else {
         peers.positions().await
@@ -99,13 +100,22 @@ async fn change(
                     .await
                     .map_err(|it| it.to_string())?;
             }
-            if origin.is_none() {
-                store.keep_damaged().await.map_err(|error| error.to_string())?;
-            }
-            store
-                .save(&old.clone().into_iter().chain(new).collect())
-                .await
-                .map_err(|it| it.to_string())?;
+            let all = old.clone().into_iter().chain(new.clone()).collect();
+            let save = async {
+                let Some(topic) = peers.store() else {
+                    if origin.is_none() {
+                        store.keep_damaged().await?;
+                    }
+                    return store.save(&all).await;
+                };
+                let is_first = origin.is_some_and(|it| it != Origin::StateTopic);
+                if is_first {
+                    store.hand_over().await?;
+                }
+                topic.prepare(partition_count(&logs), true).await?;
+                topic.set(is_first.then_some(&all), &new).await
+            };
+            save.await.map_err(|error| error.to_string())?;
         }
     }
     describe(&old, &moves, how);

@@ -11,10 +11,12 @@ use crate::decide::event::{Cause, Halt, Loss, Origin, Rewind};
 use crate::decide::route::Direction;
 use crate::edge::app;
 use crate::edge::cli::Cli;
-use crate::edge::kafka::KafkaGroup;
+use crate::edge::kafka::{KafkaGroup, KafkaState};
 use crate::pipeline::client::Client;
+use crate::pipeline::member::leaderless;
 use crate::pipeline::ports::{Group, StoreError};
 use crate::pipeline::settings::Settings;
+use crate::pipeline::topic_store::TopicStore;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Broker {
@@ -29,6 +31,7 @@ pub(super) struct Peers<'a> {
     pub(super) destination: Broker,
     /// It never joins its group, and its readers keep headers.
     pub(super) kafka: KafkaGroup,
+    state: KafkaState,
 }
 
 impl<'a> Peers<'a> {
@@ -38,7 +41,15 @@ impl<'a> Peers<'a> {
         let keeps_headers = settings.envelope || settings.direction == Direction::BooblikToKafka;
         let kafka =
             KafkaGroup::new(cli.kafka(), &Settings { envelope: keeps_headers, ..settings.clone() });
-        Self { cli, settings, source, destination, kafka }
+        let state = app::replica_ports(cli).topic;
+        Self { cli, settings, source, destination, kafka, state }
+    }
+
+    /// Under `RELAY_STATE=kafka`.
+    pub(super) fn store(&self) -> Option<TopicStore<'_, KafkaState>> {
+        self.settings
+            .exactly_once
+            .then_some(TopicStore { topic: &self.state, route: &self.settings.route })
     }
 
     pub(super) async fn booblik(&self) -> Result<Client<TcpStream>, String> {
@@ -52,7 +63,7 @@ impl<'a> Peers<'a> {
         } else {
             let (logs, count) = self.kafka.logs().await?;
             if let Some(partition) = (0..count).find(|partition| !logs.contains_key(partition)) {
-                return Err(format!("partition {partition} has no leader; check Kafka's brokers"));
+                return Err(leaderless(partition));
             }
             logs
         };
@@ -65,14 +76,18 @@ impl<'a> Peers<'a> {
 
     /// Whether the destination is a compacted Kafka topic, as far as the relay may ask.
     pub(super) async fn is_compacted(&self) -> bool {
-        let policy = async || {
-            self.cli.kafka().topic_setting(&self.settings.route.kafka_topic, "cleanup.policy").await
-        };
+        let policy =
+            async || self.cli.kafka().cleanup_policy(&self.settings.route.kafka_topic).await;
         self.destination == Broker::Kafka && policy().await.is_some_and(|it| it.contains("compact"))
     }
 
     /// It takes no lock and joins no group.
     pub(super) async fn positions(&self) -> Result<(Positions, Origin), StoreError> {
+        if let Some(store) = self.store()
+            && let Some(positions) = store.peek().await?
+        {
+            return Ok((positions, Origin::StateTopic));
+        }
         if self.source == Broker::Booblik {
             return app::ports(self.cli).store.peek().await;
         }

@@ -56,6 +56,9 @@ impl Peers<'_> {
                             "Kafka's retention overtook the reading; run it again".to_owned()
                         );
                     }
+                    Err(_) if self.settings.exactly_once => {
+                        return Err("Kafka sent nothing for 30 s; a killed replica's transaction holds readers up until a replica takes over, or for a minute".to_owned());
+                    }
                     Err(_) => {
                         return Err("Kafka sent nothing for 30 s; check its brokers".to_owned());
                     }
@@ -68,8 +71,13 @@ impl Peers<'_> {
                     self.show(Broker::Kafka, partition, &batch, range.end, visit);
                     range.start = batch.end().next;
                 }
-                ranges.retain(|partition, range| {
-                    !range.is_empty() && ends.iter().all(|(at, _)| at != partition)
+                // An open transaction ends the reading early, and may hide records that a position covers.
+                let may_hide = self.settings.exactly_once;
+                ranges.retain(|&partition, range| {
+                    let is_read = |&(at, end): &(u32, u64)| {
+                        at == partition && (!may_hide || end >= range.end)
+                    };
+                    !range.is_empty() && !ends.iter().any(is_read)
                 });
             }
         }

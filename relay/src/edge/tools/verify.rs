@@ -29,7 +29,7 @@ pub(in crate::edge) async fn verify(cli: &Cli, command: &Verify) -> Result<bool,
         Some(peers.positions().await.map_err(|it| it.to_string())?)
     };
     if let Some((_, Origin::FirstStart)) = stored {
-        return Err("no position is stored, so no record would be expected; check STATE_DIR or KAFKA_GROUP, or add --to-end".to_owned());
+        return Err("no position is stored, so no record would be expected; check STATE_DIR, RELAY_STATE or KAFKA_GROUP, or add --to-end".to_owned());
     }
     let destination = peers.logs(peers.destination).await?;
     let logs = peers.logs(peers.source).await?;

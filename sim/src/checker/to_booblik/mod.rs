@@ -293,7 +293,7 @@ impl Checker {
                 self.lives.len() > 1 || !self.shares.values().flatten().any(is_behind)
             }
             Ok(()) => is_stopping,
-            Err(RunError::Refused(_)) => false,
+            Err(RunError::Refused(_) | RunError::Unfinished) => false,
             Err(RunError::Halted) => until_caught_up && has_halted,
             Err(RunError::Interrupted) => until_caught_up && is_stopping,
             Err(RunError::Undrained(_)) => is_stopping && self.may_stall,

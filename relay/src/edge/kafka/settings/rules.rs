@@ -5,7 +5,7 @@ const PASSED: &str = "security.protocol ssl.* sasl.* enable.ssl.certificate.veri
     client.id client.rack client.dns.lookup socket.* reconnect.backoff.* retry.backoff.* metadata.* topic.metadata.*
     connections.max.idle.ms request.timeout.ms broker.address.* api.version.* allow.auto.create.topics
     session.timeout.ms heartbeat.interval.ms max.poll.interval.ms fetch.* max.partition.fetch.bytes queued.*
-    receive.message.max.bytes batch.num.messages";
+    receive.message.max.bytes batch.num.messages transaction.timeout.ms";
 
 const IGNORED: &str = "key.* value.* schema.registry.* basic.auth.* bearer.auth.* metric* auto.commit.interval.ms
     buffer.memory max.block.ms max.poll.records default.api.timeout.ms send.buffer.bytes receive.buffer.bytes
@@ -47,9 +47,9 @@ const GUARDED: &[(&str, &str, &str)] = &[
     ),
     ("delivery.report.only.error", "false", "only a report shows that a record has arrived"),
     (
-        "transactional.id transaction.*",
+        "transactional.id",
         "",
-        "the relay commits no transaction, so no reader would see its records",
+        "the relay names its own under RELAY_STATE=kafka, and otherwise commits no transaction",
     ),
     (
         "enable.auto.commit auto.commit.enable enable.auto.offset.store",

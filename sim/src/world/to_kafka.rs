@@ -1,24 +1,20 @@
 //! The world of one relay from booblik to Kafka, with its disk.
 
-mod steps;
-
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use booblik_relay::decide::batch::{Fingerprint, Position};
+use booblik_relay::decide::batch::Position;
 
+use super::forward::{QUIET_MS, source};
 use super::stage::{Stage, is_due};
-use super::{NEVER, RECORD_BYTES, RERUN_MS, World};
-use crate::history::{Fact, Recorder};
-use crate::model::booblik::{TOPIC, Topic};
-use crate::model::disk;
+use super::{NEVER, RERUN_MS, World};
+use crate::history::{Fact, Fault, Recorder};
+use crate::model::disk::{self, Failing};
 use crate::model::network::Network;
-use crate::plan::{Action, Plan};
+use crate::plan::{Action, Crash, Damage, Data, Names, Plan, PowerCut};
 use crate::process::{self, End, Process};
 
 const RELAY: &str = "relay";
-/// A relay with work left either saves within this time or says that it is stalled.
-const QUIET_MS: u64 = 6000;
 
 pub(super) struct ToKafka<'a> {
     plan: &'a Plan,
@@ -36,24 +32,8 @@ pub(super) struct ToKafka<'a> {
 
 impl<'a> ToKafka<'a> {
     pub(super) fn new(plan: &'a Plan, history: &Recorder) -> Self {
-        let (setup, mut seeds) = (&plan.setup, fastrand::Rng::with_seed(plan.seed));
-        let mut topic = Topic::new(history.clone(), setup.partitions, setup.segment_bytes);
-        for partition in topic.partitions() {
-            topic.append(partition, setup.backlog, RECORD_BYTES);
-        }
-        let offset_files = setup.imported.map(|next| {
-            let position =
-                Position { next: next.min(setup.backlog).into(), before: Fingerprint::Unknown };
-            history.record(Fact::Inherited(
-                topic.partitions().map(|partition| (partition, position)).collect(),
-            ));
-            topic
-                .partitions()
-                .map(|partition| {
-                    (format!("{TOPIC}-{partition}.offset"), position.next.to_string().into_bytes())
-                })
-                .collect()
-        });
+        let mut seeds = fastrand::Rng::with_seed(plan.seed);
+        let (topic, offset_files) = source(&plan.setup, history);
         let network = Network { faults: Rc::default(), history: history.clone() };
         let process = Process::new(plan, network.clone(), &mut seeds, offset_files);
         let mut stage = Stage::new(topic, network, seeds.u64(..));
@@ -75,9 +55,7 @@ impl<'a> ToKafka<'a> {
         state.borrow_mut().crashes.clear();
         self.process.fail_disks(None);
         disk.slow_down(None);
-        let mut cluster = kafka.0.borrow_mut();
-        cluster.faults.clear();
-        cluster.go_down(0);
+        kafka.0.borrow_mut().heal();
         self.stage.heal();
     }
 
@@ -104,6 +82,23 @@ impl<'a> ToKafka<'a> {
                 .get(&partition)
                 .map_or_else(|| is_end(partition, saved), |&offset| saved.next == offset)
         })
+    }
+
+    fn damage_checkpoint(&mut self, how: Damage, at: u16) {
+        let orderly = PowerCut { names: Names::Kept, data: Data::Kept };
+        if self.relay_up_ms.is_none() {
+            self.process.crash(None, &Crash::default());
+            self.bury();
+        }
+        self.process.disk.cut_power(orderly);
+        if self.backup.is_none() {
+            self.backup =
+                self.process.disk.rewrite(&checkpoint(), |bytes| disk::damage(bytes, how, at));
+            if self.backup.is_some() {
+                self.history.fired(Fault::DamageAtRest);
+                self.history.record(Fact::Damaged(true));
+            }
+        }
     }
 
     /// Takes down a relay whose life has ended, and schedules the next.
@@ -134,7 +129,24 @@ impl World for ToKafka<'_> {
     }
 
     fn apply(&mut self, action: &Action) {
-        self.take_step(action);
+        let process = self.process.clone();
+        match *action {
+            Action::Crash(ref chain) => {
+                process.state.borrow_mut().crashes.push(chain.clone().into())
+            }
+            Action::Stop { down_ms } => {
+                if self.relay_up_ms.is_none() && self.stop_down_ms.replace(down_ms).is_none() {
+                    self.history.fired(Fault::CleanStop);
+                    process.stop();
+                }
+            }
+            Action::DiskError { call, full, applied, times } => {
+                process.fail_disks(Some(Failing { call, full, applied, times }))
+            }
+            Action::SlowDisk { ms } => process.disk.slow_down(Some(ms)),
+            Action::DamageCheckpoint { how, at } => self.damage_checkpoint(how, at),
+            _ => self.stage.apply_towards(&process.kafka, action),
+        }
     }
 
     fn tick(&mut self) -> Result<(), String> {

@@ -1,0 +1,203 @@
+//! The state topic, its group and its transactions, which all go by one name. So no setting can
+//! give two writers of one position different transactional ids.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use rdkafka::error::{KafkaError, KafkaResult};
+use rdkafka::producer::Producer as _;
+use tokio::sync::Semaphore;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use super::errors::explain;
+use super::producer::MAX_CLIENTS;
+use super::queue::Queue;
+use super::{KafkaGroup, KafkaOptions, KafkaProducer, KafkaSink};
+use crate::decide::batch::{Batch, Position};
+use crate::decide::codec::Bounds;
+use crate::decide::delivery::{Failure, Report};
+use crate::decide::envelope::Envelope;
+use crate::pipeline::ports::{
+    Found, Group, Membership, Polled, Producer, ReadError, Reader, Revocation, StateTopic,
+    StoreError, Transactor,
+};
+use crate::pipeline::settings::Settings;
+
+/// Within the pipeline's own deadline, so that librdkafka gets to name the cause.
+const CALL_DEADLINE: Duration = Duration::from_secs(8);
+/// A long run of markers and aborted records is read without a word.
+const SILENCE: Duration = Duration::from_secs(30);
+/// Each is a client with threads and buffers.
+const MAX_READERS: usize = 8;
+
+pub struct KafkaState {
+    name: String,
+    options: KafkaOptions,
+    destination: String,
+    group: KafkaGroup,
+    sink: KafkaSink,
+    slots: RefCell<BTreeMap<u32, Arc<Semaphore>>>,
+    readers: Semaphore,
+}
+
+impl KafkaState {
+    pub fn new(options: KafkaOptions, settings: &Settings, name: String) -> Self {
+        Self {
+            group: KafkaGroup::of_state(options.clone(), settings, &name),
+            sink: KafkaSink::new(options.clone(), settings),
+            destination: settings.route.kafka_topic.clone(),
+            name,
+            options,
+            slots: RefCell::default(),
+            readers: Semaphore::new(MAX_READERS),
+        }
+    }
+
+    /// Whether the relay may use the group. It joins nothing.
+    pub async fn try_group(&self) -> Result<(), String> {
+        self.group.describe().await.map(drop).map_err(|reason| self.reword(&reason))
+    }
+
+    /// The usual advice names the settings of the other direction.
+    fn reword(&self, reason: &str) -> String {
+        reason.replace("KAFKA_GROUP", &self.name).replace("KAFKA_TOPIC", "RELAY_STATE_TOPIC")
+    }
+}
+
+impl Membership for KafkaState {
+    async fn join(&self) -> Result<Vec<u32>, String> {
+        self.group.join().await.map_err(|reason| self.reword(&reason))
+    }
+
+    async fn revoked(&self) -> Revocation {
+        self.group.revoked().await
+    }
+
+    async fn leave(&self) {
+        self.group.leave().await;
+    }
+}
+
+impl StateTopic for KafkaState {
+    type Producer = KafkaTransactor;
+
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    async fn partitions(&self) -> Result<Option<u32>, StoreError> {
+        self.options.state_partitions(&self.name).await
+    }
+
+    async fn extend(&self, partitions: u32, is_new: bool) -> Result<(), StoreError> {
+        self.options.extend_state(&self.name, partitions, is_new.then_some(&self.destination)).await
+    }
+
+    /// A commit is the one request whose answer depends on the generation. Nobody reads its offset.
+    async fn confirm(&self, partition: u32) -> Result<(), String> {
+        let committed = self.group.commit(&[(partition, Position::bare(0))].into()).await;
+        committed.map_err(|reason| {
+            self.reword(&reason).replace("cannot commit", "cannot own the partition")
+        })
+    }
+
+    async fn fence(&self, partition: u32, batch_bytes: usize) -> Result<KafkaTransactor, String> {
+        let mut config = self.sink.config(batch_bytes);
+        config.set("transactional.id", format!("{}.{partition}", self.name));
+        let new_slots = || Arc::new(Semaphore::new(MAX_CLIENTS));
+        let slots = self.slots.borrow_mut().entry(partition).or_insert_with(new_slots).clone();
+        let producer = KafkaTransactor {
+            producer: self.sink.start(config, slots).await?,
+            topic: self.name.clone(),
+        };
+        producer.call("fence", |queue| queue.producer().init_transactions(CALL_DEADLINE)).await?;
+        Ok(producer)
+    }
+
+    async fn bounds(&self, partition: u32) -> Result<Bounds, String> {
+        self.group.bounds(partition).await.map_err(|reason| self.reword(&reason))
+    }
+
+    async fn last(&self, partition: u32, key: &str, from: u64) -> Result<Found, String> {
+        let _permit = self.readers.acquire().await;
+        let (mut reader, mut value) = (self.group.read(&[(partition, from)].into()), None);
+        loop {
+            let reason = match timeout(SILENCE, reader.poll()).await {
+                Ok(Ok(Polled { batches, ends })) => {
+                    let records = batches.iter().flat_map(|(_, batch)| batch.records());
+                    let own = records
+                        .filter_map(|(_, it)| Envelope::read(it))
+                        .filter(|it| it.key == Some(key.as_bytes()));
+                    value = own.last().map(|it| it.value.unwrap_or_default().to_vec()).or(value);
+                    match ends.first() {
+                        Some(&(_, reached)) => return Ok(Found { value, reached }),
+                        None => continue,
+                    }
+                }
+                Ok(Err(ReadError::Failed(reason))) => self.reword(&reason),
+                Ok(Err(ReadError::OutOfRange)) => "its log has changed".to_owned(),
+                Err(_) => "Kafka sent nothing for 30 s; check its brokers".to_owned(),
+            };
+            return Err(format!("cannot read partition {partition} of the state topic: {reason}"));
+        }
+    }
+}
+
+/// It is always in a transaction, which Kafka hears of only with the first record.
+pub struct KafkaTransactor {
+    producer: KafkaProducer,
+    topic: String,
+}
+
+impl KafkaTransactor {
+    /// Makes a blocking call, and begins the next transaction.
+    async fn call(&self, verb: &str, call: fn(&Queue) -> KafkaResult<()>) -> Result<(), String> {
+        let client = self.producer.client.clone();
+        let call =
+            move || call(&client.queue).and_then(|()| client.queue.producer().begin_transaction());
+        spawn_blocking(call).await.map_err(|error| error.to_string())?.map_err(|error| {
+            let reason = match &error {
+                KafkaError::Transaction(error) => explain(error.code(), &self.topic),
+                _ => error.to_string(),
+            };
+            format!("cannot {verb}: {reason}")
+        })
+    }
+}
+
+impl Producer for KafkaTransactor {
+    fn send(&self, partition: u32, batch: Batch) -> impl Future<Output = Report> {
+        self.producer.send(partition, batch)
+    }
+
+    async fn check(&self) -> Result<(), String> {
+        self.producer.check().await
+    }
+}
+
+impl Transactor for KafkaTransactor {
+    async fn write(&self, partition: u32, key: &str, value: &str) -> Result<(), String> {
+        let client = &self.producer.client;
+        let report = client.queue.send_to(&self.topic, partition.cast_signed(), key, value).await;
+        let mut report = report.unwrap_or_else(|_| [(0, Failure::Abandoned)].into());
+        client.add_fatal_cause(&mut report);
+        report
+            .remove(&0)
+            .map_or(Ok(()), |failure| Err(format!("cannot write the {key}: {failure}")))
+    }
+
+    async fn commit(&self) -> Result<(), String> {
+        let commit = |queue: &Queue| {
+            // The last report is still being served, and rdkafka would wait 100 ms to see it done.
+            for _ in (0..100).take_while(|_| queue.producer().in_flight_count() > 0) {
+                thread::sleep(Duration::from_micros(100));
+            }
+            queue.producer().commit_transaction(CALL_DEADLINE)
+        };
+        self.call("commit", commit).await
+    }
+}

@@ -1,0 +1,114 @@
+//! The state topic and its transactions, with a bug in them or with none.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+use booblik_relay::decide::codec::{Bounds, MAX_PARTITIONS};
+use booblik_relay::pipeline::ports::{
+    Found, Membership, Revocation, StateTopic, StoreError, Transactor,
+};
+use booblik_relay::pipeline::topic_store::POSITION;
+
+use super::{Bug, Lying, plant};
+
+pub struct LyingTopic<T> {
+    topic: T,
+    bug: Option<Bug>,
+    ids: RefCell<fastrand::Rng>,
+    read_early: RefCell<BTreeMap<u32, Found>>,
+}
+
+impl<T> LyingTopic<T> {
+    /// `seed` differs from one process to the next.
+    pub fn new(bug: Option<Bug>, topic: T, seed: u64) -> Self {
+        Self {
+            topic,
+            bug,
+            ids: fastrand::Rng::with_seed(seed).into(),
+            read_early: RefCell::default(),
+        }
+    }
+}
+
+impl<T: Membership> Membership for LyingTopic<T> {
+    async fn join(&self) -> Result<Vec<u32>, String> {
+        self.topic.join().await
+    }
+
+    async fn revoked(&self) -> Revocation {
+        self.topic.revoked().await
+    }
+
+    async fn leave(&self) {
+        self.topic.leave().await;
+    }
+}
+
+impl<T: StateTopic> StateTopic for LyingTopic<T> {
+    type Producer = Lying<T::Producer>;
+
+    fn name(&self) -> &str {
+        self.topic.name()
+    }
+
+    async fn partitions(&self) -> Result<Option<u32>, StoreError> {
+        self.topic.partitions().await
+    }
+
+    async fn extend(&self, partitions: u32, is_new: bool) -> Result<(), StoreError> {
+        self.topic.extend(partitions, is_new).await
+    }
+
+    async fn confirm(&self, partition: u32) -> Result<(), String> {
+        if self.bug == Some(Bug::UnconfirmedOwner) {
+            Ok(())
+        } else {
+            self.topic.confirm(partition).await
+        }
+    }
+
+    async fn fence(&self, partition: u32, batch_bytes: usize) -> Result<Self::Producer, String> {
+        if self.bug == Some(Bug::PositionReadTooEarly) {
+            let found = self.topic.last(partition, POSITION, 0).await?;
+            self.read_early.borrow_mut().insert(partition, Found { reached: u64::MAX, ..found });
+        }
+        let id = if self.bug == Some(Bug::NoFencing) {
+            self.ids.borrow_mut().u32(MAX_PARTITIONS..)
+        } else {
+            partition
+        };
+        Ok(plant(self.bug, self.topic.fence(id, batch_bytes).await?))
+    }
+
+    async fn bounds(&self, partition: u32) -> Result<Bounds, String> {
+        self.topic.bounds(partition).await
+    }
+
+    async fn last(&self, partition: u32, key: &str, from: u64) -> Result<Found, String> {
+        if let Some(found) = self.read_early.borrow().get(&partition).filter(|_| key == POSITION) {
+            return Ok(found.clone());
+        }
+        match self.topic.last(partition, key, from).await {
+            Err(_) if self.bug == Some(Bug::UnreadableAsAbsent) => {
+                Ok(Found { value: None, reached: u64::MAX })
+            }
+            found => found,
+        }
+    }
+}
+
+impl<P: Transactor> Transactor for Lying<P> {
+    async fn write(&self, partition: u32, key: &str, value: &str) -> Result<(), String> {
+        if self.bug == Some(Bug::PositionOutsideTransaction) {
+            self.port.commit().await?;
+        }
+        self.port.write(partition, key, value).await
+    }
+
+    async fn commit(&self) -> Result<(), String> {
+        match self.port.commit().await {
+            Err(_) if self.bug == Some(Bug::RetriedCommit) => self.port.commit().await,
+            result => result,
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Replicas that deliver exactly once. What they commit is held to the rules for one relay, with
+//! no cause for a repeat but a replay and a torn transaction.
+
+use std::collections::BTreeMap;
+use std::mem::swap;
+
+use booblik_relay::decide::checkpoint::Positions;
+
+use super::{Checker, Judge, Life, Verdict};
+use crate::guarantee::Guarantee::{NoTruncatedReplay, OneWriter};
+use crate::history::{Fact, Fault, show};
+
+pub(super) struct Replicas {
+    checker: Checker,
+    lives: BTreeMap<u8, Life>,
+    generation: u32,
+    /// The latest generation in which each replica was given each partition.
+    given: BTreeMap<(u8, u32), u32>,
+    /// The newest generation that has committed in each partition.
+    newest: BTreeMap<u32, u32>,
+    /// The replica whose halts count in each partition.
+    writers: BTreeMap<u32, u8>,
+    /// How many rewinds of each partition have been a cause for repeats.
+    replays: BTreeMap<u32, usize>,
+    has_start: bool,
+    /// A paused replica cannot keep a deadline.
+    has_paused: bool,
+}
+
+impl Replicas {
+    pub(super) fn new(checker: Checker) -> Self {
+        Self {
+            checker,
+            lives: BTreeMap::new(),
+            generation: 0,
+            given: BTreeMap::new(),
+            newest: BTreeMap::new(),
+            writers: BTreeMap::new(),
+            replays: BTreeMap::new(),
+            has_start: false,
+            has_paused: false,
+        }
+    }
+
+    /// Judges a replica's own fact as if it were the only relay.
+    fn read_own(&mut self, relay: u8, fact: &Fact) {
+        let (checker, life) = (&mut self.checker, self.lives.entry(relay).or_default());
+        match fact {
+            Fact::Loaded(positions) if life.stopping_ms.is_none() => {
+                life.halts.retain(|at, _| !positions.contains_key(at))
+            }
+            Fact::Loaded(_) => {}
+            Fact::Released(_) => life.halts.clear(),
+            // An attempt that fails announces its replay again, and that is no second cause.
+            &Fact::Replaying { partition, position } => {
+                let cuts = checker.ledger.cuts(partition).len();
+                let is_new = self.replays.insert(partition, cuts) != Some(cuts);
+                checker.sent.replays.clear();
+                checker.replaying(partition, position, is_new);
+            }
+            _ => {
+                if self.has_paused {
+                    life.stopping_ms = life.stopping_ms.and(Some(checker.verdict.now.1));
+                }
+                swap(&mut checker.life, life);
+                checker.read(fact);
+                swap(&mut checker.life, life);
+            }
+        }
+    }
+
+    fn started(&mut self, positions: &Positions) {
+        let Checker { stored, life, .. } = &mut self.checker;
+        life.is_first_start = stored.is_none();
+        let is_inherited = stored.as_ref().is_none_or(|inherited| inherited == positions);
+        if std::mem::replace(&mut self.has_start, true) || !is_inherited {
+            self.broken(
+                NoTruncatedReplay,
+                format!("{} was stored as a start, over other positions", show(positions)),
+            );
+        }
+    }
+
+    fn moved(&mut self, relay: u8, partition: u32, next: u64) {
+        let Checker { stored, .. } = &self.checker;
+        let before =
+            stored.iter().find_map(|stored| stored.get(&partition)).map_or(0, |it| it.next);
+        if next < before && !self.replays.contains_key(&partition) {
+            self.broken(
+                NoTruncatedReplay,
+                format!("#{relay} took p{partition} back from {before} to {next}"),
+            );
+        }
+        let (own, newest) = (
+            self.given.get(&(relay, partition)).copied(),
+            self.newest.entry(partition).or_default(),
+        );
+        *newest = own.unwrap_or(0).max(*newest);
+        if own != Some(*newest) {
+            self.broken(
+                OneWriter,
+                format!("#{relay} committed in p{partition}, after a newer owner had"),
+            );
+        }
+        if self.lives.get(&relay).is_none_or(|life| life.stopping_ms.is_none()) {
+            self.writers.insert(partition, relay);
+        }
+    }
+
+    fn placed(&mut self, positions: &Positions) {
+        let checker = &mut self.checker;
+        checker.saving(positions);
+        checker.begun.clear();
+        let stored = checker.stored.get_or_insert_default();
+        stored.extend(positions);
+        checker.imported.retain(|partition, imported| stored.get(partition) == Some(imported));
+    }
+}
+
+impl Judge for Replicas {
+    fn verdict(&mut self) -> &mut Verdict {
+        &mut self.checker.verdict
+    }
+
+    fn read(&mut self, fact: &Fact) {
+        match fact {
+            Fact::Of(relay, fact) => self.read_own(*relay, fact),
+            Fact::Assigned(shares) => {
+                self.generation += 1;
+                for (&relay, share) in shares {
+                    self.given.extend(share.iter().map(|&at| ((relay, at), self.generation)));
+                    self.lives.entry(relay).or_default().share = Some(share.clone());
+                }
+            }
+            Fact::Placed { relay, is_start, positions } => {
+                if *is_start {
+                    self.started(positions);
+                } else {
+                    for (&at, position) in positions { self.moved(*relay, at, position.next); }
+                }
+                self.placed(positions);
+            }
+            // Only a commit makes a record arrive.
+            Fact::Sent(_) | Fact::Doubted(_) | Fact::Acknowledged(_) => {}
+            Fact::Landed(records) => {
+                self.checker.landed(records);
+                self.checker.mark(records, |record| record.is_acknowledged = true);
+            }
+            Fact::Torn(records) => {
+                self.checker.mark(records, |record| record.allowed_landings += 1)
+            }
+            Fact::Fault(fault) => {
+                self.has_paused |= *fault == Fault::Pause;
+                self.checker.may_stall |= matches!(fault, Fault::Pause | Fault::SlowCommit);
+                self.checker.read(fact);
+            }
+            Fact::Ended { .. } => {
+                let halt =
+                    |(&at, relay): (&u32, &u8)| Some((at, *self.lives.get(relay)?.halts.get(&at)?));
+                self.checker.life.halts = self.writers.iter().filter_map(halt).collect();
+                self.checker.read(fact);
+            }
+            _ => self.checker.read(fact),
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! A replica's client of the state topic, its group and its transactions.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use booblik_relay::decide::batch::Batch;
+use booblik_relay::decide::checkpoint::Positions;
+use booblik_relay::decide::codec::Bounds;
+use booblik_relay::decide::delivery::Report;
+use booblik_relay::pipeline::ports::{
+    Found, Group, Membership, Producer, Revocation, StateTopic, StoreError, Transactor,
+};
+use tokio::time::sleep;
+
+use super::group::Client;
+use super::kafka::{SimKafka, SimProducer};
+use super::transactions::{Transactions, Writer};
+use crate::history::{Fault, Recorder};
+use crate::plan::TransactionFault;
+
+const TRAVEL: Duration = Duration::from_millis(10);
+
+pub struct SimState {
+    pub kafka: SimKafka,
+    pub member: Client,
+    pub history: Recorder,
+    /// A killed process asks for no abort, though the simulator runs its destructors.
+    pub is_alive: Rc<dyn Fn() -> bool>,
+}
+
+impl SimKafka {
+    async fn coordinator<T>(&self, call: impl FnOnce(&mut Transactions) -> T) -> Result<T, String> {
+        self.ask().await.map(|()| call(&mut self.0.borrow_mut().transactions))
+    }
+}
+
+impl SimState {
+    fn fails(&self, fits: fn(&TransactionFault) -> bool, fault: Fault) -> Result<(), String> {
+        let found = self.kafka.0.borrow_mut().transactions.take_fault(fits);
+        found.map_or(Ok(()), |_| {
+            self.history.fired(fault);
+            Err(fault.to_string())
+        })
+    }
+}
+
+impl Membership for SimState {
+    async fn join(&self) -> Result<Vec<u32>, String> {
+        self.member.join().await
+    }
+
+    async fn revoked(&self) -> Revocation {
+        self.member.revoked().await
+    }
+
+    async fn leave(&self) {
+        self.member.leave().await;
+    }
+}
+
+impl StateTopic for SimState {
+    type Producer = SimTransactor;
+
+    fn name(&self) -> &'static str {
+        "state"
+    }
+
+    async fn partitions(&self) -> Result<Option<u32>, StoreError> {
+        Ok(self.kafka.coordinator(|it| Some(it.partitions()).filter(|&count| count > 0)).await?)
+    }
+
+    async fn extend(&self, partitions: u32, _: bool) -> Result<(), StoreError> {
+        self.kafka.coordinator(|it| it.grow(partitions)).await?;
+        self.member.grow(partitions);
+        Ok(())
+    }
+
+    async fn confirm(&self, _: u32) -> Result<(), String> {
+        self.member.commit(&Positions::new()).await
+    }
+
+    async fn fence(&self, id: u32, batch_bytes: usize) -> Result<SimTransactor, String> {
+        let epoch = loop {
+            if let Some(epoch) = self.kafka.coordinator(|it| it.try_fence(id)).await? {
+                break epoch;
+            }
+            sleep(TRAVEL).await;
+        };
+        self.fails(|it| *it == TransactionFault::FailedFence, Fault::FailedFence)?;
+        let writer = Writer { relay: self.member.relay(), id, epoch };
+        let (kafka, is_alive) = (self.kafka.clone(), self.is_alive.clone());
+        Ok(SimTransactor {
+            producer: kafka.producer(batch_bytes, Some(writer)),
+            kafka,
+            writer,
+            is_alive,
+        })
+    }
+
+    async fn bounds(&self, partition: u32) -> Result<Bounds, String> {
+        self.kafka.coordinator(|it| Bounds { start: 0, end: it.high_watermark(partition) }).await
+    }
+
+    async fn last(&self, partition: u32, key: &str, from: u64) -> Result<Found, String> {
+        sleep(TRAVEL).await;
+        self.fails(|it| *it == TransactionFault::FailedRead, Fault::FailedRead)?;
+        let cluster = &mut self.kafka.0.borrow_mut();
+        if cluster.blocks() {
+            return Err("Kafka does not answer".to_owned());
+        }
+        Ok(cluster.transactions.last(partition, key, from))
+    }
+}
+
+pub struct SimTransactor {
+    producer: SimProducer,
+    kafka: SimKafka,
+    writer: Writer,
+    is_alive: Rc<dyn Fn() -> bool>,
+}
+
+impl Producer for SimTransactor {
+    fn send(&self, partition: u32, batch: Batch) -> impl Future<Output = Report> {
+        self.producer.send(partition, batch)
+    }
+
+    async fn check(&self) -> Result<(), String> {
+        self.producer.check().await
+    }
+}
+
+impl Transactor for SimTransactor {
+    async fn write(&self, partition: u32, key: &str, value: &str) -> Result<(), String> {
+        self.kafka.coordinator(|it| it.write(self.writer, partition, key, value)).await??;
+        sleep(TRAVEL).await;
+        Ok(())
+    }
+
+    async fn commit(&self) -> Result<(), String> {
+        if self.producer.has_failed() {
+            return Err("a record of the transaction has failed".to_owned());
+        }
+        let answer = self.kafka.0.borrow_mut().transactions.commit(self.writer);
+        answer.await.unwrap_or_else(|_| Err("the commit was not answered".to_owned()))
+    }
+}
+
+impl Drop for SimTransactor {
+    fn drop(&mut self) {
+        if !std::thread::panicking() && (self.is_alive)() {
+            self.kafka.0.borrow_mut().transactions.abort(self.writer);
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Up to three relays in one consumer group, each started again when it has died or exited.
+
+use super::RERUN_MS;
+use super::stage::{Stage, is_due};
+use crate::history::Fault;
+use crate::model::disk::Failing;
+use crate::model::group::SimGroup;
+use crate::plan::{Action, MAX_RELAYS, Plan};
+use crate::process::{End, Process};
+
+const HOSTS: [&str; MAX_RELAYS as usize] = ["relay-0", "relay-1", "relay-2"];
+
+pub(super) struct Relay {
+    pub(super) process: Process,
+    /// When it last started.
+    pub(super) booted_ms: Option<u64>,
+    /// When it comes back, if it is down.
+    pub(super) up_ms: Option<u64>,
+    /// How long it stays down after the stop it has been asked for.
+    pub(super) stop_down_ms: Option<u64>,
+}
+
+impl Relay {
+    fn stop(&mut self, down_ms: u64) {
+        if self.up_ms.is_none() && self.stop_down_ms.replace(down_ms).is_none() {
+            self.process.history.fired(Fault::CleanStop);
+            self.process.stop();
+        }
+    }
+}
+
+pub(super) struct Fleet<'a> {
+    plan: &'a Plan,
+    pub(super) group: SimGroup,
+    pub(super) relays: Vec<Relay>,
+    /// The first this many are to run.
+    pub(super) scale: usize,
+}
+
+impl<'a> Fleet<'a> {
+    pub(super) fn new(
+        plan: &'a Plan,
+        group: SimGroup,
+        mut process: impl FnMut() -> Process,
+    ) -> Self {
+        let relay = |number| {
+            let process = Process { member: Some((group.clone(), number)), ..process() };
+            Relay { process, booted_ms: None, up_ms: Some(0), stop_down_ms: None }
+        };
+        Self { plan, relays: (0..MAX_RELAYS).map(relay).collect(), group, scale: 1 }
+    }
+
+    /// The one that the plan's crashes, stops and disk errors strike.
+    pub(super) fn first(&self) -> &Process {
+        &self.relays[0].process
+    }
+
+    pub(super) fn set_scale(&mut self, scale: usize) {
+        self.scale = scale;
+        self.relays[scale..].iter_mut().for_each(|relay| relay.stop(0));
+    }
+
+    pub(super) fn running(&self) -> impl Iterator<Item = &Relay> {
+        self.relays.iter().filter(|relay| relay.up_ms.is_none())
+    }
+
+    pub(super) fn unready(&self) -> Vec<String> {
+        let lasting = self.running().filter(|_| !self.plan.setup.until_caught_up);
+        lasting.flat_map(|relay| relay.process.unready()).collect()
+    }
+
+    pub(super) fn durable_letters(&self) -> Vec<(u32, u64, Vec<u8>)> {
+        self.relays.iter().flat_map(|it| it.process.durable_letters()).collect()
+    }
+
+    /// Each step that is not for the fleet is left alone.
+    pub(super) fn apply(&mut self, action: &Action) {
+        match *action {
+            Action::Crash(ref chain) => {
+                self.first().state.borrow_mut().crashes.push(chain.clone().into())
+            }
+            Action::DiskError { call, full, applied, times } => {
+                self.first().fail_disks(Some(Failing { call, full, applied, times }))
+            }
+            Action::Stop { down_ms } => self.relays[0].stop(down_ms.into()),
+            Action::Scale { relays } => self.set_scale(relays.clamp(1, MAX_RELAYS).into()),
+            Action::Expire { relay, ms } => {
+                self.group.change(|it| it.expire(relay % MAX_RELAYS, ms))
+            }
+            Action::Group(fault) => self.group.change(|it| it.faults.push(fault)),
+            Action::Outage { ms } => self.group.change(|it| it.go_down(ms)),
+            _ => {}
+        }
+    }
+
+    pub(super) fn heal(&mut self) {
+        self.first().state.borrow_mut().crashes.clear();
+        self.first().fail_disks(None);
+        self.group.change(|it| (it.faults.clear(), it.go_down(0)));
+        // Relays that come and go by themselves would keep the group from ever settling.
+        if self.plan.setup.until_caught_up {
+            self.set_scale(1);
+        }
+    }
+
+    /// Starts what is due, moves the group and the stage by a tick, and takes down what has ended.
+    pub(super) fn tick(&mut self, stage: &mut Stage<'a>) -> Result<(), String> {
+        let now_ms = self.first().history.now_ms();
+        stage.restore();
+        for (relay, host) in self.relays.iter_mut().zip(HOSTS).take(self.scale) {
+            if is_due(&mut relay.up_ms, now_ms) {
+                match relay.booted_ms.replace(now_ms) {
+                    Some(_) => stage.sim.bounce(host),
+                    None => stage.host(host, relay.process.clone(), self.plan),
+                }
+            }
+        }
+        self.group.tick();
+        stage.step()?;
+        stage.topic.tick();
+        for (relay, host) in self.relays.iter_mut().zip(HOSTS).filter(|(it, _)| it.up_ms.is_none())
+        {
+            let down_ms = match relay.process.state.borrow().life.end {
+                None => continue,
+                Some(End::Crashed { down_ms }) => down_ms.into(),
+                Some(End::Exited { .. }) => relay.stop_down_ms.unwrap_or(RERUN_MS),
+            };
+            stage.sim.crash(host);
+            (relay.up_ms, relay.stop_down_ms) = (Some(now_ms + down_ms), None);
+        }
+        Ok(())
+    }
+}

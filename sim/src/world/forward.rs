@@ -1,0 +1,83 @@
+//! What both worlds from booblik to Kafka have: the source's first records, and the steps that strike it or Kafka.
+
+use std::collections::BTreeMap;
+
+use booblik_relay::decide::batch::{Fingerprint, Position};
+
+use super::RECORD_BYTES;
+use super::stage::Stage;
+use crate::history::{Fact, Recorder};
+use crate::model::booblik::{TOPIC, Topic};
+use crate::model::kafka::SimKafka;
+use crate::plan::{Action, Setup};
+
+/// A relay with work left either saves within this time or says that it is stalled.
+pub(super) const QUIET_MS: u64 = 6000;
+
+/// booblik's topic, and the files that the original relay left, if it did.
+pub(super) fn source(
+    setup: &Setup,
+    history: &Recorder,
+) -> (Topic, Option<BTreeMap<String, Vec<u8>>>) {
+    let mut topic = Topic::new(history.clone(), setup.partitions, setup.segment_bytes);
+    for partition in topic.partitions() {
+        topic.append(partition, setup.backlog, RECORD_BYTES);
+    }
+    let offset_files = setup.imported.map(|next| {
+        let position =
+            Position { next: next.min(setup.backlog).into(), before: Fingerprint::Unknown };
+        history.record(Fact::Inherited(topic.partitions().map(|at| (at, position)).collect()));
+        let file = |at| (format!("{TOPIC}-{at}.offset"), position.next.to_string().into_bytes());
+        topic.partitions().map(file).collect()
+    });
+    (topic, offset_files)
+}
+
+impl Stage<'_> {
+    pub(super) fn apply_towards(&mut self, kafka: &SimKafka, action: &Action) {
+        match *action {
+            Action::Append { partition, count, bytes } => {
+                self.topic.append(self.topic.pick(partition), count, bytes);
+            }
+            Action::Retention { partition, append, keep_bytes } => {
+                self.append_then(partition, append, |topic, at| topic.retain(at, keep_bytes))
+            }
+            Action::Hole { partition, append, back } => {
+                self.append_then(partition, append, |topic, at| topic.punch_hole(at, back))
+            }
+            Action::Corrupt { partition, append, back } => {
+                self.append_then(partition, append, |topic, at| topic.corrupt(at, back))
+            }
+            Action::TrailWatermark { partition, append, ms } => {
+                self.topic.trail(self.topic.pick(partition), ms);
+                self.append_then(partition, append, |_, _| ());
+            }
+            Action::LoseTail { partition, count, refill } => {
+                self.rewind(partition, refill, |topic, at| topic.lose_tail(at, count))
+            }
+            Action::Wipe { partition, refill } => self.rewind(partition, refill, Topic::wipe),
+            Action::AddPartition { append } => {
+                self.restart_booblik(0);
+                let partition = self.topic.add_partition();
+                self.topic.append(partition, append, RECORD_BYTES);
+            }
+            Action::Kafka(fault) => kafka.0.borrow_mut().faults.push_back(fault),
+            Action::Outage { ms } => kafka.0.borrow_mut().go_down(ms),
+            Action::SizeLimit { bytes } => kafka.0.borrow_mut().size_limit = bytes.into(),
+            _ => self.apply(action),
+        }
+    }
+
+    fn append_then(&mut self, partition: u8, count: u8, then: impl FnOnce(&Topic, u32)) {
+        let partition = self.topic.pick(partition);
+        self.topic.append(partition, count, RECORD_BYTES);
+        then(&self.topic, partition);
+    }
+
+    /// Only a restart can take records back.
+    fn rewind(&mut self, partition: u8, refill: u8, lose: impl FnOnce(&Topic, u32)) {
+        self.restart_booblik(0);
+        lose(&self.topic, self.topic.pick(partition));
+        self.append_then(partition, refill, |_, _| ());
+    }
+}

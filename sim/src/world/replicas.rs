@@ -1,0 +1,159 @@
+//! The world of up to three replicas from booblik to Kafka, exactly once.
+
+use std::rc::Rc;
+
+use booblik_relay::decide::batch::Position;
+
+use super::World;
+use super::fleet::Fleet;
+use super::forward::{QUIET_MS, source};
+use super::stage::Stage;
+use crate::history::{Fact, Fault, Recorder};
+use crate::model::group::{SESSION_MS, SimGroup};
+use crate::model::kafka::SimKafka;
+use crate::model::network::Network;
+use crate::plan::{Action, Crash, MAX_RELAYS, Plan};
+use crate::process::Process;
+
+/// How long a replica that wakes goes on before it hears from the group.
+const UNAWARE_MS: u64 = 300;
+
+pub(super) struct Replicas<'a> {
+    plan: &'a Plan,
+    stage: Stage<'a>,
+    history: Recorder,
+    kafka: SimKafka,
+    fleet: Fleet<'a>,
+}
+
+impl<'a> Replicas<'a> {
+    pub(super) fn new(plan: &'a Plan, history: &Recorder) -> Self {
+        let mut seeds = fastrand::Rng::with_seed(plan.seed);
+        let (topic, files) = source(&plan.setup, history);
+        let network = Network { faults: Rc::default(), history: history.clone() };
+        let kafka = SimKafka::new(history.clone(), seeds.u64(..), plan.setup.mirror);
+        let fleet =
+            Fleet::new(plan, SimGroup::of_state(history.clone(), seeds.u64(..)), || Process {
+                kafka: kafka.clone(),
+                ..Process::new(plan, network.clone(), &mut seeds, files.clone())
+            });
+        Self {
+            plan,
+            stage: Stage::new(topic, network, seeds.u64(..)),
+            history: history.clone(),
+            kafka,
+            fleet,
+        }
+    }
+
+    fn alive(&self, relay: u8) -> Option<&Process> {
+        let relay = &self.fleet.relays[usize::from(relay % MAX_RELAYS)];
+        (relay.up_ms.is_none() && relay.process.state.borrow().life.end.is_none())
+            .then_some(&relay.process)
+    }
+
+    /// Whether each partition's position stands where its last writer has halted, or else at an end.
+    fn has_reached(&self, is_end: impl Fn(u32, Position) -> bool) -> bool {
+        let placed = &self.kafka.0.borrow().transactions.placed;
+        self.stage.topic.partitions().all(|partition| {
+            placed.get(&partition).is_some_and(|&(position, relay, at_ms)| {
+                let state = self.fleet.relays[usize::from(relay)].process.state.borrow();
+                // Before a replay, the position may pass a halted offset in the earlier log.
+                let setup = &self.plan.setup;
+                let may_move = setup.replay_rewinds
+                    && !setup.until_caught_up
+                    && self.history.now_ms() < at_ms + QUIET_MS;
+                let halt = state.life.halts.get(&partition);
+                halt.map_or_else(
+                    || is_end(partition, position),
+                    |&offset| position.next == offset && !may_move,
+                )
+            })
+        })
+    }
+
+    fn is_at_rest(&self, since_ms: u64) -> bool {
+        let (first, scale) = (&self.fleet.relays[0], self.fleet.scale);
+        if self.plan.setup.until_caught_up {
+            return first.booted_ms > Some(since_ms) && self.fleet.running().next().is_none();
+        }
+        self.fleet.running().map(|relay| relay.stop_down_ms).eq(vec![None; scale])
+            && !self.fleet.group.look(|it| it.is_rebalancing)
+            && self.fleet.unready().is_empty()
+    }
+}
+
+impl World for Replicas<'_> {
+    fn process(&self) -> &Process {
+        self.fleet.first()
+    }
+
+    fn apply(&mut self, action: &Action) {
+        let now_ms = self.history.now_ms();
+        self.fleet.apply(action);
+        match *action {
+            Action::Pause { relay, ms } => {
+                if let Some(process) = self.alive(relay) {
+                    self.history.fired(Fault::Pause);
+                    process
+                        .state
+                        .borrow_mut()
+                        .life
+                        .paused_ms
+                        .get_or_insert((now_ms, now_ms + u64::from(ms)));
+                }
+            }
+            Action::Kill { relay, down_ms } => {
+                self.alive(relay)
+                    .inspect(|process| process.crash(None, &Crash { down_ms, ..Crash::default() }));
+            }
+            Action::Transaction(fault) => self.kafka.0.borrow_mut().transactions.faults.push(fault),
+            _ => self.stage.apply_towards(&self.kafka, action),
+        }
+    }
+
+    fn tick(&mut self) -> Result<(), String> {
+        let now_ms = self.history.now_ms();
+        for (relay, process) in
+            (0..MAX_RELAYS).filter_map(|relay| Some((relay, self.alive(relay)?)))
+        {
+            let paused_ms = process.state.borrow().life.paused_ms;
+            match paused_ms {
+                Some((_, until_ms)) if until_ms <= now_ms => process.resume(),
+                Some((since_ms, until_ms)) if since_ms + SESSION_MS <= now_ms => {
+                    let unaware_ms =
+                        (until_ms - now_ms + UNAWARE_MS).try_into().unwrap_or(u16::MAX);
+                    self.fleet.group.change(|it| it.expire(relay, unaware_ms));
+                }
+                _ => {}
+            }
+        }
+        self.kafka.0.borrow_mut().tick();
+        self.fleet.tick(&mut self.stage)
+    }
+
+    /// As for one relay: the ends must be reached unaided, and then one more record relayed.
+    fn finish(&mut self) -> Result<(), String> {
+        self.kafka.0.borrow_mut().heal();
+        self.stage.heal();
+        self.fleet.heal();
+        self.fleet.running().for_each(|relay| relay.process.resume());
+        let deadline_ms = self.catch_up_deadline_ms(self.stage.topic.records);
+        if self.tick_until(deadline_ms, |world| {
+            world.has_reached(|at, it| it.next == world.stage.topic.end(at))
+        })? {
+            let (ends, appended_ms) = (self.stage.topic.append_last(), self.history.now_ms());
+            self.tick_until(deadline_ms, |world| {
+                world.is_at_rest(appended_ms)
+                    && world.has_reached(|at, it| ends.get(&at) == Some(&it))
+            })?;
+        }
+        let unready = self.fleet.unready();
+        self.fleet.set_scale(0);
+        self.tick_until(deadline_ms, |world| world.fleet.running().next().is_none())?;
+        self.tick_until(self.history.now_ms() + 1000, |world| world.kafka.0.borrow().is_idle())?;
+        self.history.record(Fact::Letters(self.fleet.durable_letters()));
+        self.history.record(Fact::Ended { unready });
+        Ok(())
+    }
+}
