@@ -17,7 +17,7 @@ metadata:
   name: booblik-relay
 spec:
   serviceName: booblik-relay
-  # A second replica would have a checkpoint of its own, and relay everything twice.
+  # A second replica would have a checkpoint of its own, and relay everything twice: see kubernetes-replicas.yaml.
   replicas: 1
   # Otherwise a halted relay, which is not ready, would hold up the change that mends it.
   podManagementPolicy: Parallel

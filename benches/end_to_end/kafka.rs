@@ -1,6 +1,7 @@
 //! A new, empty topic for one run, and the means to see what arrives in it.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write, read_to_string};
+use std::net::TcpStream;
 use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
@@ -124,6 +125,10 @@ impl<'a> Kafka<'a> {
             let earlier = delay.replace(payload::now_micros().saturating_sub(written));
             ensure!(earlier.is_none(), "a record arrived twice");
         }
+        ensure!(
+            self.consumer.poll(Duration::from_millis(200)).is_none(),
+            "a record too many arrived"
+        );
         self.consumer.unassign()?;
         Ok(delays.into_iter().flatten().collect())
     }
@@ -143,6 +148,26 @@ impl Destination for Kafka<'_> {
             Host::Real(cluster) if is_frozen => cluster.nodes[0].freeze(),
             Host::Real(cluster) => cluster.nodes[0].thaw(),
         }
+    }
+}
+
+/// Markers take offsets too, so the relay at this port is asked what it has committed. Reading the
+/// topic afterwards shows whether that was true.
+pub(crate) struct Committed<'a>(pub(crate) u16, pub(crate) &'a Kafka<'a>);
+
+impl Destination for Committed<'_> {
+    fn count(&self) -> anyhow::Result<u64> {
+        let Ok(mut relay) = TcpStream::connect(("127.0.0.1", self.0)) else { return Ok(0) };
+        relay.set_read_timeout(Some(PATIENCE))?;
+        relay.write_all(b"GET /stats HTTP/1.0\r\n\r\n")?;
+        let reply = read_to_string(relay)?;
+        let stats: serde_json::Value =
+            serde_json::from_str(reply.split_once("\r\n\r\n").unwrap_or_default().1)?;
+        stats["relayed"].as_u64().context("/stats has no count")
+    }
+
+    fn freeze(&self, is_frozen: bool) -> anyhow::Result<()> {
+        self.1.freeze(is_frozen)
     }
 }
 

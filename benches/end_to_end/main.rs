@@ -97,7 +97,7 @@ fn workloads(quick: bool) -> Vec<Workload> {
         Workload { is_compared: true, ..large("1 KiB") },
         of("100 B, a tenth of the backlog", 1_000_000, 100),
         Workload { variables: traced, ..of("100 B, mirrored, with headers", 3_000_000, 100) },
-        wide(small("100 B, 64 partitions")),
+        Workload { is_compared: true, ..wide(small("100 B, 64 partitions")) },
         far(of("1 KiB, Kafka 10 ms away", 500_000, 1024)),
         stalled(of("100 B, Kafka frozen", 2_000_000, 100)),
         stalled(of("1 KiB, Kafka frozen", 500_000, 1024)),
@@ -129,7 +129,11 @@ fn compare(
             runs::run(workload, &backlog, subject, &kafka)
         }
     };
-    let is_fit = |subject: &&Subject| !(workload.is_to_booblik && matches!(subject, Subject::Bare));
+    let is_fit = |subject: &&Subject| match subject {
+        Subject::Bare => !workload.is_to_booblik,
+        Subject::ExactlyOnce(_) => !workload.is_to_booblik && real.is_some(),
+        Subject::Relay(_) | Subject::Peer(..) => true,
+    };
     let subjects: Vec<_> = subjects.iter().filter(is_fit).collect();
     if real.is_some() && rounds > 1 {
         // Java compiles the broker's hot code during a first run.
@@ -155,7 +159,10 @@ fn measure(options: &Options, report: &mut Report) -> anyhow::Result<()> {
         std::env::var_os("RELAY_BINARY").context("RELAY_BINARY is not set; run ci/bench")?;
     let peers = (1..).zip(&options.peer).map(|(number, line)| Subject::Peer(number, line.clone()));
     let subjects: Vec<_> =
-        [Subject::Relay(relay.into()), Subject::Bare].into_iter().chain(peers).collect();
+        [Subject::Relay(relay.clone().into()), Subject::ExactlyOnce(relay.into()), Subject::Bare]
+            .into_iter()
+            .chain(peers)
+            .collect();
     let rounds = if options.quick { 1 } else { options.rounds };
     let (mut workloads, only) = (workloads(options.quick), options.only.trim().to_lowercase());
     let names: Vec<_> = workloads.iter().map(|workload| workload.name).collect();

@@ -1,5 +1,7 @@
 //! The medians of the runs, as Markdown tables and as a bar chart.
 
+use std::path::PathBuf;
+
 use crate::runs::{Figures, Kind, Workload};
 use crate::subject::Subject;
 
@@ -69,27 +71,26 @@ impl Row {
 pub(crate) struct Report(pub(crate) Vec<Row>);
 
 impl Report {
-    /// The median rate, its range, and its ratio to the bare producer's in the same runs.
+    /// The median rate, its range, and its ratios to the bare producer's and the usual relay's in the same runs.
     fn rate_cells(&self, row: &Row) -> Vec<String> {
-        let is_bare = |other: &&Row| {
-            (other.kafka, other.workload.name, &other.subject)
-                == (row.kafka, row.workload.name, &Subject::Bare.name())
-        };
         let (rates, rate) = (row.sorted(RATE), row.median(RATE));
-        let bare = self.0.iter().find(is_bare).and_then(|bare| bare.median(RATE));
-        let cells = [
-            rate.map(|rate| {
-                format!("{rate:.2} ({:.2} to {:.2})", rates[0], rates[rates.len() - 1])
-            }),
-            rate.zip(bare).map(|(rate, bare)| format!("{:.2}", rate / bare)),
-        ];
-        cells.map(Option::unwrap_or_default).into()
+        let ratio = |subject: Subject| {
+            let key = (row.kafka, row.workload.name, &subject.name());
+            let other =
+                self.0.iter().find(|it| (it.kafka, it.workload.name, &it.subject) == key)?;
+            Some(format!("{:.2}", rate? / other.median(RATE)?))
+        };
+        let range = rate
+            .map(|rate| format!("{rate:.2} ({:.2} to {:.2})", rates[0], rates[rates.len() - 1]));
+        [range, ratio(Subject::Bare), ratio(Subject::Relay(PathBuf::new()))]
+            .map(Option::unwrap_or_default)
+            .into()
     }
 
     fn table(&self, kinds: &[Kind], columns: &[(&str, Figure, usize)]) -> Option<String> {
         let has_rate = kinds.contains(&Kind::Drain);
         let mut head = vec!["Kafka", "workload", "what"];
-        head.extend(["million records/s", "÷ bare"].iter().filter(|_| has_rate));
+        head.extend(["million records/s", "÷ bare", "÷ relay"].iter().filter(|_| has_rate));
         head.extend(columns.iter().map(|(title, ..)| title));
         let line = |row: &Row| {
             let names = [row.kafka, row.workload.name, &row.subject].map(str::to_owned).into();

@@ -8,7 +8,7 @@ use anyhow::ensure;
 use booblik_sim::broker::{Broker, DEFAULT_SEGMENT_BYTES, Server};
 use booblik_sim::message::Message;
 
-use crate::kafka::{Kafka, PATIENCE};
+use crate::kafka::{Committed, Kafka, PATIENCE};
 use crate::payload::{self, STEADY_RATE};
 use crate::subject::{Running, Subject};
 
@@ -119,12 +119,17 @@ pub(crate) fn run(
     let source = if workload.kind == Kind::Steady { &fresh } else { backlog };
     let server = Server::start(source.0.clone(), "127.0.0.1:0")?;
     subject.start(workload, &server, kafka)?.explain(|running| {
+        let committed = Committed(running.http_port, kafka);
+        let counter: &dyn Destination =
+            if matches!(subject, Subject::ExactlyOnce(_)) { &committed } else { kafka };
         let figures = match workload.kind {
-            Kind::Drain | Kind::Stalled => drain(workload, running, kafka)?,
+            Kind::Drain | Kind::Stalled => drain(workload, running, counter)?,
             Kind::Steady => steady(workload, source, subject, running, kafka)?,
-            Kind::Idle => drain(workload, running, kafka).and_then(|_| idle(workload, running))?,
+            Kind::Idle => {
+                drain(workload, running, counter).and_then(|_| idle(workload, running))?
+            }
         };
-        recount(workload, kafka)?;
+        recount(workload, counter)?;
         if workload.kind != Kind::Steady {
             kafka.read(workload, workload.records - kafka.dropped()?)?;
         }
@@ -133,7 +138,7 @@ pub(crate) fn run(
 }
 
 /// A repeat could have made up the count, so the rest gets time to show.
-pub(crate) fn recount(workload: &Workload, destination: &impl Destination) -> anyhow::Result<()> {
+pub(crate) fn recount(workload: &Workload, destination: &dyn Destination) -> anyhow::Result<()> {
     sleep(Duration::from_millis(200));
     let (count, records) = (destination.count()?, workload.records);
     ensure!(count == records, "{count} records arrived, and {records} were written");
@@ -144,7 +149,7 @@ pub(crate) fn recount(workload: &Workload, destination: &impl Destination) -> an
 pub(crate) fn drain(
     workload: &Workload,
     running: &mut Running,
-    destination: &impl Destination,
+    destination: &dyn Destination,
 ) -> anyhow::Result<Figures> {
     let (records, mut latest) = (workload.records, (Instant::now(), 0));
     let (mut before, mut frozen) = (latest.0, None);

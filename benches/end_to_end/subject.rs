@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use booblik_sim::broker::Server;
+use booblik_sim::cluster::free_port;
 use booblik_sim::victim::Killed;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tempfile::{NamedTempFile, TempDir};
@@ -17,6 +18,8 @@ use crate::runs::{Kind, TOPIC, Workload};
 
 pub(crate) enum Subject {
     Relay(PathBuf),
+    /// The same with `RELAY_STATE=kafka`, which the mock cluster cannot serve.
+    ExactlyOnce(PathBuf),
     Bare,
     /// Its number, and its command.
     Peer(usize, String),
@@ -25,6 +28,7 @@ pub(crate) enum Subject {
 pub(crate) struct Running {
     child: Killed,
     log: NamedTempFile,
+    pub(crate) http_port: u16,
     _state: TempDir,
 }
 
@@ -44,6 +48,7 @@ impl Subject {
     pub(crate) fn name(&self) -> String {
         match self {
             Self::Relay(_) => "booblik-relay".to_owned(),
+            Self::ExactlyOnce(_) => "relay, exactly once".to_owned(),
             Self::Bare => "bare producer".to_owned(),
             Self::Peer(number, _) => format!("peer {number}"),
         }
@@ -66,6 +71,7 @@ impl Subject {
         }
         match self {
             Self::Relay(program) => command.arg(program),
+            Self::ExactlyOnce(program) => command.arg(program).env("RELAY_STATE", "kafka"),
             Self::Bare => command
                 .arg(std::env::current_exe()?)
                 .args([
@@ -77,6 +83,7 @@ impl Subject {
                 .args((workload.kind == Kind::Steady).then_some("--steady")),
             Self::Peer(_, line) => command.args(["sh", "-c", &format!("exec env {line}")]),
         };
+        let http_port = free_port()?;
         // Under `target`, since `/tmp` is often not a disk.
         let (state, log) =
             (tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?, NamedTempFile::new()?);
@@ -92,13 +99,13 @@ impl Subject {
             ("KAFKA_BOOTSTRAP", &kafka.bootstrap),
             ("KAFKA_TOPIC", &kafka.topic),
             ("HTTP_HOST", "127.0.0.1"),
-            ("HTTP_PORT", "0"),
+            ("HTTP_PORT", &http_port.to_string()),
         ]);
         command
             .stdin(Stdio::piped())
             .stdout(log.as_file().try_clone()?)
             .stderr(log.as_file().try_clone()?);
-        Ok(Running { child: Killed(command.spawn()?), log, _state: state })
+        Ok(Running { child: Killed(command.spawn()?), log, http_port, _state: state })
     }
 }
 

@@ -110,6 +110,7 @@ impl Node {
              transaction.state.log.replication.factor=1
              transaction.state.log.min.isr=1
              group.initial.rebalance.delay.ms=0
+             group.min.session.timeout.ms=2000
              log.cleaner.backoff.ms=500
              broker.heartbeat.interval.ms=500
              broker.session.timeout.ms=4000
@@ -283,10 +284,10 @@ impl Cluster {
         self.wait_until_applied()
     }
 
-    /// Moves a partition's start, as retention does.
+    /// Moves a partition's start, as retention does. -1 stands for its end.
     pub fn delete_records(&self, topic: &str, partition: i32, before: i64) -> anyhow::Result<()> {
         let mut starts = TopicPartitionList::new();
-        starts.add_partition_offset(topic, partition, Offset::Offset(before))?;
+        starts.add_partition_offset(topic, partition, Offset::from_raw(before))?;
         let moved = block_on(Self::admin(&self.bootstrap)?.delete_records(&starts, &options()))?;
         done(moved.elements().iter().map(TopicPartitionListElem::error).collect())
     }

@@ -42,6 +42,15 @@ pub fn read_topic(bootstrap: &str, topic: &str) -> anyhow::Result<Vec<Arrival>> 
 
 /// Every committed record of `topic`, each partition's in order.
 pub fn read_messages(bootstrap: &str, topic: &str) -> anyhow::Result<Vec<Message>> {
+    read(bootstrap, topic, "read_committed")
+}
+
+/// How many records `topic` has, with those of aborted and open transactions.
+pub fn count_written(bootstrap: &str, topic: &str) -> anyhow::Result<usize> {
+    Ok(read(bootstrap, topic, "read_uncommitted")?.len())
+}
+
+fn read(bootstrap: &str, topic: &str, isolation: &str) -> anyhow::Result<Vec<Message>> {
     let consumer: BaseConsumer = ClientConfig::new()
         .set("bootstrap.servers", bootstrap)
         .set("group.id", "booblik-sim")
@@ -49,6 +58,7 @@ pub fn read_messages(bootstrap: &str, topic: &str) -> anyhow::Result<Vec<Message
         .set("enable.partition.eof", "true")
         .set("fetch.wait.max.ms", "10")
         .set("check.crcs", "true")
+        .set("isolation.level", isolation)
         .create()?;
     let metadata = consumer.fetch_metadata(Some(topic), DEADLINE)?;
     let mut assignment = TopicPartitionList::new();

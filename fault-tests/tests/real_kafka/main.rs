@@ -7,6 +7,7 @@ mod crashes;
 mod journal;
 mod outages;
 mod proxy;
+mod replicas;
 mod scene;
 mod secured;
 mod to_booblik;

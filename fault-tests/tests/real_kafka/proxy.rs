@@ -1,52 +1,77 @@
-//! Stands before one broker, so that a test can act between two requests that were sent together.
+//! Stands before one broker, so that a test can hold a request up, or send it again later.
 
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use booblik_sim::cluster::Node;
 
 const PRODUCE: [u8; 2] = [0, 0];
-const MAX_CONNECTIONS: usize = 16;
+const END_TXN: [u8; 2] = [0, 26];
+const MAX_CONNECTIONS: usize = 1000;
 
 /// Each connection's second produce request waits until the value that it puts here is dropped.
 pub(crate) fn hold_second_produce(node: &Node) -> Receiver<Sender<()>> {
-    let listener = TcpListener::bind(("127.0.0.1", node.proxy_port)).unwrap();
-    let ((holds, held), broker) = (channel(), node.proxied_port);
-    thread::spawn(move || {
-        for client in listener.incoming().take(MAX_CONNECTIONS).flatten() {
-            let holds = holds.clone();
-            thread::spawn(move || {
-                forward(&client, &TcpStream::connect(("127.0.0.1", broker))?, &holds)
-            });
+    let ((sender, held), mut count) = (channel(), 0);
+    serve(node, move |request| {
+        count += u32::from(request[4..6] == PRODUCE);
+        match count {
+            _ if request[4..6] != PRODUCE => {}
+            // Time for the client to send its second, before it hears of the first.
+            1 => thread::sleep(Duration::from_millis(500)),
+            2 => {
+                let (token, released) = channel();
+                sender.send(token).ok();
+                released.recv().ok();
+            }
+            _ => {}
         }
     });
     held
 }
 
+/// Keeps a copy of the latest commit or abort. The function that it returns delivers that.
+pub(crate) fn copy_ends(node: &Node) -> impl Fn() + use<> {
+    let (latest, broker) = (Arc::new(Mutex::new(Vec::new())), node.proxied_port);
+    let copy = latest.clone();
+    serve(node, move |request| {
+        if request[4..6] == END_TXN {
+            *copy.lock().unwrap() = request.to_vec();
+        }
+    });
+    move || {
+        let mut broker = TcpStream::connect(("127.0.0.1", broker)).unwrap();
+        broker.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+        broker.write_all(&latest.lock().unwrap()).unwrap();
+        frame(&broker).unwrap();
+    }
+}
+
+/// Each connection has its own clone of `see`, which is shown every request before it goes on.
+fn serve(node: &Node, see: impl FnMut(&[u8]) + Clone + Send + 'static) {
+    let listener = TcpListener::bind(("127.0.0.1", node.proxy_port)).unwrap();
+    let broker = node.proxied_port;
+    thread::spawn(move || {
+        for client in listener.incoming().take(MAX_CONNECTIONS).flatten() {
+            let see = see.clone();
+            thread::spawn(move || {
+                forward(&client, &TcpStream::connect(("127.0.0.1", broker))?, see)
+            });
+        }
+    });
+}
+
 fn forward(
     mut client: &TcpStream,
     mut broker: &TcpStream,
-    holds: &Sender<Sender<()>>,
+    mut see: impl FnMut(&[u8]),
 ) -> io::Result<()> {
-    let mut produces = 0;
     loop {
         let request = frame(client)?;
-        if request[4..6] == PRODUCE {
-            produces += 1;
-            match produces {
-                // Time for the client to send its second, before it hears of the first.
-                1 => thread::sleep(Duration::from_millis(500)),
-                2 => {
-                    let (hold, released) = channel();
-                    holds.send(hold).ok();
-                    released.recv().ok();
-                }
-                _ => {}
-            }
-        }
+        see(&request);
         broker.write_all(&request)?;
         client.write_all(&frame(broker)?)?;
     }

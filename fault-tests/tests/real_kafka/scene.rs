@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::ops::Deref;
 use std::process::Command;
-
 use std::sync::{Arc, Mutex};
 use std::{env, fs};
 
@@ -36,7 +35,7 @@ pub(crate) struct Scene {
     pub(crate) setup: Setup,
     pub(crate) bug: Option<Bug>,
     pub(crate) state: TempDir,
-    broker: Broker,
+    pub(crate) broker: Broker,
     port: u16,
     server: Mutex<Option<Server>>,
     journal: Arc<NamedTempFile>,
@@ -85,7 +84,9 @@ impl Scene {
         let mut server = self.server.lock().unwrap();
         *server = None;
         meanwhile();
-        *server = Some(Server::start(self.broker.clone(), ("127.0.0.1", self.port)).unwrap());
+        // Another test's child holds a copy of the old socket between its fork and its exec.
+        let start = || Server::start(self.broker.clone(), ("127.0.0.1", self.port)).ok();
+        *server = Some(until(|| "booblik's port".to_owned(), start));
     }
 
     pub(crate) fn record(&self, fact: Fact) {
@@ -129,7 +130,7 @@ impl Scene {
         meanwhile(|| self.append_to_all(20, 0), work)
     }
 
-    fn victim(&self, park_at: Option<Edge>, skip: u32, testify: bool) -> Command {
+    pub(crate) fn victim(&self, park_at: Option<Edge>, skip: u32, testify: bool) -> Command {
         let victim = Victim { park_at, skip, bug: self.bug, testify, relay: Vec::new() };
         self.configured(victim.command(env!("CARGO_BIN_EXE_victim").as_ref()))
     }

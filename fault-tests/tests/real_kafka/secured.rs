@@ -220,3 +220,29 @@ fn a_wrong_password_or_a_revoked_acl_holds_the_position_and_the_relay_resumes_by
     back.checkpoints(&[1100]);
     shows_no_secret(&back);
 }
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn a_replica_names_each_right_that_it_lacks() {
+    let secured = Secured::start();
+    let (scram, flags) =
+        (Secured::scram(SECRET), "--state kafka --state-topic relay.out --until-caught-up");
+    secured.append(100);
+    secured.acl("--add --operation Write --topic out");
+    assert_says(&secured.run(&scram, flags, 1), &["relay.out is closed to the relay"]);
+    let grant =
+        |rights: &str| secured.acl(&format!("--add --resource-pattern-type prefixed {rights}"));
+    grant("--operation Read --operation Write --topic relay.");
+    assert_says(&secured.run(&scram, flags, 1), &["allow the relay to create it"]);
+    secured.kafka.create_topic("relay.out", 1, &[("cleanup.policy", "compact")]).unwrap();
+    assert_says(&secured.run(&scram, flags, 1), &["allow it DescribeConfigs"]);
+    grant("--operation DescribeConfigs --topic relay.");
+
+    let replica = Relay::spawn(&mut secured.command(&scram, flags));
+    replica.becomes_unready("read the group relay.out");
+    grant("--operation Read --group relay.");
+    replica.becomes_unready("transactional ids");
+    grant("--operation Write --transactional-id relay.");
+    assert!(!replica.exits(0).contains(SECRET));
+    assert_eq!(read_topic(&secured.kafka.bootstrap, "out").unwrap().len(), 100);
+}

@@ -17,8 +17,11 @@ use strum::VariantArray;
 
 use crate::holds;
 
-const SAMPLES: [&str; 2] =
-    [include_str!("../fixtures/v1.plan.json"), include_str!("../fixtures/v2.plan.json")];
+const SAMPLES: [&str; 3] = [
+    include_str!("../fixtures/v1.plan.json"),
+    include_str!("../fixtures/v2.plan.json"),
+    include_str!("../fixtures/v3.plan.json"),
+];
 
 #[test]
 fn each_planted_bug_is_caught_as_its_guarantee_and_shrinks_to_a_few_steps() {
@@ -96,7 +99,8 @@ fn the_sample_of_each_plan_version_opens_whole_however_it_was_saved() {
 #[test]
 fn a_plan_that_cannot_be_played_says_why() {
     for (json, cause) in [
-        (r#"{"version":3,"other":1}"#, "it has version 3"),
+        (r#"{"version":4,"other":1}"#, "it has version 4"),
+        (r#"{"version":3,"steps":[],"setup":{"to_booblik":{},"exactly_once":true}}"#, "remove one"),
         (r#"{"version":2,"steps":[],"setup":{"to_booblik":{"partitions":0}}}"#, "from 1 to 8"),
         (r#"{"steps":[]}"#, "missing field `version`"),
         (r#"{"version":1,"steps":[{"do":"explode"}]}"#, "unknown variant `explode`"),

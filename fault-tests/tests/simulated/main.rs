@@ -1,6 +1,7 @@
 //! The production pipeline under the deterministic simulator.
 #![allow(clippy::unwrap_used, clippy::panic)]
 
+mod exactly_once;
 mod guarantees;
 mod harness;
 mod scenarios;
@@ -9,7 +10,7 @@ mod to_booblik;
 
 use booblik_sim::checker::check;
 use booblik_sim::history::{Entry, Fact};
-use booblik_sim::plan::{Action, Plan};
+use booblik_sim::plan::{Action, Plan, Setup};
 use booblik_sim::{timeline, world};
 
 fn append(partition: u8, count: u8) -> Action {
@@ -37,4 +38,17 @@ fn landed(history: &[Entry], partition: u32) -> Vec<u64> {
         _ => 0..0,
     };
     history.iter().flat_map(offsets).collect()
+}
+
+#[track_caller]
+fn play(seed: u64, setup: Setup, steps: impl IntoIterator<Item = (u16, Action)>) -> Vec<Entry> {
+    holds(&Plan { seed, ..Plan::new(setup, steps) })
+}
+
+fn pick<'a, T>(history: &'a [Entry], pick: impl Fn(&'a Fact) -> Option<T>) -> Vec<T> {
+    history.iter().filter_map(|entry| pick(entry.fact.bare().0)).collect()
+}
+
+fn place(history: &[Entry], fact: &Fact) -> Option<usize> {
+    history.iter().position(|entry| entry.fact.bare().0 == fact)
 }

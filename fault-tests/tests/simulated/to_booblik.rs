@@ -6,24 +6,12 @@ use booblik_relay::decide::event::Release;
 use booblik_sim::broker::Quirk;
 use booblik_sim::edges::Edge;
 use booblik_sim::history::{Entry, Fact, Fault};
-use booblik_sim::plan::{Action, Crash, GroupFault, Plan, Setup, ToBooblik};
+use booblik_sim::plan::{Action, Crash, GroupFault, Setup, ToBooblik};
 
-use crate::{append, holds};
+use crate::{append, pick, place, play};
 
 fn setup(partitions: u8, backlog: u8) -> Setup {
     Setup { partitions, backlog, to_booblik: Some(ToBooblik::default()), ..Setup::default() }
-}
-
-fn play(seed: u64, setup: Setup, steps: impl IntoIterator<Item = (u16, Action)>) -> Vec<Entry> {
-    holds(&Plan { seed, ..Plan::new(setup, steps) })
-}
-
-fn pick<'a, T>(history: &'a [Entry], pick: impl Fn(&'a Fact) -> Option<T>) -> Vec<T> {
-    history.iter().filter_map(|entry| pick(entry.fact.bare().0)).collect()
-}
-
-fn place(history: &[Entry], fact: &Fact) -> Option<usize> {
-    history.iter().position(|entry| entry.fact.bare().0 == fact)
 }
 
 /// How many records booblik wrote, and how many different ones.

@@ -97,6 +97,17 @@ mod tests {
     }
 
     #[test]
+    fn the_state_topics_name_is_fixed_valid_and_distinct() {
+        let name = |from: &str, to: &str| {
+            Route { booblik_topic: from.into(), kafka_topic: to.into() }.state_topic()
+        };
+        assert_eq!(name("orders", "orders-copy"), "booblik-relay.orders.orders-copy.620f167f");
+        assert_eq!(check_kafka_topic(&name(&"語".repeat(249), &"a".repeat(249))), Ok(()));
+        assert_ne!(name("a.b", "c"), name("a", "b.c"));
+        assert_ne!(name("заказы", "c"), name("товары", "c"));
+    }
+
+    #[test]
     fn file_names_are_fixed_short_enough_and_distinct() {
         assert_eq!(file(".."), "...checkpoint");
         assert_eq!(file(&"a".repeat(230)), "a".repeat(230) + ".checkpoint");

@@ -9,7 +9,7 @@ pub const BURST: Duration = Duration::from_millis(50);
 const BURSTS_A_SECOND: u64 = 20;
 
 /// For each second. `None` is no limit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Rate {
     pub records: Option<u64>,
     pub bytes: Option<u64>,

@@ -3,6 +3,7 @@
 use std::pin::Pin;
 use std::process::ExitCode;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
@@ -83,6 +84,9 @@ pub fn main(
     relay: impl AsyncFnOnce(&Cli, &Settings, &dyn Observer, Stop<'_>) -> Result<(), RunError>,
 ) -> ExitCode {
     log::start(cli);
+    // Each partition has a connection, and as a replica's also a client with a dozen descriptors.
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).ok();
     let job = async {
         match command {
             Command::Run => serve(cli, relay).await.map(|()| true),

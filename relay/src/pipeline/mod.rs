@@ -1,11 +1,8 @@
 //! The relay at work: the source is read into the window, the sender empties it into the
 //! destination, and the saver stores the position of what was acknowledged.
 //!
-//! | | [`run`], to Kafka | [`replica::run`], to Kafka exactly once | [`member::run`], to booblik |
-//! | --- | --- | --- | --- |
-//! | reads | a `follower` for each partition | the same | `intake` |
-//! | sends | `sender`, to librdkafka | `transaction` | `sender`, to [`writer`] |
-//! | stores | `saver`, in [`file_store`] | `transaction`, in [`topic_store`] | `saver`, in the consumer group |
+//! There are three ways in: [`run`], [`replica::run`] and [`member::run`]. `docs/architecture.md`
+//! shows which parts each uses.
 //!
 //! All of them are futures of one task and meet only in [`shared::Shared`]. This code runs unchanged
 //! in the simulator, so it has no thread, no spawned task and no clock but tokio's.

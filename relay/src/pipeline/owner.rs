@@ -19,12 +19,11 @@ use super::shared::{STALL, Shared};
 use super::survey::{INTERVAL, Survey};
 use super::tenure::Share;
 use super::topic_store::{POSITION, START};
-use super::transaction::{Failed, Refusal, Transaction};
+use super::transaction::{Failed, PACE, Refusal, Transaction};
 use crate::decide::batch::Position;
+use crate::decide::checkpoint::Positions;
 use crate::decide::event::{Event, Origin, Part};
 
-/// The least time between transactions while the window has room. Each costs Kafka several writes.
-const PACE: Duration = Duration::from_millis(100);
 /// How long another partition's owner may take to store the start before that is a trouble.
 const START_LOOKS: u32 = 50;
 const SLOW: &str = "Kafka has taken over 5 s to hand the partition over; check its brokers";
@@ -127,10 +126,32 @@ impl<'a, 's, D: Dial, T: StateTopic, F: Disk, L: DeadLetters> Owner<'a, 's, D, T
     ) -> Result<(T::Producer, Position, Origin), StoreError> {
         let Self { replica, partition, .. } = *self;
         let producer = replica.store.take(partition, batch_bytes).await?;
+        if let Some(position) = replica.store.load(partition).await? {
+            return Ok((producer, position, Origin::StateTopic));
+        }
+        // A partition that appears later is read whole: none of it was there at the start.
+        let own = |start: &Positions| start.get(&partition).copied().unwrap_or(Position::bare(0));
         for _ in 0..START_LOOKS {
             let had_started = replica.has_started.get();
-            match replica.store.load(partition).await? {
-                Some(position) => return Ok((producer, position, Origin::StateTopic)),
+            match replica.store.start().await? {
+                Some(start) => {
+                    let (file, _) = replica
+                        .ports
+                        .files
+                        .peek()
+                        .await
+                        .unwrap_or((Positions::new(), Origin::FirstStart));
+                    if let Some(mine) =
+                        file.get(&partition).filter(|it| it.next != own(&start).next)
+                    {
+                        return Err(StoreError::Refused(format!(
+                            "STATE_DIR has partition {partition} at {}, but a replica without those files began it at {}; stop all replicas, and run `booblik-relay offsets set` with the files' positions",
+                            mine.next,
+                            own(&start).next
+                        )));
+                    }
+                    return Ok((producer, own(&start), Origin::StateTopic));
+                }
                 None if had_started => return Err(replica.store.gone()),
                 None if partition > 0 => sleep(PACE).await,
                 None => {
@@ -141,11 +162,7 @@ impl<'a, 's, D: Dial, T: StateTopic, F: Disk, L: DeadLetters> Owner<'a, 's, D, T
                             .await;
                     }
                     replica.store.commit(&producer, (0, START), &start).await?;
-                    return Ok((
-                        producer,
-                        start.get(&0).copied().unwrap_or(Position::bare(0)),
-                        origin,
-                    ));
+                    return Ok((producer, own(&start), origin));
                 }
             }
         }
@@ -162,10 +179,13 @@ impl<'a, 's, D: Dial, T: StateTopic, F: Disk, L: DeadLetters> Owner<'a, 's, D, T
     ) -> Result<(), Failed> {
         let Self { replica, share, partition, part, .. } = *self;
         let mut began = Instant::now().checked_sub(PACE).unwrap_or_else(Instant::now);
+        // Each has at least one chunk. They grow only while they are quick, so that a slow link
+        // finishes each before its timeout.
+        let mut max_bytes = 0;
         loop {
             let gather = async {
                 shared.pace(began + PACE).await;
-                Transaction::gather(shared, part, self.refusal).await
+                Transaction::gather(shared, part, self.refusal, max_bytes).await
             };
             let transaction = tokio::select! {
                 biased;
@@ -176,6 +196,8 @@ impl<'a, 's, D: Dial, T: StateTopic, F: Disk, L: DeadLetters> Owner<'a, 's, D, T
                     return Ok(());
                 }
             };
+            // Letters that are known already need not keep the transaction open.
+            shared.store_letters(&replica.ports.letters).await;
             began = Instant::now();
             transaction.flush(producer, batch_bytes, &replica.on_their_way).await?;
             if let Some(snapshot) = { shared.window().snapshot() } {
@@ -184,6 +206,11 @@ impl<'a, 's, D: Dial, T: StateTopic, F: Disk, L: DeadLetters> Owner<'a, 's, D, T
                 replica.store.commit(producer, (partition, POSITION), &snapshot.positions).await?;
                 shared.saved(snapshot, flushed);
             }
+            max_bytes = if began.elapsed() < STALL {
+                max_bytes.max(2 * transaction.bytes)
+            } else {
+                transaction.bytes / 4
+            };
             if transaction.committed() {
                 self.refusal = None;
             }

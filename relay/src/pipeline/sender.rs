@@ -104,8 +104,7 @@ impl Sender<'_> {
             {
                 held_until = Instant::now() + HOLD_BACK;
                 for chunk in self.shared.screen(chunk) {
-                    self.shared.charge(&chunk);
-                    is_resting = rested_at.get() > Instant::now();
+                    is_resting = self.shared.charge(&chunk).end > Instant::now();
                     tickets += 1;
                     sent_at.insert(tickets, Instant::now());
                     let flush = producer.send(chunk.partition, chunk.batch.clone());

@@ -3,6 +3,7 @@
 use std::cell::{Cell, Ref, RefCell};
 use std::collections::BTreeSet;
 use std::fmt::Display;
+use std::ops::Range;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -119,13 +120,13 @@ impl<'a> Shared<'a> {
         self.change(|window| window.push(partition, batch, hold));
     }
 
-    /// Counts a chunk against the rate limit, and returns when it is that chunk's turn.
-    pub(super) fn charge(&self, chunk: &Chunk) -> Instant {
+    /// Counts a chunk against the rate limit, and returns the time that is its own.
+    pub(super) fn charge(&self, chunk: &Chunk) -> Range<Instant> {
         let (now, rate) = (Instant::now(), self.settings.rate);
         let bytes = rate.bytes.map_or(0, |_| self.settings.content().booblik_bytes(&chunk.batch));
         let turn = self.common.rested_at.get().max(now.checked_sub(BURST).unwrap_or(now));
         self.common.rested_at.set(turn + rate.time(chunk.batch.count(), bytes));
-        turn
+        turn..self.common.rested_at.get()
     }
 
     /// Whether something is, or soon will be, waiting for a save.

@@ -80,14 +80,13 @@ impl<T: StateTopic> TopicStore<'_, T> {
         answer(Part::Kafka, self.topic.confirm(partition)).await.map(|()| producer)
     }
 
-    /// Call it after [`take`](Self::take). It gives `None` until a start is stored.
+    /// Call it after [`take`](Self::take). A partition has none before its first owner's first commit.
     pub(super) async fn load(&self, partition: u32) -> Result<Option<Position>, StoreError> {
-        if let Some(position) = self.position(partition, Reach::TrueEnd).await? {
-            return Ok(Some(position));
-        }
-        let start = self.find(0, START, Reach::TrueEnd).await?;
-        // A partition that appears later is read whole: none of it was there at the start.
-        Ok(start.map(|start| start.get(&partition).copied().unwrap_or(Position::bare(0))))
+        self.position(partition, Reach::TrueEnd).await
+    }
+
+    pub(super) async fn start(&self) -> Result<Option<Positions>, StoreError> {
+        self.find(0, START, Reach::TrueEnd).await
     }
 
     /// Writes the last record of the producer's transaction, and commits it.
@@ -117,18 +116,19 @@ impl<T: StateTopic> TopicStore<'_, T> {
         Ok((!positions.is_empty()).then_some(positions))
     }
 
-    /// For an operator, while no replica runs. `start` is stored only if there is none yet.
-    pub async fn set(
-        &self,
-        start: Option<&Positions>,
-        positions: &Positions,
-    ) -> Result<(), StoreError> {
-        if let Some(start) = start {
-            let producer = self.take(0, FIRST_BATCH_BYTES).await?;
-            if self.load(0).await?.is_none() {
-                self.commit(&producer, (0, START), start).await?;
+    /// For an operator, while no replica runs. It does not replace a start that can be read.
+    pub async fn set_start(&self, start: &Positions) -> Result<(), StoreError> {
+        let producer = self.take(0, FIRST_BATCH_BYTES).await?;
+        match self.start().await {
+            Ok(None) | Err(StoreError::Damaged(_)) => {
+                Ok(self.commit(&producer, (0, START), start).await?)
             }
+            found => found.map(drop),
         }
+    }
+
+    /// Likewise, one partition after another.
+    pub async fn set(&self, positions: &Positions) -> Result<(), StoreError> {
         for (&partition, &position) in positions {
             let producer = self.take(partition, FIRST_BATCH_BYTES).await?;
             self.commit(&producer, (partition, POSITION), &[(partition, position)].into()).await?;

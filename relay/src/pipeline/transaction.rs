@@ -16,9 +16,11 @@ use super::shared::{ANSWER_DEADLINE, Shared};
 use crate::decide::batch::Position;
 use crate::decide::delivery::{Failure, Fate, judge};
 use crate::decide::event::{Cause, Event, Part};
-use crate::decide::throttle::Rate;
+
 use crate::decide::window::{Chunk, Window};
 
+/// The least time between transactions while the window has room. Each costs Kafka several writes.
+pub(super) const PACE: Duration = Duration::from_millis(100);
 /// A new producer that has had nothing to send for this long counts as working.
 const IDLE: Duration = Duration::from_secs(1);
 
@@ -46,6 +48,7 @@ pub(super) struct Transaction<'a> {
     shared: &'a Shared<'a>,
     part: Part,
     chunks: Vec<Chunk>,
+    pub(super) bytes: usize,
     /// It ends with the refused record, so that the next such record cannot undo this one's passing.
     has_refusal: bool,
 }
@@ -57,16 +60,25 @@ impl<'a> Transaction<'a> {
         shared: &'a Shared<'a>,
         part: Part,
         refusal: Option<Refusal>,
+        max_bytes: usize,
     ) -> Self {
-        let mut this = Self { shared, part, chunks: Vec::new(), has_refusal: false };
-        // Under a limit it has one chunk, or it would stay open while the rest wait.
-        let is_limited = shared.settings.rate != Rate::default();
+        let mut this = Self { shared, part, chunks: Vec::new(), bytes: 0, has_refusal: false };
+        // Under a rate limit it waits once, before it opens, and takes no more than keeps up that rate.
+        let (mut turn, mut rest) = (None, Duration::ZERO);
         loop {
             while !this.has_refusal
-                && (!is_limited || this.chunks.is_empty())
+                && this.bytes <= max_bytes
+                && rest < 2 * PACE
                 && let Some(chunk) = shared.next_chunk()
             {
+                let known = this.chunks.len();
+                this.bytes += chunk.batch.bytes();
                 this.add(chunk, refusal);
+                for chunk in &this.chunks[known..] {
+                    let time = shared.charge(chunk);
+                    turn.get_or_insert(time.start);
+                    rest += time.end - time.start;
+                }
             }
             if !this.chunks.is_empty() || this.has_refusal || shared.window().snapshot().is_some() {
                 break;
@@ -75,7 +87,7 @@ impl<'a> Transaction<'a> {
                 shared.working(part);
             }
         }
-        let turn = this.chunks.iter().map(|chunk| shared.charge(chunk)).reduce(Instant::min);
+
         if let Some(turn) = turn.filter(|&turn| turn > Instant::now()) {
             sleep_until(turn).await;
         }

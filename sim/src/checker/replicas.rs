@@ -9,6 +9,7 @@ use booblik_relay::decide::checkpoint::Positions;
 use super::{Checker, Judge, Life, Verdict};
 use crate::guarantee::Guarantee::{NoTruncatedReplay, OneWriter};
 use crate::history::{Fact, Fault, show};
+use crate::plan::{Action, MAX_RELAYS};
 
 pub(super) struct Replicas {
     checker: Checker,
@@ -23,8 +24,10 @@ pub(super) struct Replicas {
     /// How many rewinds of each partition have been a cause for repeats.
     replays: BTreeMap<u32, usize>,
     has_start: bool,
-    /// A paused replica cannot keep a deadline.
-    has_paused: bool,
+    /// How often each partition's position has gone back.
+    setbacks: BTreeMap<u32, usize>,
+    /// When each was last woken. A deadline cannot begin before that.
+    woken_ms: BTreeMap<u8, u64>,
 }
 
 impl Replicas {
@@ -38,7 +41,8 @@ impl Replicas {
             writers: BTreeMap::new(),
             replays: BTreeMap::new(),
             has_start: false,
-            has_paused: false,
+            setbacks: BTreeMap::new(),
+            woken_ms: BTreeMap::new(),
         }
     }
 
@@ -59,9 +63,8 @@ impl Replicas {
                 checker.replaying(partition, position, is_new);
             }
             _ => {
-                if self.has_paused {
-                    life.stopping_ms = life.stopping_ms.and(Some(checker.verdict.now.1));
-                }
+                let woken_ms = self.woken_ms.get(&relay).copied().unwrap_or(0);
+                life.stopping_ms = life.stopping_ms.map(|since_ms| since_ms.max(woken_ms));
                 swap(&mut checker.life, life);
                 checker.read(fact);
                 swap(&mut checker.life, life);
@@ -85,7 +88,9 @@ impl Replicas {
         let Checker { stored, .. } = &self.checker;
         let before =
             stored.iter().find_map(|stored| stored.get(&partition)).map_or(0, |it| it.next);
-        if next < before && !self.replays.contains_key(&partition) {
+        let setbacks = self.setbacks.entry(partition).or_default();
+        *setbacks += usize::from(next < before);
+        if *setbacks > self.replays.get(&partition).copied().unwrap_or(0) {
             self.broken(
                 NoTruncatedReplay,
                 format!("#{relay} took p{partition} back from {before} to {next}"),
@@ -136,7 +141,9 @@ impl Judge for Replicas {
                 if *is_start {
                     self.started(positions);
                 } else {
-                    for (&at, position) in positions { self.moved(*relay, at, position.next); }
+                    for (&at, position) in positions {
+                        self.moved(*relay, at, position.next);
+                    }
                 }
                 self.placed(positions);
             }
@@ -149,8 +156,11 @@ impl Judge for Replicas {
             Fact::Torn(records) => {
                 self.checker.mark(records, |record| record.allowed_landings += 1)
             }
+            &Fact::Step(Action::Pause { relay, ms }) => {
+                let woken_ms = self.woken_ms.entry(relay % MAX_RELAYS).or_default();
+                *woken_ms = (self.checker.verdict.now.1 + u64::from(ms)).max(*woken_ms);
+            }
             Fact::Fault(fault) => {
-                self.has_paused |= *fault == Fault::Pause;
                 self.checker.may_stall |= matches!(fault, Fault::Pause | Fault::SlowCommit);
                 self.checker.read(fact);
             }

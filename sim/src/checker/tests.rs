@@ -8,8 +8,8 @@ use booblik_relay::pipeline::RunError;
 
 use super::*;
 use crate::guarantee::Guarantee::{
-    BoundedDuplicates, NoEarlyCheckpoint, NoInvention, NoLoss, NoSilentSkip, NoTruncatedReplay,
-    Order,
+    BoundedDuplicates, ExactlyOnce, NoEarlyCheckpoint, NoInvention, NoLoss, NoSilentSkip,
+    NoTruncatedReplay, OneWriter, Order,
 };
 
 /// Records of partition 0, from the log called `log`.
@@ -29,7 +29,17 @@ fn at(log: char, next: u64) -> Positions {
 }
 
 /// One fact or two for each word. `a0-3` is offsets 0..3 of log a, and `a3` the position after them.
+/// A line about one of several replicas starts with its number, as `#1`.
 fn facts(line: &str) -> Vec<Fact> {
+    if let Some((relay, line)) = line.strip_prefix('#').and_then(|line| line.split_once(' ')) {
+        let relay = relay.parse().unwrap();
+        let of = |fact| match fact {
+            Fact::Assigned(_) => Fact::Assigned([(relay, vec![0])].into()),
+            Fact::Placed { is_start, positions, .. } => Fact::Placed { relay, is_start, positions },
+            fact => Fact::Of(relay, Box::new(fact)),
+        };
+        return facts(line).into_iter().map(of).collect();
+    }
     let (verb, argument) = line.split_once(' ').unwrap_or((line, "a0"));
     let log = argument.chars().next().unwrap();
     let (from, to) = argument[1..].split_once('-').unwrap_or((&argument[1..], "0"));
@@ -75,6 +85,12 @@ fn facts(line: &str) -> Vec<Fact> {
         "replay" => vec![Fact::Replaying { partition: 0, position: from }],
         "panic" => vec![Fact::Panicked(String::new())],
         "wait" => vec![Fact::Healed],
+        "owns" => vec![Fact::Assigned(BTreeMap::new())],
+        "starts" | "places" => {
+            vec![Fact::Placed { relay: 0, is_start: verb == "starts", positions: position() }]
+        }
+        "tear" => vec![Fact::Torn(run())],
+        "acknowledge" => vec![Fact::Acknowledged(run())],
         other => panic!("{other}"),
     }
 }
@@ -323,4 +339,38 @@ fn an_exit_needs_its_cause_and_keeps_its_deadline() {
             ("first-start, deliver a0-3, save a3, exit, deliver a3-4, save a4", &[Progress]),
         ],
     );
+}
+
+#[test]
+fn replicas_commit_each_record_once_with_its_position_and_never_after_a_newer_owner() {
+    let stories: &[(&str, &[Guarantee])] = &[
+        ("land a0-2, #0 places a2, #0 kill, #1 owns, land a2-4, #1 places a4", &[]),
+        ("land a0-2, #0 kill, #1 owns, land a0-4, #1 places a4", &[ExactlyOnce]),
+        ("doubt a0-2, outage, land a0-2, land a0-4, #0 places a4", &[ExactlyOnce]),
+        ("tear a0-2, land a0-2, land a0-4, #0 places a4", &[]),
+        ("tear a0-1, land a0-2, land a0-4, #0 places a4", &[ExactlyOnce]),
+        ("acknowledge a0-4, #0 places a4", &[NoEarlyCheckpoint, NoLoss]),
+        ("land a0-4, #0 places a4, #0 places a2, #0 places a4", &[NoTruncatedReplay]),
+        ("#0 starts a0, land a0-4, #0 places a4", &[NoTruncatedReplay]),
+        ("#1 owns, land a0-2, #0 places a2, land a2-4, #1 places a4", &[]),
+        ("#1 owns, #1 places a0, land a0-4, #0 places a4", &[OneWriter]),
+        ("#1 owns, #1 places a0, #0 owns, land a0-4, #0 places a4", &[]),
+        (
+            "land a0-4, #0 places a4, rewind a3, #0 replay a4, #0 replay a4, land a0-3, #0 places a3",
+            &[],
+        ),
+        (
+            "land a0-4, #0 places a4, rewind a3, #0 replay a4, #0 replay a4, land a0-3, land a0-3, #0 places a3",
+            &[ExactlyOnce],
+        ),
+        (
+            "land a0-4, #0 places a4, rewind a3, #0 replay a4, #0 places a2, #0 places a1, #0 places a3",
+            &[NoTruncatedReplay],
+        ),
+        ("land a0-2, #0 places a2", &[Progress]),
+    ];
+    for (story, expected) in stories {
+        let setup = Setup { exactly_once: true, ..lenient() };
+        judge(&setup, &[(&format!("#0 owns, #0 starts a0, {story}"), expected)]);
+    }
 }

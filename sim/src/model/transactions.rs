@@ -324,7 +324,9 @@ impl Transactions {
                     *outcome = Some(decided);
                 }
             }
-            for partition in slots.iter().map(|slot| slot.0).collect::<BTreeSet<_>>() { self.logs[partition].push(Slot::Marker); }
+            for partition in slots.iter().map(|slot| slot.0).collect::<BTreeSet<_>>() {
+                self.logs[partition].push(Slot::Marker);
+            }
         }
     }
 

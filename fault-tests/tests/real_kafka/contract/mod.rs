@@ -3,6 +3,7 @@
 
 mod cases;
 mod sides;
+mod transactions;
 
 use std::pin::pin;
 use std::time::Duration;
@@ -27,6 +28,10 @@ fn batch(first: usize, sizes: &[usize]) -> Batch {
     let frame = |(number, size)| stored_record(format!("{number:.<size$}").as_bytes());
     let frames = (first..).zip(sizes.iter().copied()).flat_map(frame).collect();
     Batch::parse(first as u64, &frames).0.unwrap()
+}
+
+fn number(payload: &[u8]) -> usize {
+    str::from_utf8(payload).unwrap().trim_end_matches('.').parse().unwrap()
 }
 
 fn letters(report: Option<&Report>, count: usize) -> String {
@@ -83,8 +88,6 @@ fn play(case: &Case, side: &impl Side) -> String {
         words.push(letters(send_one(0, count).as_ref(), 1));
     }
 
-    let number =
-        |payload: &[u8]| str::from_utf8(payload).unwrap().trim_end_matches('.').parse().unwrap();
     let mut landed: Vec<(u32, usize)> =
         side.landed().iter().map(|(partition, payload)| (*partition, number(payload))).collect();
     // Only a mirrored partition has an order.

@@ -19,14 +19,15 @@ use rdkafka::types::RDKafkaRespErr;
 use tokio::sync::{RwLock, watch};
 use tokio::task::spawn_blocking;
 
+use super::KafkaOptions;
 use super::errors::{explain_error, is_about_a_connection};
 use super::offsets::{at, commit, list, logs, standings};
 use super::reader::{KafkaReader, Reading};
-use super::{DEADLINE, KafkaOptions};
 use crate::decide::audit::Logs;
 use crate::decide::checkpoint::Positions;
 use crate::decide::codec::{Bounds, MAX_PARTITIONS};
 use crate::decide::route::Direction;
+use crate::pipeline::member::leaderless;
 use crate::pipeline::ports::{Group, Membership, Revocation, Standing};
 use crate::pipeline::settings::Settings;
 
@@ -178,16 +179,13 @@ impl KafkaGroup {
 
     pub(super) async fn bounds(&self, partition: u32) -> Result<Bounds, String> {
         let topic = self.reading.topic.clone();
-        let ask = move |client: &Client| match client.fetch_watermarks(
-            &topic,
-            partition.cast_signed(),
-            DEADLINE,
-        ) {
-            Ok((start @ 0.., end @ 0..)) => {
-                Ok(Bounds { start: start.cast_unsigned(), end: end.cast_unsigned() })
-            }
-            Ok(_) => Err(format!("topic {topic}: Kafka names no end of partition {partition}")),
-            Err(error) => Err(explain_error(&error, &topic)),
+        let ask = move |client: &Client| {
+            let found = logs(client, &topic, partition..partition + 1);
+            let found = found.map_err(|error| explain_error(&error, &topic))?;
+            found
+                .get(&partition)
+                .copied()
+                .ok_or_else(|| format!("topic {topic}: {}", leaderless(partition)))
         };
         self.member()?.call(ask).await
     }
@@ -220,7 +218,10 @@ impl KafkaGroup {
                     "topic {topic} has {count} partitions; the relay reads at most {MAX_PARTITIONS}"
                 ));
             }
-            Ok((logs(client, &topic, count).map_err(|error| explain_error(&error, &topic))?, count))
+            Ok((
+                logs(client, &topic, 0..count).map_err(|error| explain_error(&error, &topic))?,
+                count,
+            ))
         };
         self.member()?.call(ask).await
     }

@@ -1,6 +1,7 @@
 //! A topic's offsets and a group's, asked for and stored with blocking calls.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
 use rdkafka::error::KafkaResult;
@@ -34,15 +35,16 @@ fn number(entry: &TopicPartitionListElem) -> Option<u64> {
     u64::try_from(entry.offset().to_raw()?).ok()
 }
 
-/// It leaves out a partition that has no leader.
+/// It leaves out a partition that has no leader. rdkafka's `fetch_watermarks` is no substitute: when
+/// one of its two requests fails, it can give the other's answer for both.
 pub(super) fn logs(
     client: &BaseConsumer<impl ConsumerContext>,
     topic: &str,
-    count: u32,
+    partitions: Range<u32>,
 ) -> KafkaResult<Logs> {
     let offsets = |which| -> KafkaResult<BTreeMap<_, _>> {
-        let answer =
-            client.offsets_for_times(list(topic, (0..count).map(|at| (at, which)))?, DEADLINE)?;
+        let answer = client
+            .offsets_for_times(list(topic, partitions.clone().map(|at| (at, which)))?, DEADLINE)?;
         let known = answer.elements().into_iter().filter(|it| it.error().is_ok());
         Ok(known.filter_map(|it| Some((it.partition().cast_unsigned(), number(&it)?))).collect())
     };

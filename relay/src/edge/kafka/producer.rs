@@ -131,11 +131,13 @@ pub(super) struct Client {
 }
 
 impl Client {
-    /// Looks after the client until it is released. On a fatal error librdkafka purges its queue once,
-    /// but a batch that was in flight can be queued again after that, never to be sent or reported.
+    /// Looks after the client until it is released. On a fatal error or a failed transaction librdkafka
+    /// purges its queue once, but a batch that was in flight can be queued again after that, never to be
+    /// sent or reported.
     fn keep(&self, released: &mpsc::Receiver<()>) {
         while released.recv_timeout(FATAL_CHECK_INTERVAL) == Err(mpsc::RecvTimeoutError::Timeout) {
-            if self.queue.producer().client().fatal_error().is_some() {
+            let is_doomed = self.is_transactional && self.queue.has_failed();
+            if is_doomed || self.queue.producer().client().fatal_error().is_some() {
                 self.queue.producer().purge(PurgeConfig::default().queue().non_blocking());
             }
         }

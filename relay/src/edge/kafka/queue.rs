@@ -63,6 +63,11 @@ impl Queue {
         &self.producer
     }
 
+    /// Whether any record has failed, after which no batch is queued.
+    pub(super) fn has_failed(&self) -> bool {
+        self.producer.context().lock().has_failed
+    }
+
     /// Queues the batch for a partition. Records that need to be opened go one by one.
     pub(super) fn send(
         &self,

@@ -57,11 +57,11 @@ async fn show(peers: &Peers<'_>, output: Output) -> Result<bool, String> {
     source.map(|_| true)
 }
 
-/// `all` is for the partitions that have no target of their own.
+/// `all_to` is for the partitions that have no target of their own.
 async fn change(
     peers: &Peers<'_>,
     targets: &[(u32, Target)],
-    all: Option<Start>,
+    all_to: Option<Start>,
     how: Change,
 ) -> Result<bool, String> {
     let mut store = app::ports(peers.cli).store;
@@ -78,7 +78,7 @@ async fn change(
     };
     let logs = peers.logs(peers.source).await?;
     // A partition that was left without a position would be taken for a new one, and read whole.
-    let rest = all.or((origin == Some(Origin::FirstStart)).then_some(peers.settings.start));
+    let rest = all_to.or((origin == Some(Origin::FirstStart)).then_some(peers.settings.start));
     let moves = plan(&logs, targets, rest)?;
     if origin.is_none() && moves.len() < logs.len() {
         return Err(format!(
@@ -108,12 +108,18 @@ async fn change(
                     }
                     return store.save(&all).await;
                 };
-                let is_first = origin.is_some_and(|it| it != Origin::StateTopic);
-                if is_first {
+                if matches!(origin, Some(Origin::Checkpoint | Origin::Imported)) {
                     store.hand_over().await?;
                 }
                 topic.prepare(partition_count(&logs), true).await?;
-                topic.set(is_first.then_some(&all), &new).await
+                if origin != Some(Origin::StateTopic) {
+                    topic.set_start(&all).await?;
+                }
+                // What was not named goes by the start, unless a replica has moved it meanwhile.
+                new.retain(|at, _| {
+                    all_to.is_some() || targets.iter().any(|(named, _)| named == at)
+                });
+                topic.set(&new).await
             };
             save.await.map_err(|error| error.to_string())?;
         }

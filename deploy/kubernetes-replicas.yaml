@@ -1,0 +1,76 @@
+# Three replicas from booblik to Kafka, exactly once. This file has not been applied: see docs/deploying.md.
+#   kubectl create secret generic kafka-client --from-file=client.properties --from-file=ca.pem
+apiVersion: v1
+kind: Service
+metadata:
+  name: booblik-relay
+spec:
+  clusterIP: None
+  # A relay that is not ready is the one whose metrics matter.
+  publishNotReadyAddresses: true
+  selector: {app: booblik-relay}
+  ports: [{name: http, port: 8080}]
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: booblik-relay
+spec:
+  replicas: 3
+  # A replica with a halted partition is not ready, and must not hold up the change that mends it.
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 2}
+  selector:
+    matchLabels: {app: booblik-relay}
+  template:
+    metadata:
+      labels: {app: booblik-relay}
+    spec:
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 15
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        seccompProfile: {type: RuntimeDefault}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app: booblik-relay}
+      containers:
+        - name: relay
+          image: booblik-relay:0.1.0 # where you pushed it
+          # So that the properties can name ca.pem as it is.
+          workingDir: /etc/kafka
+          env:
+            - {name: RELAY_DIRECTION, value: booblik-to-kafka}
+            - {name: RELAY_STATE, value: kafka}
+            - {name: BOOBLIK_HOST, value: booblik}
+            - {name: BOOBLIK_TOPIC, value: orders}
+            - {name: KAFKA_BOOTSTRAP, value: "kafka:9093"}
+            - {name: KAFKA_TOPIC, value: orders}
+            - {name: KAFKA_PROPERTIES, value: /etc/kafka/client.properties}
+            - {name: RELAY_LOG_FORMAT, value: json}
+          ports: [{name: http, containerPort: 8080}]
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            timeoutSeconds: 5
+          resources:
+            requests: {cpu: 100m, memory: 128Mi}
+            limits: {memory: 256Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            # RELAY_ON_BAD_RECORD=dead-letter would need a lasting volume at /var/lib/relay.
+            - {name: kafka-client, mountPath: /etc/kafka, readOnly: true}
+      volumes:
+        - name: kafka-client
+          secret: {secretName: kafka-client}

@@ -1,0 +1,108 @@
+//! `RELAY_STATE=kafka`. What a `read_committed` consumer gets must equal what booblik has.
+
+mod handover;
+mod policies;
+mod state;
+
+use std::collections::BTreeMap;
+use std::process::Command;
+
+use booblik_relay::decide::route::Route;
+use booblik_sim::read_back::count_written;
+use fault_tests::{Relay, output, until};
+use rustix::process::Signal;
+
+use crate::journal::source;
+use crate::scene::Scene;
+
+impl Scene {
+    /// Its state directory does not exist, unless a test sets another.
+    fn replica_of(&self, mut command: Command) -> Command {
+        command.env("RELAY_STATE", "kafka").env("STATE_DIR", self.state.path().join("none"));
+        command
+    }
+
+    fn replica_command(&self) -> Command {
+        self.replica_of(self.shipped_command())
+    }
+
+    fn replica(&self) -> Relay {
+        Relay::spawn(&mut self.replica_command())
+    }
+
+    /// Runs a command of the relay, and expects its exit status.
+    #[track_caller]
+    fn tool(&self, arguments: &str, status: i32) -> String {
+        output(self.replica_command().args(arguments.split(' ')), status)
+    }
+
+    fn state_topic(&self) -> String {
+        Route { booblik_topic: "in".to_owned(), kafka_topic: self.topic.clone() }.state_topic()
+    }
+
+    /// Each source partition's offsets, in the order in which they arrived.
+    fn offsets(&self) -> BTreeMap<u32, Vec<u64>> {
+        let mut offsets = BTreeMap::<_, Vec<_>>::new();
+        for record in self.arrivals().iter().map(source) {
+            offsets.entry(record.partition).or_default().push(record.first);
+        }
+        offsets
+    }
+
+    /// Lets them catch up, and stops them. Every record must then be there once. Returns how many were aborted.
+    #[track_caller]
+    fn finish(&self, replicas: impl IntoIterator<Item = Relay>) -> usize {
+        let (replicas, ends) = (Vec::from_iter(replicas), self.ends());
+        reach(&replicas, &ends);
+        for replica in &replicas {
+            replica.signal(Signal::TERM);
+        }
+        for replica in replicas {
+            replica.exits(0);
+        }
+        // It reads past every open transaction, so the consumer after it sees all there is.
+        let verified = self.tool("verify --json", 0);
+        let (mut offsets, total) = (self.offsets(), ends.iter().sum::<u64>());
+        for (partition, end) in (0..).zip(ends) {
+            let mut offsets = offsets.remove(&partition).unwrap_or_default();
+            if !self.setup.mirror {
+                offsets.sort_unstable();
+            }
+            let wrong = (0..).zip(&offsets).find(|(expected, offset)| expected != *offset);
+            assert_eq!((wrong, offsets.len() as u64), (None, end), "partition {partition}");
+        }
+        assert!(
+            offsets.is_empty() && verified.contains(r#""duplicates":0,"foreign":0"#),
+            "{verified}"
+        );
+        let aborted = count_written(&self.kafka.bootstrap, &self.topic).unwrap()
+            - usize::try_from(total).unwrap();
+        println!("{total} records arrived once each, and {aborted} were aborted");
+        aborted
+    }
+}
+
+/// The partitions that a replica says it has, and their positions.
+fn share(replica: &Relay) -> BTreeMap<usize, u64> {
+    let stats = replica.stats();
+    let entry = |it: &serde_json::Value| {
+        (
+            usize::try_from(it["partition"].as_u64().unwrap()).unwrap(),
+            it["position"].as_u64().unwrap(),
+        )
+    };
+    stats["partitions"].as_array().unwrap().iter().map(entry).collect()
+}
+
+/// Waits until each has a share, each partition one owner, and its position has come this far.
+#[track_caller]
+fn reach(replicas: &[Relay], ends: &[u64]) {
+    let shares = || replicas.iter().map(share).collect::<Vec<_>>();
+    let is_so = || {
+        let shares = shares();
+        let has_reached = |(at, end)| matches!(shares.iter().filter_map(|it| it.get(&at)).collect::<Vec<_>>()[..], [next] if next >= end);
+        shares.iter().all(|it| !it.is_empty()) && ends.iter().enumerate().all(has_reached)
+    };
+    let logs = || replicas.iter().map(Relay::log).collect::<Vec<_>>().join("\n");
+    until(|| format!("{ends:?} in {:?} after:\n{}", shares(), logs()), || is_so().then_some(()));
+}
