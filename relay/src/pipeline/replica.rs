@@ -14,9 +14,9 @@ use tokio::time::{Instant, sleep};
 
 use super::file_store::FileOffsetStore;
 use super::owner::Owner;
-use super::ports::{DeadLetters, Dial, Disk, Observer, ReplicaPorts, StateTopic};
+use super::ports::{DeadLetters, Dial, Disk, Observer, ReplicaPorts, StateTopic, StoreError};
 use super::settings::Settings;
-use super::shared::Shared;
+use super::shared::{Shared, answer};
 use super::survey::{INTERVAL, Survey};
 use super::tenure::{self, Share, Tenure};
 use super::topic_store::{TopicStore, partition_count};
@@ -109,6 +109,16 @@ impl<D: Dial, T: StateTopic, F: Disk, L: DeadLetters> Replica<'_, D, T, F, L> {
         Ok(Tenure::Released(release))
     }
 
+    async fn recheck(&self, wanted: u32) -> Result<(), StoreError> {
+        self.store.prepare(wanted, false).await?;
+        // A topic that was made again shows otherwise only at the next takeover.
+        if self.has_started.get() && answer(Part::Kafka, self.ports.topic.bounds(0)).await?.end == 0
+        {
+            return Err(self.store.gone());
+        }
+        Ok(())
+    }
+
     /// Gives the state topic a partition for each of booblik's, which makes the group share them out anew.
     async fn watch(&self) -> Infallible {
         let mut survey = Survey::new(self.shared, &self.ports.dial);
@@ -117,7 +127,7 @@ impl<D: Dial, T: StateTopic, F: Disk, L: DeadLetters> Replica<'_, D, T, F, L> {
                 partition_count(&survey.describe(|at| self.started.borrow().contains(&at)).await);
             let (known, at) = self.checked.get();
             if wanted > known || at.elapsed() >= RECHECK {
-                match self.store.prepare(wanted, false).await {
+                match self.recheck(wanted).await {
                     Ok(()) => {
                         self.checked.set((wanted, Instant::now()));
                         self.shared.working(Part::Kafka);
