@@ -72,6 +72,11 @@ impl Coordinator {
         }
     }
 
+    /// Whether a member has been dropped, and does not know it yet.
+    pub(crate) fn has_zombie(&self) -> bool {
+        self.members.iter().any(|it| matches!(it.news, Some((_, Revocation::Lost))))
+    }
+
     fn is_down(&self) -> bool {
         self.history.now_ms() < self.down_until_ms
     }
@@ -124,7 +129,9 @@ impl Coordinator {
         for (index, member) in members.into_iter().enumerate() {
             let share: Vec<_> =
                 self.source.logs.keys().copied().skip(index).step_by(count).collect();
-            shares.entry(member.relay).or_default().extend(&share);
+            // One that died while it was joining gets a share too, which is not its successor's.
+            let is_alive = member.expires_ms.is_none();
+            shares.entry(member.relay).or_default().extend(share.iter().filter(|_| is_alive));
             member.holds = Some((self.generation, share));
         }
         self.history.record(Fact::Assigned(shares));

@@ -78,7 +78,7 @@ impl<'a> Replicas<'a> {
             return first.booted_ms > Some(since_ms) && self.fleet.running().next().is_none();
         }
         self.fleet.running().map(|relay| relay.stop_down_ms).eq(vec![None; scale])
-            && !self.fleet.group.look(|it| it.is_rebalancing)
+            && !self.fleet.group.look(|it| it.is_rebalancing || it.has_zombie())
             && self.fleet.unready().is_empty()
     }
 }

@@ -62,7 +62,9 @@ impl<'a> ToBooblik<'a> {
         let halt = |partition| {
             let halt =
                 |relay: &Relay| relay.process.state.borrow().life.halts.get(&partition).copied();
-            self.fleet.relays[..self.fleet.scale].iter().find_map(halt)
+            // One that the group has dropped may stand at a halt that its successor has passed.
+            let has_zombie = self.group.look(Coordinator::has_zombie);
+            self.fleet.relays[..self.fleet.scale].iter().find_map(halt).filter(|_| !has_zombie)
         };
         self.group.look(|it| {
             it.source.logs.iter().all(|(&partition, log)| {

@@ -18,7 +18,7 @@ use crate::guarantee::Guarantee::{
     BoundedDuplicates, NoEarlyCheckpoint, NoLoss, NoSilentSkip, NoTruncatedReplay, Progress,
 };
 use crate::history::{Fact, Fault};
-use crate::plan::{Setup, ToBooblik};
+use crate::plan::{Action, Setup, ToBooblik};
 use crate::process::SHUTDOWN_MS;
 
 /// A Kafka partition and an offset in it.
@@ -106,6 +106,8 @@ impl Judge for Checker {
             Fact::Listed(count) => self.booblik_partitions = *count,
             Fact::Stored(records) => self.stored(records),
             Fact::Rewound { partition, end } => self.lost_tail(*partition, *end),
+            // Its fault is recorded only when it ends, which may be after a stop has given up.
+            Fact::Step(Action::Delay { ms: 1000.. }) => self.may_stall = true,
             Fact::Assigned(shares) => self.shares.clone_from(shares),
             Fact::Committed { relay, offsets } => offsets
                 .iter()
