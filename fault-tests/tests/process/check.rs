@@ -89,3 +89,17 @@ fn the_brokers_may_come_from_the_properties_and_the_group_must_agree() {
         assert_says(&output(&mut command, status), &[text]);
     }
 }
+
+#[test]
+fn settings_that_would_not_give_exactly_once_are_named() {
+    let rig = Rig::new();
+    assert_says(
+        &rig.ask("check --state-topic mine", 0),
+        &["note", "no effect without RELAY_STATE=kafka"],
+    );
+    assert_says(
+        &rig.ask("check --state kafka --direction kafka-to-booblik", 2),
+        &["booblik has no transactions"],
+    );
+    assert_says(&rig.ask("check --state KAFKA --state-topic out", 2), &["a topic of their own"]);
+}

@@ -172,7 +172,7 @@ pub enum Cause {
 }
 
 impl Cause {
-    /// For metrics and dead letters, where it must stay the same.
+    /// For dead letters, where it must stay the same.
     pub fn name(self) -> &'static str {
         match self {
             Self::Trimmed | Self::Expired => "retention",

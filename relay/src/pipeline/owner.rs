@@ -24,7 +24,7 @@ use crate::decide::batch::Position;
 use crate::decide::checkpoint::Positions;
 use crate::decide::event::{Event, Origin, Part};
 
-/// How long another partition's owner may take to store the start before that is a trouble.
+/// How often to look for the start, which partition 0's owner stores, before that is a trouble.
 const START_LOOKS: u32 = 50;
 const SLOW: &str = "Kafka has taken over 5 s to hand the partition over; check its brokers";
 
@@ -135,12 +135,7 @@ impl<'a, 's, D: Dial, T: StateTopic, F: Disk, L: DeadLetters> Owner<'a, 's, D, T
             let had_started = replica.has_started.get();
             match replica.store.start().await? {
                 Some(start) => {
-                    let (file, _) = replica
-                        .ports
-                        .files
-                        .peek()
-                        .await
-                        .unwrap_or((Positions::new(), Origin::FirstStart));
+                    let file = replica.ports.files.peek().await.map(|it| it.0).unwrap_or_default();
                     if let Some(mine) =
                         file.get(&partition).filter(|it| it.next != own(&start).next)
                     {

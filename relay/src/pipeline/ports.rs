@@ -241,7 +241,7 @@ pub struct MemberPorts<G, K, L> {
 pub struct ReplicaPorts<D, T, F, L> {
     pub dial: D,
     pub topic: T,
-    /// Read only on a first start.
+    /// Read for a partition that has no position in the state topic.
     pub files: F,
     pub letters: L,
 }

@@ -23,7 +23,7 @@ pub struct Settings {
     pub until_caught_up: bool,
     /// Fetched and not yet saved, over all partitions. A larger record has the window to itself.
     pub window_bytes: u32,
-    /// Sent and not yet saved, over all partitions.
+    /// Sent and not yet saved, over all partitions, or in one transaction.
     pub window_records: u32,
     pub shutdown_timeout: Duration,
     /// For the jitter of retries.

@@ -1,7 +1,7 @@
 //! Plays a plan: turmoil hosts and the models, moved one tick at a time.
 //!
 //! After the last step every fault is healed. The relay then has a bounded time to catch up or
-//! halt, and is stopped. A relay that dies or exits is always started again.
+//! halt, and is stopped. A relay that dies or exits is started again, unless it refuses its checkpoint for good.
 
 mod fleet;
 mod forward;

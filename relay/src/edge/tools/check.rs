@@ -18,6 +18,7 @@ use crate::edge::kafka::KafkaState;
 use crate::edge::usage::Output;
 use crate::pipeline::ports::{Disk, Group, ReadError, Reader, StateTopic};
 use crate::pipeline::settings::{OnBadRecord, OnGap, OnRewind};
+use crate::pipeline::topic_store::partition_count;
 
 #[derive(Default)]
 struct Lines(Vec<(&'static str, String, String)>);
@@ -41,7 +42,7 @@ pub(in crate::edge) async fn check(cli: &Cli, output: Output) -> bool {
         "settings",
         Ok(format!("{direction}, over {}", kafka.client.protocol().to_uppercase())),
     );
-    if let Some(warning) = kafka.client.warning() {
+    for warning in cli.idle_settings().into_iter().chain(kafka.client.warning()) {
         lines.note("settings", warning.to_owned());
     }
     if !kafka.client.ignored.is_empty() {
@@ -80,7 +81,8 @@ pub(in crate::edge) async fn check(cli: &Cli, output: Output) -> bool {
 
     match peers.store() {
         Some(store) if kafka_logs.is_ok() => {
-            state_topic(store.topic, booblik_logs.map_or(0, |it| it.len()), &mut lines).await
+            state_topic(store.topic, booblik_logs.map_or(0, |it| partition_count(&it)), &mut lines)
+                .await
         }
         None if peers.source == Broker::Booblik => lines.add("state", writable(&cli.state_dir)),
         _ => {}
@@ -119,7 +121,7 @@ async fn read(peers: &Peers<'_>, logs: &Logs) -> Result<String, String> {
     }
 }
 
-async fn state_topic(topic: &KafkaState, wanted: usize, lines: &mut Lines) {
+async fn state_topic(topic: &KafkaState, wanted: u32, lines: &mut Lines) {
     let name = topic.name();
     match topic.partitions().await {
         Err(error) => lines.add("state", Err(error.to_string())),
@@ -132,7 +134,7 @@ async fn state_topic(topic: &KafkaState, wanted: usize, lines: &mut Lines) {
                 "state",
                 usable.map(|()| format!("{name} is compacted, with {count} partitions")),
             );
-            if (count as usize) < wanted {
+            if count < wanted {
                 lines.note("state", format!("the relay will give it {wanted}, if Kafka allows it"));
             }
         }
