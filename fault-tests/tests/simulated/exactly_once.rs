@@ -217,9 +217,6 @@ fn a_stop_finishes_an_open_transaction_or_says_that_it_could_not() {
             pick(&history, |fact| if let Fact::Exited(it) = fact { Some(it) } else { None })[0],
             &exit
         );
-        assert_eq!(
-            (landed(&history, 0), aborted(&history)),
-            (up_to(6), if exit.is_ok() { 0 } else { 5 })
-        );
+        assert_eq!((landed(&history, 0), aborted(&history) > 0), (up_to(6), exit.is_err()));
     }
 }

@@ -9,7 +9,7 @@ use booblik_sim::explore::{explore, workloads};
 use booblik_sim::generate::Generated;
 use booblik_sim::guarantee::Guarantee;
 use booblik_sim::history::{Entry, Fact, Fault};
-use booblik_sim::plan::{Action, Crash, Data, Names, Plan, PowerCut, Setup};
+use booblik_sim::plan::{Action, Crash, Data, Mode, Names, Plan, PowerCut, Setup};
 use booblik_sim::sweep::Sweep;
 use booblik_sim::{timeline, world};
 use indicatif::ProgressBar;
@@ -32,7 +32,9 @@ fn each_planted_bug_is_caught_as_its_guarantee_and_shrinks_to_a_few_steps() {
                 Sweep::seeds(from..from + 1000, Some(bug), &ProgressBar::hidden()).failure;
             let failure = failure.unwrap_or_else(|| panic!("{bug} was not caught"));
             assert_eq!(failure.violation.guarantee, bug.describe().0, "{bug}");
-            assert!(failure.plan.steps.len() <= 5, "{}", failure.plan.to_json());
+            // A race between replicas needs its timing, which any step that is taken out can change.
+            let most = if bug.mode() == Mode::ExactlyOnce { 12 } else { 5 };
+            assert!(failure.plan.steps.len() <= most, "{}", failure.plan.to_json());
             holds(&Plan { bug: None, ..failure.plan });
             caught.insert(failure.violation.guarantee);
         }
