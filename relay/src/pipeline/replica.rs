@@ -4,7 +4,7 @@
 //! The group only divides the work. What keeps two replicas from both writing is Kafka's fencing.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ use super::survey::{INTERVAL, Survey};
 use super::tenure::{self, Share, Tenure};
 use super::topic_store::{TopicStore, partition_count};
 use super::{FIRST_BATCH_BYTES, RunError};
-use crate::decide::codec::Bounds;
+use crate::decide::audit::Logs;
 use crate::decide::event::{Part, Release};
 
 /// How often the state topic's settings are looked at again.
@@ -65,7 +65,7 @@ pub(super) struct Replica<'a, D, T, F: Disk, L> {
     pub(super) ports: &'a ReplicaPorts<D, T, FileOffsetStore<F>, L>,
     pub(super) store: TopicStore<'a, T>,
     /// booblik's, when the replica started.
-    pub(super) logs: BTreeMap<u32, Bounds>,
+    pub(super) logs: Logs,
     /// How many partitions the state topic was seen to have, and when.
     checked: Cell<(u32, Instant)>,
     /// The partitions of this share whose position is known.

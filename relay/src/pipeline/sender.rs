@@ -42,6 +42,7 @@ enum End {
     BatchTooLarge,
 }
 
+pub(super) const SILENT: &str = "nothing is acknowledged; starting a new producer";
 const BOOBLIK_STALLED: &str =
     "records have waited over 5 s for booblik's acknowledgement; check the broker and its disk";
 pub(super) const KAFKA_STALLED: &str = "records have waited over 5 s for Kafka's acknowledgement; check the topic's leaders and in-sync replicas";
@@ -202,7 +203,7 @@ impl Sender<'_> {
             }
             End::Silent => {
                 self.patience.update(|patience| (patience * 2).min(MAX_PATIENCE));
-                "nothing is acknowledged; starting a new producer".to_owned()
+                SILENT.to_owned()
             }
             End::Broken => return true,
             End::Abandoned => Failure::Abandoned.to_string(),

@@ -11,12 +11,11 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::ports::{Producer, StoreError};
-use super::sender::{FIRST_PATIENCE, KAFKA_STALLED};
+use super::sender::{FIRST_PATIENCE, KAFKA_STALLED, SILENT};
 use super::shared::{ANSWER_DEADLINE, Shared};
 use crate::decide::batch::Position;
 use crate::decide::delivery::{Failure, Fate, judge};
 use crate::decide::event::{Cause, Event, Part};
-
 use crate::decide::window::{Chunk, Window};
 
 /// The least time between transactions while the window has room. Each costs Kafka several writes.
@@ -150,9 +149,7 @@ impl<'a> Transaction<'a> {
                 Ok(Some(runs)) => failures
                     .extend(runs.into_iter().filter(|(_, fate)| *fate != Fate::Acknowledged)),
                 Err(_) if failures.is_empty() => {
-                    return Err("nothing is acknowledged; starting a new producer"
-                        .to_owned()
-                        .into());
+                    return Err(SILENT.to_owned().into());
                 }
                 _ => break,
             }

@@ -11,6 +11,7 @@ use crate::guarantee::Guarantee::{NoTruncatedReplay, OneWriter};
 use crate::history::{Fact, Fault, show};
 use crate::plan::{Action, MAX_RELAYS};
 
+#[derive(Default)]
 pub(super) struct Replicas {
     checker: Checker,
     lives: BTreeMap<u8, Life>,
@@ -32,18 +33,7 @@ pub(super) struct Replicas {
 
 impl Replicas {
     pub(super) fn new(checker: Checker) -> Self {
-        Self {
-            checker,
-            lives: BTreeMap::new(),
-            generation: 0,
-            given: BTreeMap::new(),
-            newest: BTreeMap::new(),
-            writers: BTreeMap::new(),
-            replays: BTreeMap::new(),
-            has_start: false,
-            setbacks: BTreeMap::new(),
-            woken_ms: BTreeMap::new(),
-        }
+        Self { checker, ..Self::default() }
     }
 
     /// Judges a replica's own fact as if it were the only relay.

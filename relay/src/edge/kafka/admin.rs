@@ -28,7 +28,7 @@ struct Admin {
 }
 
 impl KafkaOptions {
-    /// On a thread, since closing the client blocks.
+    /// On a thread, since closing the client blocks. The answer does not wait for that.
     async fn admin<T: Send + 'static>(
         &self,
         call: impl FnOnce(&Admin) -> Result<T, StoreError> + Send + 'static,
@@ -38,12 +38,11 @@ impl KafkaOptions {
             // A state topic that a question about it had made would have the wrong settings.
             let mut config = options.config();
             options.client.apply(&mut config).set("allow.auto.create.topics", "false");
-            match config.create_with_context(Context::default()) {
-                Ok(client) => sender.send(call(&Admin { client, options })).ok(),
-                Err(error) => {
-                    sender.send(Err(format!("cannot start Kafka's client: {error}").into())).ok()
-                }
-            }
+            let client = config.create_with_context(Context::default());
+            let admin = client
+                .map(|client| Admin { client, options })
+                .map_err(|error| format!("cannot start Kafka's client: {error}"));
+            sender.send(admin.as_ref().map_err(|reason| reason.clone().into()).and_then(call)).ok();
         });
         receiver.await.map_err(|error| error.to_string())?
     }
@@ -103,7 +102,7 @@ impl Admin {
         let policy = || self.policy(topic).map_err(|error| explain_error(&error, topic));
         let policy = match policy()? {
             None => {
-                wait(tokio::time::sleep(DEADLINE / 4));
+                std::thread::sleep(DEADLINE / 4);
                 policy()?
             }
             policy => policy,

@@ -99,22 +99,14 @@ impl KafkaOptions {
         })?;
         client.context().forget_error();
         let found = metadata.topics().first();
-        Ok(
-            match (
-                found.and_then(MetadataTopic::error).map(RDKafkaErrorCode::from),
-                found.map(MetadataTopic::partitions),
-            ) {
-                (None, Some(all @ [_, ..])) => Ok(Partitions {
-                    count: u32::try_from(all.len()).map_err(|error| error.to_string())?,
-                    led: all
-                        .iter()
-                        .filter(|it| it.leader() >= 0)
-                        .map(MetadataPartition::id)
-                        .collect(),
-                    replicas: all.iter().map(|it| it.replicas().len()).min().unwrap_or(1),
-                }),
-                (code, _) => Err(code.unwrap_or(RDKafkaErrorCode::UnknownTopicOrPartition)),
-            },
-        )
+        let code = found.and_then(MetadataTopic::error).map(RDKafkaErrorCode::from);
+        let (None, Some(all @ [_, ..])) = (code, found.map(MetadataTopic::partitions)) else {
+            return Ok(Err(code.unwrap_or(RDKafkaErrorCode::UnknownTopicOrPartition)));
+        };
+        Ok(Ok(Partitions {
+            count: u32::try_from(all.len()).map_err(|error| error.to_string())?,
+            led: all.iter().filter(|it| it.leader() >= 0).map(MetadataPartition::id).collect(),
+            replicas: all.iter().map(|it| it.replicas().len()).min().unwrap_or(1),
+        }))
     }
 }
