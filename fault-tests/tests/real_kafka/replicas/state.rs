@@ -129,7 +129,7 @@ fn the_sample_of_each_state_topic_version_opens_whole() {
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn a_later_partition_is_read_whole_and_a_deleted_state_topic_is_no_first_start() {
-    let scene = Scene::new(shared_kafka(), false, &[]);
+    let scene = Scene::new(shared_kafka(), true, &[]);
     scene.append_to_all(10, 0);
     let mut command = scene.replica_command();
     let replica = [Relay::spawn(command.args([
