@@ -33,13 +33,26 @@ const MAX_PATIENCE: Duration = Duration::from_secs(16 * 60);
 
 /// Why a producer was given up. Of several reasons, the greatest is the cause of the others.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum End {
+pub(super) enum End {
     Broken,
     Abandoned,
     Silent,
     Failed(String),
     BadRecord,
     BatchTooLarge,
+}
+
+impl End {
+    /// A record's fate, if that ends its producer.
+    pub(super) fn of(fate: &Fate) -> Option<Self> {
+        match fate {
+            Fate::Acknowledged => None,
+            Fate::Bad(_) => Some(Self::BadRecord),
+            Fate::Retry(Failure::TooLarge) => Some(Self::BatchTooLarge),
+            Fate::Retry(Failure::Abandoned) => Some(Self::Abandoned),
+            Fate::Retry(failure) => Some(Self::Failed(failure.to_string())),
+        }
+    }
 }
 
 pub(super) const SILENT: &str = "nothing is acknowledged; starting a new producer";
@@ -170,20 +183,17 @@ impl Sender<'_> {
 
     /// Settles what the report allows, and says why the producer must go if any record failed.
     fn settle(&self, chunk: Chunk, report: &Report) -> Option<End> {
-        let settle_run = |(run, fate): (Chunk, Fate)| match fate {
-            Fate::Acknowledged => {
-                self.shared.change(|window| window.settle(&run));
-                self.shared
-                    .emit(Event::Acknowledged { partition: run.partition, batch: run.batch });
-                None
+        let settle_run = |(run, fate): (Chunk, Fate)| {
+            match fate {
+                Fate::Acknowledged => {
+                    self.shared.change(|window| window.settle(&run));
+                    self.shared
+                        .emit(Event::Acknowledged { partition: run.partition, batch: run.batch });
+                }
+                Fate::Bad(cause) => drop(self.shared.refuse(&run, cause)),
+                Fate::Retry(_) => {}
             }
-            Fate::Bad(cause) => {
-                self.shared.refuse(&run, cause);
-                Some(End::BadRecord)
-            }
-            Fate::Retry(Failure::TooLarge) => Some(End::BatchTooLarge),
-            Fate::Retry(Failure::Abandoned) => Some(End::Abandoned),
-            Fate::Retry(failure) => Some(End::Failed(failure.to_string())),
+            End::of(&fate)
         };
         let runs = judge(chunk, report, self.shared.settings.content(), self.batch_bytes);
         runs.into_iter().filter_map(settle_run).max()

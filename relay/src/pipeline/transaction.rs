@@ -3,6 +3,7 @@
 //! They are always the oldest unsettled ones, and nothing is settled unless all are. So the position
 //! that follows them covers each record of the transaction, and no other.
 
+use std::cmp::Reverse;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::ports::{Producer, StoreError};
-use super::sender::{FIRST_PATIENCE, KAFKA_STALLED, SILENT};
+use super::sender::{End, FIRST_PATIENCE, KAFKA_STALLED, SILENT};
 use super::shared::{ANSWER_DEADLINE, Shared};
 use crate::decide::batch::Position;
 use crate::decide::delivery::{Failure, Fate, judge};
@@ -154,13 +155,8 @@ impl<'a> Transaction<'a> {
                 _ => break,
             }
         }
-        let rank = |(run, fate): &(Chunk, Fate)| match fate {
-            Fate::Bad(_) => (0, run.sequence),
-            Fate::Retry(Failure::TooLarge) => (1, run.sequence),
-            Fate::Retry(Failure::Abandoned) | Fate::Acknowledged => (3, run.sequence),
-            Fate::Retry(_) => (2, run.sequence),
-        };
-        match failures.into_iter().min_by_key(rank) {
+        match failures.into_iter().max_by_key(|(run, fate)| (End::of(fate), Reverse(run.sequence)))
+        {
             Some((mut run, Fate::Bad(cause))) => {
                 run.split_off(1);
                 Err(Failed::Record(Refusal { after: run.batch.end(), cause }))
