@@ -1,5 +1,7 @@
 //! A topic's own settings, and the making of the state topic.
 
+use std::time::Duration;
+
 use rdkafka::admin::{
     AdminClient, AdminOptions, NewPartitions, NewTopic, ResourceSpecifier, TopicReplication,
     TopicResult,
@@ -98,15 +100,14 @@ impl Admin {
             }
             Err(code) => return Err(explain(code, topic).into()),
         };
-        // A broker can list a new topic a moment before it has its settings.
-        let policy = || self.policy(topic).map_err(|error| explain_error(&error, topic));
-        let policy = match policy()? {
-            None => {
-                std::thread::sleep(DEADLINE / 4);
-                policy()?
+        // One broker can list a new topic for a while before another has its settings.
+        let mut policy = None;
+        for pause_ms in [0, 250, 750, 2000, 2000] {
+            if policy.is_none() {
+                std::thread::sleep(Duration::from_millis(pause_ms));
+                policy = self.policy(topic).map_err(|error| explain_error(&error, topic))?;
             }
-            policy => policy,
-        };
+        }
         match policy.as_deref().map(str::trim) {
             Some("compact") => Ok(Some(count)),
             Some(_) => refuse(

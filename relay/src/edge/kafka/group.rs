@@ -125,8 +125,10 @@ fn attend(client: &Client, topic: &str) {
             && !is_about_a_connection(&error)
         {
             let is_fatal = matches!(error, KafkaError::MessageConsumptionFatal(_));
-            let matters =
-                |state: &State| *state == State::Joining || is_fatal && *state != State::Leaving;
+            // A refusal of the group is told only once, and that can be before the first join.
+            let matters = |state: &State| {
+                matches!(state, State::New | State::Joining) || is_fatal && *state != State::Leaving
+            };
             context.change(matters, State::Failed(explain_error(&error, topic)));
         }
     }
