@@ -35,6 +35,8 @@ pub(super) struct Owner<'a, 's, D, T, F: Disk, L> {
     part: Part,
     /// The record that made an earlier attempt fail.
     refusal: Option<Refusal>,
+    /// Why the last takeover failed, which says more about a slow one than that it is slow.
+    obstacle: Option<String>,
 }
 
 impl<'a, 's, D: Dial, T: StateTopic, F: Disk, L: DeadLetters> Owner<'a, 's, D, T, F, L> {
@@ -43,7 +45,8 @@ impl<'a, 's, D: Dial, T: StateTopic, F: Disk, L: DeadLetters> Owner<'a, 's, D, T
         share: &'a Share<'s>,
         partition: u32,
     ) -> Self {
-        Self { replica, share, partition, part: Part::Transaction(partition), refusal: None }
+        let part = Part::Transaction(partition);
+        Self { replica, share, partition, part, refusal: None, obstacle: None }
     }
 
     /// Ends when the share does, or the partition has halted or caught up. Returns whether it halted.
@@ -95,11 +98,14 @@ impl<'a, 's, D: Dial, T: StateTopic, F: Disk, L: DeadLetters> Owner<'a, 's, D, T
 
     async fn attempt(&mut self, shared: &Shared<'_>, batch_bytes: usize) -> Result<bool, Failed> {
         let Self { replica, share, partition, .. } = *self;
-        let (producer, position, origin) = tokio::select! {
+        let slow = self.obstacle.as_deref().unwrap_or(SLOW);
+        let taken = tokio::select! {
             biased;
             () = share.ending() => return Ok(false),
-            taken = shared.unready_if_slow(self.part, SLOW, self.take_over(batch_bytes)) => taken?,
+            taken = shared.unready_if_slow(self.part, slow, self.take_over(batch_bytes)) => taken,
         };
+        self.obstacle = taken.as_ref().err().map(StoreError::to_string);
+        let (producer, position, origin) = taken?;
         // As with a file, this shows that the store takes writes, and keeps the position near its end.
         let positions = [(partition, position)].into();
         replica.store.commit(&producer, (partition, POSITION), &positions).await?;

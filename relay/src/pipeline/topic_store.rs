@@ -28,7 +28,7 @@ const PAUSE: Duration = Duration::from_millis(100);
 const PEEKS_AT_ONCE: usize = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Reach {
+pub enum Reach {
     /// Past every transaction that is open now, as an owner must.
     TrueEnd,
     /// What a reader can see already.
@@ -102,15 +102,13 @@ impl<T: StateTopic> TopicStore<'_, T> {
     }
 
     /// Reads all positions without owning any. There are none before the first start.
-    pub async fn peek(&self) -> Result<Option<Positions>, StoreError> {
+    pub async fn peek(&self, reach: Reach) -> Result<Option<Positions>, StoreError> {
         let Some(count) = self.topic.partitions().await? else { return Ok(None) };
-        let read = async |at| {
-            Ok::<_, StoreError>(self.position(at, Reach::Visible).await?.map(|it| (at, it)))
-        };
+        let read =
+            async |at| Ok::<_, StoreError>(self.position(at, reach).await?.map(|it| (at, it)));
         let found: Vec<_> =
             stream::iter(0..count).map(read).buffered(PEEKS_AT_ONCE).try_collect().await?;
-        let start =
-            if found.contains(&None) { self.find(0, START, Reach::Visible).await? } else { None };
+        let start = if found.contains(&None) { self.find(0, START, reach).await? } else { None };
         let positions: Positions =
             start.into_iter().flatten().chain(found.into_iter().flatten()).collect();
         Ok((!positions.is_empty()).then_some(positions))
@@ -121,7 +119,7 @@ impl<T: StateTopic> TopicStore<'_, T> {
         let producer = self.take(0, FIRST_BATCH_BYTES).await?;
         match self.start().await {
             Ok(None) | Err(StoreError::Damaged(_)) => {
-                Ok(self.commit(&producer, (0, START), start).await?)
+                self.publish(&producer, (0, START), start).await
             }
             found => found.map(drop),
         }
@@ -131,9 +129,20 @@ impl<T: StateTopic> TopicStore<'_, T> {
     pub async fn set(&self, positions: &Positions) -> Result<(), StoreError> {
         for (&partition, &position) in positions {
             let producer = self.take(partition, FIRST_BATCH_BYTES).await?;
-            self.commit(&producer, (partition, POSITION), &[(partition, position)].into()).await?;
+            self.publish(&producer, (partition, POSITION), &[(partition, position)].into()).await?;
         }
         Ok(())
+    }
+
+    /// Commits, and waits until readers can see that. Until then an operator's abort would undo it.
+    async fn publish(
+        &self,
+        producer: &T::Producer,
+        (partition, key): (u32, &str),
+        positions: &Positions,
+    ) -> Result<(), StoreError> {
+        self.commit(producer, (partition, key), positions).await?;
+        self.find(partition, key, Reach::TrueEnd).await.map(drop)
     }
 
     async fn position(&self, partition: u32, reach: Reach) -> Result<Option<Position>, StoreError> {
@@ -165,9 +174,7 @@ impl<T: StateTopic> TopicStore<'_, T> {
                     break value;
                 }
                 if Instant::now() >= deadline {
-                    return Err(format!(
-                        "an open transaction hides the end of partition {partition} of the state topic; waiting for Kafka to end it"
-                    ).into());
+                    return Err(self.hidden(partition, reached.max(from)));
                 }
                 sleep(PAUSE).await;
             };
@@ -181,6 +188,16 @@ impl<T: StateTopic> TopicStore<'_, T> {
             return Err(self.unreadable(partition, key, &error));
         }
         Ok(None)
+    }
+
+    /// Kafka can fail to end a transaction that it has decided (KAFKA-20734), and then no fence does.
+    /// Nothing here shows which way it was decided. A wrong commit would lose records, and a wrong
+    /// abort repeats them, which is for an operator to accept.
+    fn hidden(&self, partition: u32, offset: u64) -> StoreError {
+        StoreError::Unavailable(format!(
+            "an open transaction hides the end of the state topic; if that lasts for minutes Kafka has failed to end it, so run `kafka-transactions.sh --bootstrap-server ... abort --topic {} --partition {partition} --start-offset {offset}`, after which its records may repeat",
+            self.topic.name()
+        ))
     }
 
     fn unreadable(&self, partition: u32, key: &str, error: &checkpoint::FormatError) -> StoreError {

@@ -18,7 +18,7 @@ use crate::edge::kafka::KafkaState;
 use crate::edge::usage::Output;
 use crate::pipeline::ports::{Disk, Group, ReadError, Reader, StateTopic};
 use crate::pipeline::settings::{OnBadRecord, OnGap, OnRewind};
-use crate::pipeline::topic_store::partition_count;
+use crate::pipeline::topic_store::{Reach, partition_count};
 
 #[derive(Default)]
 struct Lines(Vec<(&'static str, String, String)>);
@@ -122,6 +122,7 @@ async fn read(peers: &Peers<'_>, logs: &Logs) -> Result<String, String> {
 }
 
 async fn state_topic(topic: &KafkaState, wanted: u32, lines: &mut Lines) {
+    lines.note("transactions", "Kafka 4.3.0 to 4.4.0 can lose committed records when a partition has no leader (KAFKA-20734), and the relay cannot ask for the version".to_owned());
     let name = topic.name();
     match topic.partitions().await {
         Err(error) => lines.add("state", Err(error.to_string())),
@@ -157,7 +158,7 @@ fn writable(dir: &Path) -> Result<String, String> {
 }
 
 async fn positions(peers: &Peers<'_>, lines: &mut Lines) {
-    let (positions, origin) = match peers.positions().await {
+    let (positions, origin) = match peers.positions(Reach::TrueEnd).await {
         Ok(found) => found,
         Err(error) => return lines.add("positions", Err(error.to_string())),
     };

@@ -12,10 +12,13 @@ use crate::decide::checkpoint::Positions;
 use crate::decide::event::Origin;
 use crate::edge::app;
 use crate::edge::cli::Cli;
+use crate::edge::disk::RealDisk;
+use crate::edge::kafka::KafkaState;
 use crate::edge::usage::{Change, Offsets, Output, Target};
+use crate::pipeline::file_store::FileOffsetStore;
 use crate::pipeline::ports::{Group, OffsetStore, StoreError};
 use crate::pipeline::settings::Start;
-use crate::pipeline::topic_store::partition_count;
+use crate::pipeline::topic_store::{Reach, TopicStore, partition_count};
 
 pub(in crate::edge) async fn offsets(cli: &Cli, command: &Offsets) -> Result<bool, String> {
     let peers = &Peers::new(cli);
@@ -28,7 +31,8 @@ pub(in crate::edge) async fn offsets(cli: &Cli, command: &Offsets) -> Result<boo
 
 /// The positions are shown even if booblik does not answer.
 async fn show(peers: &Peers<'_>, output: Output) -> Result<bool, String> {
-    let (positions, _) = peers.positions().await.map_err(|error| error.to_string())?;
+    let (positions, _) =
+        peers.positions(Reach::Visible).await.map_err(|error| error.to_string())?;
     let source = async {
         let logs = peers.logs(peers.source).await?;
         Ok::<_, String>((BTreeMap::from_iter(peers.obstacles(&positions, &logs).await?), logs))
@@ -69,7 +73,7 @@ async fn change(
     let stored = if how.yes && peers.source == Broker::Booblik && !peers.settings.exactly_once {
         store.load().await
     } else {
-        peers.positions().await
+        peers.positions(Reach::Visible).await
     };
     let (old, origin) = match stored {
         Ok((positions, origin)) => (positions, Some(origin)),
@@ -88,44 +92,65 @@ async fn change(
     }
 
     if how.yes {
-        let mut new: Positions =
-            moves.iter().map(|(&at, &next)| (at, Position::bare(next))).collect();
-        if peers.source == Broker::Kafka {
-            peers.kafka.commit(&new).await?;
+        let new = positions_at(peers, &moves).await?;
+        let all: Positions = old.clone().into_iter().chain(new.clone()).collect();
+        let saved = if peers.source == Broker::Kafka {
+            peers.kafka.commit(&new).await.map_err(StoreError::from)
+        } else if let Some(topic) = peers.store() {
+            // What was not named goes by the start, unless a replica has moved it meanwhile.
+            let is_named = |at| all_to.is_some() || targets.iter().any(|&(named, _)| named == at);
+            let named = new.into_iter().filter(|&(at, _)| is_named(at)).collect();
+            save_to_topic(&topic, &store, origin, &logs, &all, &named).await
         } else {
-            let mut booblik = peers.booblik().await?;
-            for (&partition, position) in &mut new {
-                position.before = booblik
-                    .fingerprint(partition, position.next)
-                    .await
-                    .map_err(|it| it.to_string())?;
-            }
-            let all = old.clone().into_iter().chain(new.clone()).collect();
-            let save = async {
-                let Some(topic) = peers.store() else {
-                    if origin.is_none() {
-                        store.keep_damaged().await?;
-                    }
-                    return store.save(&all).await;
-                };
-                if matches!(origin, Some(Origin::Checkpoint | Origin::Imported)) {
-                    store.hand_over().await?;
-                }
-                topic.prepare(partition_count(&logs), true).await?;
-                if origin != Some(Origin::StateTopic) {
-                    topic.set_start(&all).await?;
-                }
-                // What was not named goes by the start, unless a replica has moved it meanwhile.
-                new.retain(|at, _| {
-                    all_to.is_some() || targets.iter().any(|(named, _)| named == at)
-                });
-                topic.set(&new).await
-            };
-            save.await.map_err(|error| error.to_string())?;
-        }
+            save_to_file(&mut store, origin, &all).await
+        };
+        saved.map_err(|error| error.to_string())?;
     }
     describe(&old, &moves, how);
     Ok(how.yes)
+}
+
+/// In booblik each gets the fingerprint of the record before it.
+async fn positions_at(peers: &Peers<'_>, moves: &BTreeMap<u32, u64>) -> Result<Positions, String> {
+    let mut new: Positions = moves.iter().map(|(&at, &next)| (at, Position::bare(next))).collect();
+    if peers.source == Broker::Booblik {
+        let mut booblik = peers.booblik().await?;
+        for (&partition, position) in &mut new {
+            let before = booblik.fingerprint(partition, position.next).await;
+            position.before = before.map_err(|it| it.to_string())?;
+        }
+    }
+    Ok(new)
+}
+
+/// Here and below, positions without an origin were damaged.
+async fn save_to_file(
+    files: &mut FileOffsetStore<RealDisk>,
+    origin: Option<Origin>,
+    all: &Positions,
+) -> Result<(), StoreError> {
+    if origin.is_none() {
+        files.keep_damaged().await?;
+    }
+    files.save(all).await
+}
+
+async fn save_to_topic(
+    topic: &TopicStore<'_, KafkaState>,
+    files: &FileOffsetStore<RealDisk>,
+    origin: Option<Origin>,
+    logs: &Logs,
+    all: &Positions,
+    named: &Positions,
+) -> Result<(), StoreError> {
+    if matches!(origin, Some(Origin::Checkpoint | Origin::Imported)) {
+        files.hand_over().await?;
+    }
+    topic.prepare(partition_count(logs), true).await?;
+    if origin != Some(Origin::StateTopic) {
+        topic.set_start(all).await?;
+    }
+    topic.set(named).await
 }
 
 fn plan(

@@ -16,7 +16,7 @@ use crate::pipeline::client::Client;
 use crate::pipeline::member::leaderless;
 use crate::pipeline::ports::{Group, StoreError};
 use crate::pipeline::settings::Settings;
-use crate::pipeline::topic_store::TopicStore;
+use crate::pipeline::topic_store::{Reach, TopicStore};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Broker {
@@ -82,9 +82,9 @@ impl<'a> Peers<'a> {
     }
 
     /// It takes no lock and joins no group.
-    pub(super) async fn positions(&self) -> Result<(Positions, Origin), StoreError> {
+    pub(super) async fn positions(&self, reach: Reach) -> Result<(Positions, Origin), StoreError> {
         if let Some(store) = self.store()
-            && let Some(positions) = store.peek().await?
+            && let Some(positions) = store.peek(reach).await?
         {
             return Ok((positions, Origin::StateTopic));
         }

@@ -40,6 +40,14 @@ impl Scan for Peers<'_> {
     }
 }
 
+fn held_up(unread: &Ranges) -> String {
+    let places = unread.iter().take(10).map(|(at, range)| format!("{at}:{}", range.start));
+    format!(
+        "Kafka sent nothing for 30 s at partition:offset {}; a killed replica's transaction holds readers up until a replica takes over, or for a minute. If it lasts, Kafka has failed to end it; aborting it can lose records, so verify again after that",
+        places.collect::<Vec<_>>().join(" ")
+    )
+}
+
 impl Peers<'_> {
     async fn scan_kafka(&self, ranges: &mut Ranges, visit: Visit<'_>) -> Result<(), String> {
         while !ranges.is_empty() {
@@ -56,9 +64,7 @@ impl Peers<'_> {
                             "Kafka's retention overtook the reading; run it again".to_owned()
                         );
                     }
-                    Err(_) if self.settings.exactly_once => {
-                        return Err("Kafka sent nothing for 30 s; a killed replica's transaction holds readers up until a replica takes over, or for a minute".to_owned());
-                    }
+                    Err(_) if self.settings.exactly_once => return Err(held_up(ranges)),
                     Err(_) => {
                         return Err("Kafka sent nothing for 30 s; check its brokers".to_owned());
                     }
@@ -73,12 +79,12 @@ impl Peers<'_> {
                 }
                 // An open transaction ends the reading early, and may hide records that a position covers.
                 let may_hide = self.settings.exactly_once;
-                ranges.retain(|&partition, range| {
-                    let is_read = |&(at, end): &(u32, u64)| {
-                        at == partition && (!may_hide || end >= range.end)
-                    };
-                    !range.is_empty() && !ends.iter().any(is_read)
-                });
+                for (partition, end) in ends {
+                    if let Some(range) = ranges.get_mut(&partition) {
+                        range.start = if may_hide { range.start.max(end) } else { range.end };
+                    }
+                }
+                ranges.retain(|_, range| !range.is_empty());
             }
         }
         Ok(())

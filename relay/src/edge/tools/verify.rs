@@ -15,6 +15,7 @@ use crate::edge::cli::Cli;
 use crate::edge::log::{PROGRESS, show_progress};
 use crate::edge::usage::Verify;
 use crate::pipeline::audit::{SLICE_RECORDS, by_content, by_provenance};
+use crate::pipeline::topic_store::Reach;
 
 /// In the text, for each partition and finding.
 const SHOWN_RANGES: usize = 10;
@@ -26,7 +27,7 @@ pub(in crate::edge) async fn verify(cli: &Cli, command: &Verify) -> Result<bool,
     let stored = if command.to_end {
         None
     } else {
-        Some(peers.positions().await.map_err(|it| it.to_string())?)
+        Some(peers.positions(Reach::TrueEnd).await.map_err(|it| it.to_string())?)
     };
     if let Some((_, Origin::FirstStart)) = stored {
         return Err("no position is stored, so no record would be expected; check STATE_DIR, RELAY_STATE or KAFKA_GROUP, or add --to-end".to_owned());
