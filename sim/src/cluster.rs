@@ -15,7 +15,9 @@ use rdkafka::admin::{
     AdminClient, AdminOptions, AlterConfig, NewTopic, ResourceSpecifier, TopicReplication,
 };
 use rdkafka::client::DefaultClientContext;
+use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::metadata::{Metadata, MetadataTopic};
+use rdkafka::producer::{BaseProducer, Producer};
 use rdkafka::topic_partition_list::TopicPartitionListElem;
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use testcontainers::core::ExecCommand;
@@ -45,7 +47,7 @@ pub struct Shape {
     pub is_short_lived: bool,
 }
 
-/// More for the settings of a cluster of one broker. Lists start with a comma.
+/// More for the settings of each broker. Lists start with a comma.
 #[derive(Default)]
 pub struct Extra {
     pub listeners: String,
@@ -105,16 +107,18 @@ impl Node {
              log.segment.delete.delay.ms=0
              auto.create.topics.enable=false
              offsets.topic.num.partitions=1
-             offsets.topic.replication.factor=1
+             offsets.topic.replication.factor={brokers}
              transaction.state.log.num.partitions=1
-             transaction.state.log.replication.factor=1
-             transaction.state.log.min.isr=1
+             transaction.state.log.replication.factor={brokers}
+             transaction.state.log.min.isr={majority}
              group.initial.rebalance.delay.ms=0
              group.min.session.timeout.ms=2000
              log.cleaner.backoff.ms=500
              broker.heartbeat.interval.ms=500
-             broker.session.timeout.ms=4000
+             broker.session.timeout.ms=60000
              {properties}",
+            brokers = shape.brokers,
+            majority = shape.brokers / 2 + 1,
             voters = voters.join(","),
             controller = controllers[id],
         );
@@ -147,10 +151,10 @@ impl Node {
         self.shell(&format!("kill -{signal} $(cat /tmp/kafka.pid)"))
     }
 
-    /// Runs `kafka-acls` with these arguments.
-    pub fn change_acls(&self, arguments: &str) -> anyhow::Result<()> {
-        let java = "java -XX:TieredStopAtLevel=1 -cp '/opt/kafka/libs/*' org.apache.kafka.tools.AclCommand";
-        self.shell(&format!("{java} --bootstrap-server 127.0.0.1:{} {arguments}", self.port))
+    /// Runs one of Kafka's own tools, such as `AclCommand`, against this broker.
+    pub fn run_tool(&self, tool: &str, arguments: &str) -> anyhow::Result<()> {
+        let java = "java -XX:TieredStopAtLevel=1 -cp '/opt/kafka/libs/*' org.apache.kafka.tools";
+        self.shell(&format!("{java}.{tool} --bootstrap-server 127.0.0.1:{} {arguments}", self.port))
     }
 
     /// Its connections stay open and say nothing. An engine's own pause would need cgroups.
@@ -231,6 +235,18 @@ impl Cluster {
         Ok(())
     }
 
+    /// Has Kafka make its own two topics, which on a busy machine takes longer than one call of the relay waits.
+    pub fn start_coordinators(&self) -> anyhow::Result<()> {
+        let mut config = ClientConfig::new();
+        config.set("bootstrap.servers", &self.bootstrap);
+        let producer: BaseProducer = config.clone().set("transactional.id", "first").create()?;
+        producer.init_transactions(DEADLINE)?;
+        let consumer: BaseConsumer = config.set("group.id", "first").create()?;
+        let mut any = TopicPartitionList::new();
+        any.add_partition("__transaction_state", 0);
+        Ok(consumer.committed_offsets(any, DEADLINE).map(drop)?)
+    }
+
     /// Each partition has a replica on every broker, and partition n is led by broker n at first.
     pub fn create_topic(
         &self,
@@ -242,17 +258,33 @@ impl Cluster {
         let replicas: Vec<Vec<i32>> = (0..partitions)
             .map(|partition| ids().skip(partition).take(self.nodes.len()).collect())
             .collect();
-        let replicas: Vec<_> = replicas.iter().map(Vec::as_slice).collect();
+        self.place_topic(name, &replicas.iter().map(Vec::as_slice).collect::<Vec<_>>(), configs)
+    }
+
+    /// Makes a topic from the brokers of each partition, the leader first.
+    pub fn place_topic(
+        &self,
+        name: &str,
+        replicas: &[&[i32]],
+        configs: Configs,
+    ) -> anyhow::Result<()> {
         let mut topic =
-            NewTopic::new(name, partitions.try_into()?, TopicReplication::Variable(&replicas));
+            NewTopic::new(name, replicas.len().try_into()?, TopicReplication::Variable(replicas));
         topic.config.extend(configs);
         let admin = Self::admin(&self.bootstrap)?;
         done(block_on(admin.create_topics([&topic], &options()))?)?;
-        self.wait_in_sync(name, self.nodes.len()..)
+        self.wait_in_sync(name, replicas.first().map_or(0, |first| first.len())..)
     }
 
     pub fn wait_for_leaders(&self, topic: &str) -> anyhow::Result<()> {
         self.wait_in_sync(topic, ..)
+    }
+
+    pub fn wait_for_no_leader(&self, topic: &str, partition: i32) -> anyhow::Result<()> {
+        self.wait_for(&format!("{topic} without a leader"), Some(topic), |metadata| {
+            let mut partitions = metadata.topics().iter().flat_map(MetadataTopic::partitions);
+            partitions.any(|it| it.id() == partition && it.leader() < 0)
+        })
     }
 
     /// Waits until each of a topic's partitions has a leader, and this many replicas in sync.

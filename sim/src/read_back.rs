@@ -55,6 +55,8 @@ fn read(bootstrap: &str, topic: &str, isolation: &str) -> anyhow::Result<Vec<Mes
         .set("bootstrap.servers", bootstrap)
         .set("group.id", "booblik-sim")
         .set("enable.auto.commit", "false")
+        // Records that Kafka has dropped already must not look like a loss.
+        .set("auto.offset.reset", "error")
         .set("enable.partition.eof", "true")
         .set("fetch.wait.max.ms", "10")
         .set("check.crcs", "true")
@@ -63,8 +65,6 @@ fn read(bootstrap: &str, topic: &str, isolation: &str) -> anyhow::Result<Vec<Mes
     let metadata = consumer.fetch_metadata(Some(topic), DEADLINE)?;
     let mut assignment = TopicPartitionList::new();
     for partition in metadata.topics().first().context("Kafka has no such topic")?.partitions() {
-        let (start, _) = consumer.fetch_watermarks(topic, partition.id(), DEADLINE)?;
-        ensure!(start == 0, "Kafka has already dropped records, which would look like a loss");
         assignment.add_partition_offset(topic, partition.id(), Offset::Offset(0))?;
     }
     consumer.assign(&assignment)?;

@@ -16,18 +16,24 @@ mod topics;
 use std::process::Command;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use booblik_sim::cluster::{Cluster, Shape};
+use booblik_sim::cluster::{Cluster, Extra, Shape};
 
-/// For a test that harms its brokers.
+/// For a test that harms its brokers, whose death is therefore noticed soon.
 fn own_kafka(brokers: usize) -> Arc<Cluster> {
-    Arc::new(Cluster::start(Shape { brokers, is_short_lived: true }).unwrap())
+    let extra =
+        Extra { properties: "broker.session.timeout.ms=4000".to_owned(), ..Extra::default() };
+    Arc::new(Cluster::start_with(Shape { brokers, is_short_lived: true }, &extra).unwrap())
 }
 
 /// One broker, for as long as any test holds it.
 fn shared_kafka() -> Arc<Cluster> {
     static SHARED: Mutex<Weak<Cluster>> = Mutex::new(Weak::new());
     let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
-    let cluster = shared.upgrade().unwrap_or_else(|| own_kafka(1));
+    let cluster = shared.upgrade().unwrap_or_else(|| {
+        let cluster = Cluster::start(Shape { brokers: 1, is_short_lived: true }).unwrap();
+        cluster.start_coordinators().unwrap();
+        Arc::new(cluster)
+    });
     *shared = Arc::downgrade(&cluster);
     cluster
 }

@@ -8,9 +8,11 @@ use std::thread;
 use std::time::Duration;
 
 use booblik_sim::cluster::Node;
+use fault_tests::until;
 
 const PRODUCE: [u8; 2] = [0, 0];
 const END_TXN: [u8; 2] = [0, 26];
+const CONCURRENT_TRANSACTIONS: [u8; 2] = [0, 51];
 const MAX_CONNECTIONS: usize = 1000;
 
 /// Each connection's second produce request waits until the value that it puts here is dropped.
@@ -33,7 +35,8 @@ pub(crate) fn hold_second_produce(node: &Node) -> Receiver<Sender<()>> {
     held
 }
 
-/// Keeps a copy of the latest commit or abort. The function that it returns delivers that.
+/// Keeps a copy of the latest commit or abort. The function that it returns delivers that, and waits
+/// until the coordinator has carried it out.
 pub(crate) fn copy_ends(node: &Node) -> impl Fn() + use<> {
     let (latest, broker) = (Arc::new(Mutex::new(Vec::new())), node.proxied_port);
     let copy = latest.clone();
@@ -45,8 +48,13 @@ pub(crate) fn copy_ends(node: &Node) -> impl Fn() + use<> {
     move || {
         let mut broker = TcpStream::connect(("127.0.0.1", broker)).unwrap();
         broker.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
-        broker.write_all(&latest.lock().unwrap()).unwrap();
-        frame(&broker).unwrap();
+        let request = latest.lock().unwrap().clone();
+        let mut is_pending = || {
+            broker.write_all(&request).unwrap();
+            frame(&broker).unwrap()[12..14] == CONCURRENT_TRANSACTIONS
+        };
+        is_pending();
+        until(|| "the markers".to_owned(), || (!is_pending()).then_some(()));
     }
 }
 

@@ -184,10 +184,13 @@ impl Scene {
         life.end(drop, Fact::Crashed(Some(edge)));
     }
 
+    pub(crate) fn route(&self) -> Route {
+        Route { booblik_topic: "in".to_owned(), kafka_topic: self.topic.clone() }
+    }
+
     pub(crate) fn checkpoint(&self) -> Option<Positions> {
-        let route = Route { booblik_topic: "in".to_owned(), kafka_topic: self.topic.clone() };
         let bytes = fs::read(self.state.path().join("in.checkpoint")).ok()?;
-        Some(checkpoint::decode(&bytes, &route).unwrap())
+        Some(checkpoint::decode(&bytes, &self.route()).unwrap())
     }
 
     pub(crate) fn arrivals(&self) -> Vec<Arrival> {

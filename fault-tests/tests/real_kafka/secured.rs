@@ -2,13 +2,18 @@
 
 use std::fs;
 use std::process::Command;
+use std::time::Duration;
 
+use booblik_relay::edge::{app, usage};
+use booblik_relay::pipeline::ports::Membership;
 use booblik_sim::broker::{Broker, DEFAULT_SEGMENT_BYTES, Server};
 use booblik_sim::cluster::{Cluster, Extra, Shape, free_port};
 use booblik_sim::read_back::read_topic;
-use fault_tests::{Relay, assert_says, output, payloads, route};
+use fault_tests::{Relay, assert_says, output, payloads, route, until};
 use rustix::process::Signal;
 use tempfile::TempDir;
+use tokio::runtime::Builder;
+use tokio::time::timeout;
 
 use crate::shipped;
 
@@ -77,7 +82,7 @@ impl Secured {
 
     fn acl(&self, change: &str) {
         self.kafka.nodes[0]
-            .change_acls(&format!("--force --allow-principal User:relay {change}"))
+            .run_tool("AclCommand", &format!("--force --allow-principal User:relay {change}"))
             .unwrap();
         self.kafka.wait_until_applied().unwrap();
     }
@@ -108,6 +113,23 @@ impl Secured {
         ]);
         command.args(arguments.split_whitespace());
         command
+    }
+
+    /// Why a replica cannot join, if it tries only after its client has been refused the group.
+    fn join_late(&self) -> String {
+        let [file, authority] = ["late.properties", "ca.crt"].map(|it| self.dir.path().join(it));
+        fs::write(&file, Self::scram(SECRET).replace("ca.crt", authority.to_str().unwrap()))
+            .unwrap();
+        let flags = format!(
+            "--direction booblik-to-kafka --state kafka --state-topic relay.out --booblik-topic in --kafka-topic out --kafka-bootstrap {} --kafka-properties",
+            self.sasl
+        );
+        let (_, cli) = usage::read(flags.split(' ').map(Into::into).chain([file.into()]));
+        let topic = app::replica_ports(&cli).topic;
+        Builder::new_current_thread().enable_time().build().unwrap().block_on(async {
+            topic.try_group().await.unwrap_err();
+            timeout(Duration::from_secs(30), topic.join()).await.unwrap().unwrap_err()
+        })
     }
 
     #[track_caller]
@@ -238,11 +260,15 @@ fn a_replica_names_each_right_that_it_lacks() {
     assert_says(&secured.run(&scram, flags, 1), &["allow it DescribeConfigs"]);
     grant("--operation DescribeConfigs --topic relay.");
 
+    assert_says(&secured.join_late(), &["read the group relay.out"]);
     let replica = Relay::spawn(&mut secured.command(&scram, flags));
     replica.becomes_unready("read the group relay.out");
     grant("--operation Read --group relay.");
     replica.becomes_unready("transactional ids");
     grant("--operation Write --transactional-id relay.");
     assert!(!replica.exits(0).contains(SECRET));
-    assert_eq!(read_topic(&secured.kafka.bootstrap, "out").unwrap().len(), 100);
+    // The commit's marker may follow the exit.
+    let arrived = || read_topic(&secured.kafka.bootstrap, "out").unwrap().len();
+    until(|| "the commit".to_owned(), || (arrived() >= 100).then_some(()));
+    assert_eq!(arrived(), 100);
 }

@@ -79,6 +79,21 @@ const CASES: &[(&str, &str, &str)] = &[
     ),
 ];
 
+/// An end counts as hidden only if it stays so, since markers take their time.
+async fn read(client: &impl StateTopic) -> String {
+    let mut word = String::new();
+    for pause_ms in [0, 100, 400, 1500, 4000] {
+        sleep(Duration::from_millis(pause_ms)).await;
+        let end = client.bounds(0).await.unwrap().end;
+        let found = client.last(0, "key", 0).await.unwrap();
+        word = found.value.map_or("none".to_owned(), |it| String::from_utf8(it).unwrap());
+        if found.reached >= end {
+            return word;
+        }
+    }
+    word + ",hidden"
+}
+
 /// `plan` is told of each fault before the call that has it, and of `None` when a copy is due.
 async fn play<T: StateTopic>(
     script: &str,
@@ -109,16 +124,7 @@ async fn play<T: StateTopic>(
                     verdict(producers[who].write(0, "key", &count.to_string()).await.is_ok())
                 }
                 "commit" | "commit-twice" => verdict(producers[who].commit().await.is_ok()),
-                "read" => {
-                    settle().await;
-                    let (end, found) = (
-                        client.bounds(0).await.unwrap().end,
-                        client.last(0, "key", 0).await.unwrap(),
-                    );
-                    let value =
-                        found.value.map_or("none".to_owned(), |it| String::from_utf8(it).unwrap());
-                    value + if found.reached < end { ",hidden" } else { "" }
-                }
+                "read" => read(client).await,
                 "confirm" => verdict(client.confirm(0).await.is_ok()),
                 "comes" => {
                     let yields = async {
@@ -147,7 +153,8 @@ async fn play<T: StateTopic>(
         words.extend(within(20, word).await.unwrap_or(Some("?".to_owned())));
         count += usize::from(matches!(verb, "send" | "write"));
     }
-    settle().await;
+    // It returns only once the last transaction's markers are written.
+    a.fence(0, 1000).await.unwrap();
     words
 }
 

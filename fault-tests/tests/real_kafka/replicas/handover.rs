@@ -13,7 +13,7 @@ use tempfile::NamedTempFile;
 
 use super::{reach, share};
 use crate::scene::Scene;
-use crate::{own_kafka, shared_kafka};
+use crate::shared_kafka;
 
 /// A short session, or thirty takeovers would take minutes.
 fn hasty(mut command: Command) -> Command {
@@ -130,29 +130,11 @@ fn by_default_another_takes_over_from_a_paused_and_from_a_killed_replica() {
             println!("after {signal:?}, the other had caught up in {:.1?}", since.elapsed());
             if signal == Signal::STOP {
                 gone.signal(Signal::CONT);
-                gone.logs("partitions released");
+                gone.logs("did not hear from this replica");
                 replicas.push(gone);
             }
         }
     };
     meanwhile(|| scene.append_to_all(5, 0), work);
-    scene.finish(replicas);
-}
-
-#[test]
-#[ignore = "needs real Kafka: run ci/kafka-tests"]
-fn replicas_ride_out_a_killed_broker_and_a_restart_of_booblik() {
-    let scene = Scene::new(own_kafka(1), true, &[]);
-    let replicas = [scene.replica(), scene.replica()];
-    let work = || {
-        reach(&replicas, &scene.ends());
-        scene.kafka.nodes[0].kill().unwrap();
-        replicas[0].becomes_unready("");
-        scene.kafka.nodes[0].revive().unwrap();
-        scene.restart_booblik(|| replicas[1].becomes_unready("booblik"));
-        reach(&replicas, &scene.ends());
-    };
-    meanwhile(|| scene.append_to_all(5, 0), work);
-    replicas.iter().for_each(Relay::becomes_ready);
     scene.finish(replicas);
 }

@@ -1,19 +1,26 @@
 //! `RELAY_STATE=kafka`. What a `read_committed` consumer gets must equal what booblik has.
 
 mod handover;
+mod outages;
 mod policies;
 mod state;
 
 use std::collections::BTreeMap;
 use std::process::Command;
+use std::time::Duration;
 
-use booblik_relay::decide::route::Route;
+use booblik_sim::cluster::Configs;
 use booblik_sim::read_back::count_written;
 use fault_tests::{Relay, output, until};
+use rdkafka::ClientConfig;
+use rdkafka::producer::{BaseProducer, Producer};
 use rustix::process::Signal;
 
 use crate::journal::source;
 use crate::scene::Scene;
+
+const COMPACT: Configs = &[("cleanup.policy", "compact")];
+const DEADLINE: Duration = Duration::from_secs(60);
 
 impl Scene {
     /// Its state directory does not exist, unless a test sets another.
@@ -37,7 +44,17 @@ impl Scene {
     }
 
     fn state_topic(&self) -> String {
-        Route { booblik_topic: "in".to_owned(), kafka_topic: self.topic.clone() }.state_topic()
+        self.route().state_topic()
+    }
+
+    /// A producer that has fenced `id`, and begun a transaction.
+    fn transactor(&self, id: &str) -> BaseProducer {
+        let mut config = ClientConfig::new();
+        config.set("bootstrap.servers", &self.kafka.bootstrap).set("transactional.id", id);
+        config.set("transaction.timeout.ms", "600000");
+        let producer: BaseProducer = config.create().unwrap();
+        producer.init_transactions(DEADLINE).and_then(|()| producer.begin_transaction()).unwrap();
+        producer
     }
 
     /// Each source partition's offsets, in the order in which they arrived.

@@ -1,19 +1,16 @@
 //! The state topic, and the commands that read and change it.
 
-use std::time::Duration;
-
 use booblik_sim::message::Message;
 use booblik_sim::read_back::read_messages;
 use fault_tests::{Relay, assert_says, output, produce};
 use rdkafka::ClientConfig;
-use rdkafka::producer::{BaseProducer, Producer};
+use rdkafka::producer::Producer;
 use rustix::process::Signal;
 
-use super::reach;
+use super::{COMPACT, DEADLINE, reach};
 use crate::scene::Scene;
 use crate::shared_kafka;
 
-const COMPACT: &[(&str, &str)] = &[("cleanup.policy", "compact")];
 const V1: &str = include_str!("../../fixtures/v1.state-topic.json");
 
 fn put(scene: &Scene, topic: &str, records: &[(u32, String, Option<String>)]) {
@@ -43,6 +40,7 @@ fn a_checkpoint_is_taken_over_once_and_the_commands_then_use_the_state_topic() {
     old.catches_up();
     let checked = with_file("check", 0);
     assert_says(&checked, &["the checkpoint will be taken over"]);
+    assert_says(&checked, &["note", "KAFKA-20734"]);
     assert_says(&checked, &["will make the topic", &scene.state_topic()]);
     assert_says(&with_file("--until-caught-up", 1), &["another relay holds"]);
     old.stop();
@@ -154,13 +152,10 @@ fn a_later_partition_is_read_whole_and_a_deleted_state_topic_is_no_first_start()
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn a_position_behind_an_open_transaction_is_waited_for() {
-    let (scene, deadline) = (Scene::new(shared_kafka(), true, &[]), Duration::from_secs(30));
+    let scene = Scene::new(shared_kafka(), true, &[]);
     let first = scene.replica();
     first.checkpoints(&[0; 3]);
-    let mut config = ClientConfig::new();
-    config.set("bootstrap.servers", &scene.kafka.bootstrap).set("transactional.id", &scene.topic);
-    let stranger: BaseProducer = config.create().unwrap();
-    stranger.init_transactions(deadline).and_then(|()| stranger.begin_transaction()).unwrap();
+    let stranger = scene.transactor(&scene.topic);
     produce(
         &stranger,
         &scene.state_topic(),
@@ -171,11 +166,29 @@ fn a_position_behind_an_open_transaction_is_waited_for() {
     first.signal(Signal::TERM);
     first.exits(0);
 
+    let advice = format!("abort --topic {} --partition 1 --start-offset ", scene.state_topic());
+    std::thread::scope(|scope| {
+        for command in ["check", "verify", "offsets set 1=10 --yes"] {
+            let (scene, advice) = (&scene, &advice);
+            scope.spawn(move || assert_says(&scene.tool(command, 1), &[advice]));
+        }
+    });
     let second = scene.replica();
     second.becomes_unready("transaction of partition 1");
-    assert_eq!(second.positions(), [10, 10]);
-    stranger.abort_transaction(deadline).unwrap();
+    second.checkpoints(&[10, 10]);
+    stranger.abort_transaction(DEADLINE).unwrap();
     scene.finish([second]);
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn verify_says_where_an_open_transaction_holds_it_up() {
+    let scene = Scene::new(shared_kafka(), true, &[]);
+    scene.tool("--until-caught-up", 0);
+    put(&scene, &scene.topic, &vec![(2, String::new(), None); 7]);
+    let stranger = scene.transactor(&scene.topic);
+    produce(&stranger, &scene.topic, &[Message { partition: 2, ..Message::default() }]);
+    assert_says(&scene.tool("verify", 1), &["partition:offset 2:7;", "can lose records"]);
 }
 
 #[test]
