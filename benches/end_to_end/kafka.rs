@@ -18,7 +18,7 @@ use crate::payload;
 use crate::runs::{Destination, Workload};
 
 /// How long nothing may arrive before the missing records count as lost.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(20);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 const MOCK_TOPIC: &str = "out";
 
 enum Host<'a> {

@@ -139,6 +139,11 @@ pub(crate) fn run(
 
 /// A repeat could have made up the count, so the rest gets time to show.
 pub(crate) fn recount(workload: &Workload, destination: &dyn Destination) -> anyhow::Result<()> {
+    // A reader can see a commit before the relay has counted it.
+    let began = Instant::now();
+    while destination.count()? < workload.records && began.elapsed() < PATIENCE {
+        sleep(Duration::from_millis(50));
+    }
     sleep(Duration::from_millis(200));
     let (count, records) = (destination.count()?, workload.records);
     ensure!(count == records, "{count} records arrived, and {records} were written");
