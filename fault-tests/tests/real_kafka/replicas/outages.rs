@@ -23,7 +23,7 @@ fn replicas_ride_out_the_death_of_the_only_broker_and_a_restart_of_booblik() {
     scene.append_to_all(10, 0);
     let replicas = [scene.replica(), scene.replica()];
     reach(&replicas, &scene.ends());
-    // A kill in the middle of a commit can leave it open for good, which the last test is about.
+    // A kill in the middle of a commit can leave it open for good, which the next test is about.
     // So the kill waits until `verify` has read past the last commits, and the load comes after it.
     scene.tool("verify", 0);
     scene.kafka.nodes[0].kill().unwrap();
