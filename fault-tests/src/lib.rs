@@ -5,7 +5,7 @@
 
 use std::cell::OnceCell;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Seek, SeekFrom, Write};
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::net::TcpStream;
 use std::ops::Range;
 use std::process::Command;
@@ -117,13 +117,11 @@ pub struct Log(Arc<NamedTempFile>, u64);
 
 impl Log {
     pub fn read(&self) -> String {
-        let mut file = BufReader::new(File::open(self.0.path()).unwrap());
-        file.seek(SeekFrom::Start(self.1)).unwrap();
-        let lines = file.lines().map_while(Result::ok);
-        lines
-            .filter(|line| !line.is_empty() && !line.starts_with('{'))
-            .map(|line| line + "\n")
-            .collect()
+        let (mut file, mut bytes) = (File::open(self.0.path()).unwrap(), Vec::new());
+        file.seek(SeekFrom::Start(self.1)).and_then(|_| file.read_to_end(&mut bytes)).unwrap();
+        // The last line may be only half written.
+        let is_logged = |line: &&str| line.ends_with('\n') && !line.starts_with(['\n', '{']);
+        String::from_utf8_lossy(&bytes).split_inclusive('\n').filter(is_logged).collect()
     }
 }
 

@@ -244,7 +244,13 @@ impl Cluster {
         let consumer: BaseConsumer = config.set("group.id", "first").create()?;
         let mut any = TopicPartitionList::new();
         any.add_partition("__transaction_state", 0);
-        Ok(consumer.committed_offsets(any, DEADLINE).map(drop)?)
+        let deadline = Instant::now() + DEADLINE;
+        // A new coordinator says at first that it is none.
+        while let Err(error) = consumer.committed_offsets(any.clone(), DEADLINE) {
+            ensure!(Instant::now() < deadline, "Kafka never had a group coordinator: {error}");
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        Ok(())
     }
 
     /// Each partition has a replica on every broker, and partition n is led by broker n at first.
