@@ -44,3 +44,10 @@ tests:
     promql_expr_test:
       - {expr: *firing, eval_time: 25m, exp_samples: []}
       - {expr: *firing, eval_time: 35m, exp_samples: [{labels: '{alertname="BooblikRelayDeadLetters"}', value: 1}]}
+  # Repeats that a new owner counts at its start.
+  - interval: 1m
+    input_series:
+      - {series: 'booblik_relay_repeated_records_total', values: 9x40}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 1m, exp_samples: [{labels: '{alertname="BooblikRelayRepeatedRecords"}', value: 1}]}
+      - {expr: *firing, eval_time: 30m, exp_samples: []}

@@ -40,3 +40,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.topic }} has new dead letters in STATE_DIR/dead-letters."
+      - alert: BooblikRelayRepeatedRecords
+        expr: >-
+          increase(booblik_relay_repeated_records_total[15m]) > 0
+          or (booblik_relay_repeated_records_total > 0 unless booblik_relay_repeated_records_total offset 15m > 0)
+        labels: {severity: warning}
+        annotations:
+          summary: "Kafka did not keep a transaction whole, so records of {{ $labels.topic }} may have arrived twice. None is lost."

@@ -43,16 +43,22 @@ fn another_version_a_null_or_garbled_name_and_too_many_headers_are_refused() {
 }
 
 #[test]
-fn the_sample_of_note_version_1_opens_whole_and_any_other_note_is_no_fingerprint() {
-    let sample = include_str!("fixtures/v1.commit-note");
-    let position = bookmark::position(7, sample);
+fn the_sample_of_each_note_version_opens_whole_and_any_other_note_is_no_fingerprint() {
+    let (v1, v2) =
+        (include_str!("fixtures/v1.commit-note"), include_str!("fixtures/v2.commit-note"));
     let checksum = bookmark::checksum(1_700_000_000_000, Some(b"user-1"), Some(b"hello"));
-    assert_eq!(
-        (bookmark::before(position), bookmark::note(position)),
-        (Some(checksum), sample.to_owned())
-    );
-    for (next, note) in [(7, ""), (7, "booblik-relay 2 0"), (7, "booblik-relay 1 x"), (0, sample)] {
-        assert_eq!(bookmark::before(bookmark::position(next, note)), None, "{note}");
+    let stamp = bookmark::Stamp {
+        topic_id: Some(0xABCD),
+        booblik_topic: "orders".into(),
+        booblik_address: "booblik:9092".into(),
+    };
+    for (sample, expected) in [(v1, None), (v2, Some(stamp.clone()))] {
+        let (position, found) = bookmark::read(7, sample);
+        assert_eq!((bookmark::before(position), found), (Some(checksum), expected));
+        assert_eq!(bookmark::note(position, &stamp), v2);
+    }
+    for (next, note) in [(7, ""), (7, "booblik-relay 3 0"), (7, "booblik-relay 1 x"), (0, v1)] {
+        assert_eq!(bookmark::before(bookmark::read(next, note).0), None, "{note}");
     }
 }
 

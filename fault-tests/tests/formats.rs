@@ -8,6 +8,8 @@ use booblik_relay::decide::checkpoint::{FormatError, Positions, decode, encode};
 use booblik_relay::decide::codec::{self, Bounds, FetchHead, ReplyError};
 use booblik_relay::decide::event::Origin;
 use booblik_relay::decide::legacy;
+use booblik_relay::decide::progress::Progress;
+use booblik_relay::decide::proof::Span;
 use booblik_relay::decide::route::Route;
 use booblik_relay::edge::disk::RealDisk;
 use booblik_relay::pipeline::file_store::FileOffsetStore;
@@ -108,7 +110,7 @@ fn the_size_limit_holds_on_a_real_disk_and_admits_every_partition() {
     let (dir, positions) =
         (tempfile::tempdir().unwrap(), (0..4096).map(|partition| (partition, widest)).collect());
     block_on(async {
-        let mut store = FileOffsetStore::new(RealDisk, dir.path().into(), route());
+        let mut store = FileOffsetStore::new(RealDisk::default(), dir.path().into(), route());
         store.save(&positions).await.unwrap();
         assert!(store.load().await == Ok((positions, Origin::Checkpoint)));
         for (bytes, opens) in [(1 << 20, true), ((1 << 20) + 1, false)] {
@@ -189,7 +191,7 @@ proptest! {
     #[test]
     fn a_real_disk_returns_the_last_save_and_refuses_it_cut_short(saves in vec(positions(), 1..3), cut: prop::sample::Index) {
         let dir = tempfile::tempdir().unwrap();
-        let open = || FileOffsetStore::new(RealDisk, dir.path().join("state"), route());
+        let open = || FileOffsetStore::new(RealDisk::default(), dir.path().join("state"), route());
         block_on(async {
             let mut store = open();
             assert_eq!(store.load().await, Ok((Positions::new(), Origin::FirstStart)));
@@ -232,7 +234,7 @@ proptest! {
     }
 
     #[test]
-    fn metadata_decodes_whole_or_not_at_all(bounds in btree_map(0..4096_u32, (0..i64::MAX, 0..i64::MAX), 1..5)) {
+    fn metadata_decodes_whole_or_not_at_all(bounds in btree_map(0..4096_u32, (0..i64::MAX, 0..i64::MAX).prop_map(|(a, b)| (a.min(b), a.max(b))), 1..5)) {
         let body = metadata(1, "t", &bounds.iter().map(|(&id, &(start, end))| (id, start, end)).collect::<Vec<_>>());
         let expected: BTreeMap<_, _> = bounds.into_iter().map(|(id, (start, end))| (id, Bounds { start: start.unsigned_abs(), end: end.unsigned_abs() })).collect();
         prop_assert_eq!(codec::metadata_body(&body, "t"), Ok(expected));
@@ -240,4 +242,60 @@ proptest! {
             prop_assert!(codec::metadata_body(&body[..length], "t").is_err());
         }
     }
+}
+
+#[test]
+fn the_sample_of_state_topic_version_2_opens_whole_and_no_part_of_it_does() {
+    let (_, records): (String, Vec<(u32, String, String)>) =
+        serde_json::from_str(include_str!("fixtures/v2.state-topic.json")).unwrap();
+    let (text, before) = (&records[0].2, Fingerprint::Record { size: 9, crc: 0xE306_9283 });
+    let spans = [
+        (0, Span { offsets: 5000..5060, records: 60 }),
+        (2, Span { offsets: 710..790, records: 40 }),
+    ];
+    let unproven = Some((Position { next: 1400, before }, spans.into()));
+    let progress = Progress { unproven, ..Progress::at(Position { next: 1300, before }) };
+    assert_eq!(
+        (Progress::decode(text.as_bytes(), &route(), 0), &progress.encode(&route(), 0)),
+        (Ok(progress), text)
+    );
+    assert!(
+        (0..text.len()).all(|cut| Progress::decode(&text.as_bytes()[..cut], &route(), 0).is_err())
+    );
+    assert!(Progress::decode(text.as_bytes(), &route(), 1).is_err());
+    // The first release must refuse it, since it would not read the records back.
+    assert_eq!(decode(text.as_bytes(), &route()), Err(FormatError::Newer(2)));
+}
+
+#[test]
+fn a_partition_that_starts_after_its_end_is_a_bad_reply() {
+    let body = |start: u64| {
+        [
+            &[0, 0, 0, 1, 0, 1, b'a', 0, 0, 0, 1, 0, 0, 0, 0][..],
+            &start.to_be_bytes(),
+            &5_u64.to_be_bytes(),
+        ]
+        .concat()
+    };
+    assert_eq!(codec::metadata_body(&body(5), "a"), Ok([(0, Bounds { start: 5, end: 5 })].into()));
+    assert!(matches!(codec::metadata_body(&body(6), "a"), Err(ReplyError::Malformed(_))));
+}
+
+/// A pipe in place of the temporary file holds the save up in its first call.
+#[test]
+fn a_save_that_was_given_up_keeps_the_lock_until_it_can_no_longer_write() {
+    let dir = tempfile::tempdir().unwrap();
+    let (pipe, store) = (dir.path().join("orders.tmp"), || {
+        FileOffsetStore::new(RealDisk::default(), dir.path().into(), route())
+    });
+    rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RWXU).unwrap();
+    block_on(async {
+        let mut first = store();
+        first.load().await.unwrap();
+        assert!(futures_util::FutureExt::now_or_never(first.save(&Positions::new())).is_none());
+        drop(first);
+        let second = store().load().await;
+        std::fs::read(&pipe).unwrap();
+        assert!(matches!(second, Err(StoreError::Refused(_))), "{second:?}");
+    });
 }

@@ -153,8 +153,23 @@ impl Node {
 
     /// Runs one of Kafka's own tools, such as `AclCommand`, against this broker.
     pub fn run_tool(&self, tool: &str, arguments: &str) -> anyhow::Result<()> {
-        let java = "java -XX:TieredStopAtLevel=1 -cp '/opt/kafka/libs/*' org.apache.kafka.tools";
-        self.shell(&format!("{java}.{tool} --bootstrap-server 127.0.0.1:{} {arguments}", self.port))
+        let java = "java -XX:TieredStopAtLevel=1 -cp '/opt/kafka/libs/*'";
+        let class = if tool.contains('.') {
+            tool.to_owned()
+        } else {
+            format!("org.apache.kafka.tools.{tool}")
+        };
+        self.shell(&format!(
+            "{java} {class} --bootstrap-server 127.0.0.1:{} {arguments}",
+            self.port
+        ))
+    }
+
+    /// Changes a byte of the last record in a partition's first segment, as a failing disk would.
+    pub fn damage_last_batch(&self, topic: &str, partition: u32) -> anyhow::Result<()> {
+        let file = format!("/tmp/data/{topic}-{partition}/{:020}.log", 0);
+        let at = format!("$(($(busybox stat -c %s {file}) - 2))");
+        self.shell(&format!("echo -n '#' | busybox dd of={file} bs=1 seek={at} conv=notrunc"))
     }
 
     /// Its connections stay open and say nothing. An engine's own pause would need cgroups.
@@ -320,6 +335,11 @@ impl Cluster {
     pub fn delete_topic(&self, name: &str) -> anyhow::Result<()> {
         done(block_on(Self::admin(&self.bootstrap)?.delete_topics(&[name], &options()))?)?;
         self.wait_until_applied()
+    }
+
+    /// As its expiry would.
+    pub fn delete_group(&self, name: &str) -> anyhow::Result<()> {
+        done(block_on(Self::admin(&self.bootstrap)?.delete_groups(&[name], &options()))?)
     }
 
     /// Moves a partition's start, as retention does. -1 stands for its end.

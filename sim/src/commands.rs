@@ -53,7 +53,7 @@ pub(crate) fn run(seeds: Range<u64>, bug: Option<Bug>) -> anyhow::Result<bool> {
             "Every guarantee held in {runs} seeds ({} a second).",
             u128::from(runs) * 1000 / millis
         ))?;
-        return Ok(true);
+        return uncaught(bug).map(|()| true);
     };
     let (seed, bug) = (failure.number, bug.map(|bug| format!(" --bug {bug}")).unwrap_or_default());
     print(format!("Seed {seed} fails. Its plan, shrunk:"))?;
@@ -82,7 +82,17 @@ pub(crate) fn explore(bug: Option<Bug>, with_pairs: bool) -> anyhow::Result<bool
         (singles, pairs) = (singles + explored.singles, pairs + explored.pairs);
     }
     print(format!("\nEvery guarantee held in {singles} single crashes and {pairs} pairs."))?;
-    Ok(true)
+    uncaught(bug).map(|()| true)
+}
+
+/// A run that passes with a bug planted has not shown that the bug is harmless.
+fn uncaught(bug: Option<Bug>) -> anyhow::Result<()> {
+    let say = |bug| {
+        print(format!(
+            "The planted bug {bug} was NOT caught: nothing that was played brings it out."
+        ))
+    };
+    Ok(bug.map_or(Ok(()), say)?)
 }
 
 /// Saves the plan in the current directory, beside any other plan of that name and not over it.
@@ -101,12 +111,16 @@ fn report(Failure { plan, violation, .. }: &Failure, name: &str) -> anyhow::Resu
 }
 
 pub(crate) fn replay(plan: &Plan, html: Option<&Path>) -> anyhow::Result<bool> {
+    if let Some(misfit) = plan.bug.and_then(|bug| bug.misfit(plan.setup.mode())) {
+        eprintln!("warning: {misfit}");
+    }
     let history = world::play(plan);
     let violations = check(&plan.setup, &history);
     print(timeline::trace(&history, &violations))?;
     violations.iter().try_for_each(print)?;
     if violations.is_empty() {
         print("Every guarantee holds.")?;
+        uncaught(plan.bug)?;
     }
     if let Some(path) = html {
         std::fs::write(path, timeline::page(plan, &history, &violations))

@@ -12,13 +12,15 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
 use booblik_relay::decide::batch::Batch;
+use booblik_relay::decide::bookmark::Stamp;
 use booblik_relay::decide::checkpoint::Positions;
 use booblik_relay::decide::codec::Bounds;
 use booblik_relay::decide::delivery::Report;
-
+use booblik_relay::decide::proof::Spans;
 use booblik_relay::pipeline::ports::{
-    Dial, Disk, Found, Group, Membership, Polled, Producer, ReadError, Reader, Revocation, Sink,
-    Standing, StateTopic, StoreError, Transactor,
+    Description, Dial, Disk, Found, Group, Isolation, Membership, OpenTransaction, Page, Polled,
+    Producer, ReadBackError, ReadError, Reader, Revocation, Sink, StateTopic, StoreError,
+    Transactor,
 };
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
@@ -240,12 +242,14 @@ impl<G: Membership> Membership for Gated<G> {
 impl<G: Group> Group for Gated<G> {
     type Reader = Gated<G::Reader>;
 
-    async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String> {
+    async fn describe(&self) -> Result<Description, String> {
         self.gate.between(Edge::BeforeCheck, Edge::AfterCheck, self.port.describe()).await
     }
 
-    async fn commit(&self, positions: &Positions) -> Result<(), String> {
-        self.gate.between(Edge::BeforeCommit, Edge::AfterCommit, self.port.commit(positions)).await
+    async fn commit(&self, positions: &Positions, stamp: &Stamp) -> Result<(), String> {
+        self.gate
+            .between(Edge::BeforeCommit, Edge::AfterCommit, self.port.commit(positions, stamp))
+            .await
     }
 
     fn read(&self, from: &BTreeMap<u32, u64>) -> Self::Reader {
@@ -283,8 +287,38 @@ impl<T: StateTopic> StateTopic for Gated<T> {
         self.gate.between(Edge::BeforeCheck, Edge::AfterCheck, self.port.bounds(partition)).await
     }
 
-    async fn last(&self, partition: u32, key: &str, from: u64) -> Result<Found, String> {
-        let found = self.port.last(partition, key, from).await;
+    async fn mark(&self) -> Result<(), String> {
+        self.gate.between(Edge::BeforeCheck, Edge::AfterCheck, self.port.mark()).await
+    }
+
+    async fn is_marked(&self) -> Result<bool, String> {
+        self.gate.between(Edge::BeforeCheck, Edge::AfterCheck, self.port.is_marked()).await
+    }
+
+    async fn read_back(
+        &self,
+        partition: u32,
+        from: u64,
+        records: u64,
+        isolation: Isolation,
+    ) -> Result<Page, ReadBackError> {
+        let page = self.port.read_back(partition, from, records, isolation).await;
+        self.gate.pass(Edge::AfterPoll).await;
+        page
+    }
+
+    async fn open_transactions(&self) -> Result<Vec<OpenTransaction>, String> {
+        self.gate.between(Edge::BeforeCheck, Edge::AfterCheck, self.port.open_transactions()).await
+    }
+
+    async fn last(
+        &self,
+        partition: u32,
+        key: &str,
+        from: u64,
+        isolation: Isolation,
+    ) -> Result<Found, String> {
+        let found = self.port.last(partition, key, from, isolation).await;
         self.gate.pass(Edge::AfterPoll).await;
         found
     }
@@ -294,6 +328,10 @@ impl<P: Transactor> Transactor for Gated<P> {
     async fn write(&self, partition: u32, key: &str, value: &str) -> Result<(), String> {
         let write = self.port.write(partition, key, value);
         self.gate.between(Edge::BeforePosition, Edge::AfterPosition, write).await
+    }
+
+    fn take_spans(&self) -> Spans {
+        self.port.take_spans()
     }
 
     async fn commit(&self) -> Result<(), String> {

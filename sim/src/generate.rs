@@ -1,5 +1,7 @@
 //! Makes the plan for a seed, and shrinks a plan that fails. proptest does both.
 
+use std::num::NonZero;
+
 use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::{BoxedStrategy, Just, Strategy, any, prop_oneof};
@@ -12,8 +14,8 @@ use crate::broker::Quirk;
 use crate::bugs::Bug;
 use crate::edges::Edge;
 use crate::plan::{
-    Action, ActionDiscriminants, Crash, Damage, Data, DiskCall, GroupFault, KafkaFault, Mode,
-    Names, Plan, PowerCut, Setup, ToBooblik, TransactionFault,
+    Action, ActionDiscriminants, Crash, Damage, Data, DiskCall, GroupFault, KafkaFault,
+    MarkerFault, Mode, Names, Plan, PowerCut, Setup, ToBooblik, TransactionFault,
 };
 
 const MAX_SHRINK_RUNS: u32 = 3000;
@@ -104,9 +106,11 @@ fn setups(mode: Mode) -> impl Strategy<Value = Setup> {
         },
     );
     let to_booblik = if mode == Mode::ToBooblik { to_booblik.boxed() } else { Just(None).boxed() };
-    let rate = option::weighted(0.1, 50..1000_u16);
-    (log, switches, window, (to_booblik, odds(0.5), rate)).prop_map(
-        move |(log, switches, (window_bytes, window_records), (to_booblik, dead_letters, rate))| {
+    let rates = (option::weighted(0.1, 50..1000_u16), option::weighted(0.05, 2000..30_000_u16));
+    let others = (to_booblik, odds(0.5), rates, odds(0.25), odds(0.1));
+    (log, switches, window, others).prop_map(
+        move |(log, switches, (window_bytes, window_records), others)| {
+            let (to_booblik, dead_letters, (records, bytes), envelopes, write_only) = others;
             let (partitions, segment_bytes, backlog, imported) = log;
             let (
                 start_latest,
@@ -131,7 +135,10 @@ fn setups(mode: Mode) -> impl Strategy<Value = Setup> {
                 window_records,
                 to_booblik,
                 dead_letters,
-                max_records_per_second: rate.and_then(std::num::NonZero::new),
+                max_records_per_second: records.and_then(NonZero::new),
+                max_bytes_per_second: bytes.and_then(NonZero::new),
+                envelopes: envelopes && mode != Mode::ToBooblik,
+                write_only: write_only && mode == Mode::ExactlyOnce,
                 exactly_once: mode == Mode::ExactlyOnce,
             }
         },
@@ -237,8 +244,10 @@ fn actions(mode: Mode) -> Union<BoxedStrategy<Action>> {
         rows.extend(rows![
             8 => Pause { relay: 0..3_u8, ms: prop_oneof![8 => 0..2000_u16, 1 => millis()] },
             6 => Kill { relay: 0..3_u8, down_ms: 0..1000_u16 },
+            1 => DamageState { partition: partition(), emptied: any::<bool>() },
         ]);
         rows.push((16, transaction_faults().prop_map(Action::Transaction).boxed()));
+        rows.push((8, select(MarkerFault::VARIANTS).prop_map(Action::Marker).boxed()));
     }
     if mode == Mode::ToBooblik {
         rows.extend(rows![
@@ -247,7 +256,11 @@ fn actions(mode: Mode) -> Union<BoxedStrategy<Action>> {
             4 => BadRecord { partition: partition(), oversize: any::<bool>() },
             5 => CutBooblikPower { down_ms: millis() },
             1 => AddKafkaPartition { append: count() },
+            3 => Leaderless { partition: partition(), ms: millis() },
+            2 => DamagedBatch { partition: partition() },
+            4 => RemakeTopic { append: count() },
         ]);
+        rows.push((3, Just(Action::DeleteOffsets).boxed()));
     } else {
         rows.extend(rows![
             2 => Hole { partition: partition(), append: count(), back: 0..60_u8 },
@@ -257,6 +270,8 @@ fn actions(mode: Mode) -> Union<BoxedStrategy<Action>> {
             1 => Wipe { partition: partition(), refill: count() },
             4 => Quirk { partition: partition(), quirk: select(Quirk::VARIANTS) },
             2 => SizeLimit { bytes: 0..600_u16 },
+            1 => Quota { bytes_per_second: (500..10_000_u16).prop_map(|it| NonZero::<u16>::MIN.saturating_add(it)) },
+            5 => RefusedRecords { partition: partition(), count: prop_oneof![4 => 1..4_u8, 1 => count()], plain: any::<bool>() },
         ]);
         rows.push((12, kafka_faults().prop_map(Action::Kafka).boxed()));
     }

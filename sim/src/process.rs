@@ -12,7 +12,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use booblik_relay::decide::checkpoint::Positions;
 use booblik_relay::decide::codec::Ack;
-use booblik_relay::decide::event::{Event, Halt};
+use booblik_relay::decide::event::Event;
 use booblik_relay::decide::placement::KeyHash;
 use booblik_relay::decide::route::{Direction, Route};
 use booblik_relay::decide::status::Status;
@@ -21,6 +21,7 @@ use booblik_relay::pipeline::file_store::FileOffsetStore;
 use booblik_relay::pipeline::letter_store::FileLetters;
 use booblik_relay::pipeline::ports::{MemberPorts, Observer, Ports, ReplicaPorts};
 use booblik_relay::pipeline::settings::{OnBadRecord, OnGap, OnRewind, Settings, Start};
+use booblik_relay::pipeline::start_mark::FileMark;
 use booblik_relay::pipeline::writer::BooblikSink;
 use booblik_relay::pipeline::{self, RunError, member, replica};
 use tokio::sync::Notify;
@@ -80,6 +81,8 @@ pub(crate) struct Process {
     pub(crate) disk: SimDisk,
     /// The dead letters' directory, which shares the other's faults.
     pub(crate) letters: SimDisk,
+    /// Where the start mark is kept. It has no faults, since the relay goes on without one.
+    pub(crate) marks: SimDisk,
     pub(crate) kafka: SimKafka,
     pub(crate) network: Network,
     /// Its group, if it has one, and which of that one's relays it is.
@@ -96,7 +99,9 @@ fn settings(Plan { seed, setup, .. }: &Plan) -> Settings {
             .to_booblik
             .map_or(Direction::BooblikToKafka, |_| Direction::KafkaToBooblik),
         exactly_once: setup.exactly_once,
-        envelope: setup.to_booblik.is_some_and(|it| it.envelope),
+        envelope: setup.to_booblik.map_or(setup.envelopes, |it| it.envelope),
+        booblik_address: "booblik:9092".to_owned(),
+        keeper: "group".to_owned(),
         route: route(),
         start: if setup.start_latest { Start::Latest } else { Start::Earliest },
         on_gap: if setup.skip_gaps { OnGap::Skip } else { OnGap::Halt },
@@ -108,7 +113,7 @@ fn settings(Plan { seed, setup, .. }: &Plan) -> Settings {
         },
         rate: Rate {
             records: setup.max_records_per_second.map(|rate| rate.get().into()),
-            bytes: None,
+            bytes: setup.max_bytes_per_second.map(|rate| rate.get().into()),
         },
         until_caught_up: setup.until_caught_up,
         window_bytes: setup.window_bytes.into(),
@@ -130,6 +135,7 @@ impl Process {
             state: Rc::default(),
             disk: SimDisk::new(history.clone(), seeds.u64(..), offset_files),
             letters: SimDisk::new(history.clone(), plan.seed, None),
+            marks: SimDisk::new(history.clone(), plan.seed, None),
             kafka: SimKafka::new(history.clone(), seeds.u64(..), plan.setup.mirror),
             network,
             member: None,
@@ -162,15 +168,17 @@ impl Process {
             }
         });
         let letters = || {
-            let bug = (plan.bug == Some(Bug::UnsyncedDeadLetter)).then_some(Bug::NoFileFsync);
             FileLetters::new(
-                bugs::plant(bug, gate.wrap(self.letters.clone())),
+                bugs::letters_disk(bug, gate.wrap(self.letters.clone())),
                 DIR.into(),
                 &settings,
             )
         };
+        let mark = || bugs::plant(bug, FileMark::new(self.marks.clone(), DIR.into(), &settings));
+        self.kafka.0.borrow_mut().has_envelopes = plan.setup.envelopes;
         let ports = Ports {
             letters: letters(),
+            mark: mark(),
             dial: gate.wrap(self.network.clone()),
             sink: gate.wrap(bugs::plant(plan.bug, self.kafka.clone())),
             store: witness.watch(LyingStore::new(
@@ -188,6 +196,7 @@ impl Process {
                 let sink = BooblikSink::new(gate.wrap(self.network.clone()), &settings, ack, hash);
                 MemberPorts {
                     letters: letters(),
+                    mark: mark(),
                     group: gate
                         .wrap(LyingGroup::new(plan.bug, group.client(*relay, setup.envelope))),
                     sink: gate.wrap(bugs::plant(plan.bug, sink)),
@@ -200,6 +209,7 @@ impl Process {
                     kafka: self.kafka.clone(),
                     member: group.client(*relay, false),
                     history: self.history.clone(),
+                    may_read: !plan.setup.write_only,
                     is_alive: Rc::new(move || {
                         state.try_borrow().is_ok_and(|it| it.lives == life && it.life.end.is_none())
                     }),
@@ -211,6 +221,7 @@ impl Process {
                     topic: LyingTopic::new(bug, gate.wrap(topic), seed),
                     files: FileOffsetStore::new(gate.wrap(self.disk.clone()), DIR.into(), route()),
                     letters: letters(),
+                    mark: mark(),
                 }
             });
         async move {
@@ -356,11 +367,7 @@ impl Observer for Process {
                 Fact::Unverified { partition, position: position.next }
             }
             Event::Halted { partition, halt } => {
-                let offset = match &halt {
-                    Halt::Loss(loss) => loss.offsets.start,
-                    Halt::Rewind(rewind) => rewind.position,
-                };
-                state.life.halts.insert(partition, offset);
+                state.life.halts.insert(partition, halt.offset());
                 Fact::Halted { partition, halt }
             }
             Event::Released(release) => {
@@ -373,6 +380,14 @@ impl Observer for Process {
             Event::Trouble { part, reason } => Fact::Said(format!("not ready, {part}: {reason}")),
             Event::Working { part } => Fact::Said(format!("recovered, {part}")),
             Event::SmallerBatches { bytes } => Fact::Said(format!("batches are now {bytes} bytes")),
+            Event::Throttled { bytes } => {
+                Fact::Said(format!("throttled, sends {bytes} bytes at a time"))
+            }
+            Event::Unproven { partition, offsets } => {
+                Fact::Said(format!("p{partition} {offsets:?} is not committed whole"))
+            }
+            Event::Repeated { records, .. } => Fact::Repeated(records),
+            Event::Warning(warning) => Fact::Said(warning.to_string()),
             Event::FlushTook(_)
             | Event::SaveTook(_)
             | Event::Unlisted { .. }

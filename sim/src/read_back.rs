@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaError;
-use rdkafka::error::RDKafkaErrorCode::BrokerTransportFailure;
+use rdkafka::error::RDKafkaErrorCode::{AllBrokersDown, BrokerTransportFailure};
 use rdkafka::message::Headers;
 use rdkafka::topic_partition_list::TopicPartitionListElem;
 use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
@@ -77,8 +77,10 @@ fn read(bootstrap: &str, topic: &str, isolation: &str) -> anyhow::Result<Vec<Mes
     while !unfinished.is_empty() {
         ensure!(heard.elapsed() < DEADLINE, "Kafka sent nothing for 20 s");
         match consumer.poll(DEADLINE).context("Kafka sent nothing for 20 s")? {
-            // A dead broker, which the others may do without.
-            Err(KafkaError::MessageConsumption(BrokerTransportFailure)) => continue,
+            // A dead broker, which the others may do without, or a connection that is made again.
+            Err(KafkaError::MessageConsumption(BrokerTransportFailure | AllBrokersDown)) => {
+                continue;
+            }
             Err(KafkaError::PartitionEOF(finished)) => {
                 unfinished.retain(|&partition| partition != finished)
             }

@@ -12,11 +12,13 @@ use anyhow::{Context, ensure};
 use booblik_relay::decide::route::Direction;
 use booblik_relay::edge::disk::RealDisk;
 use booblik_relay::edge::{app, usage};
+use booblik_relay::pipeline::letter_store::FileLetters;
 use booblik_relay::pipeline::ports::{MemberPorts, Ports, ReplicaPorts};
 use booblik_relay::pipeline::{self, member, replica};
 
 use crate::bugs::{self, Bug, LyingGroup, LyingStore, LyingTopic};
 use crate::edges::{Edge, Gate};
+use crate::plan::Mode;
 use crate::witness::{Witness, testify};
 
 /// The line that the child prints when it has reached its crash point.
@@ -45,6 +47,15 @@ impl Victim {
     /// The child's `main`: the shipped relay's, with the edge wrapper around its real adapters.
     pub fn main(self) -> ExitCode {
         let (command, cli) = usage::read(self.relay.into_iter());
+        let mode = match cli.settings() {
+            settings if settings.direction == Direction::KafkaToBooblik => Mode::ToBooblik,
+            settings if settings.exactly_once => Mode::ExactlyOnce,
+            _ => Mode::ToKafka,
+        };
+        if let Some(misfit) = self.bug.and_then(|bug| bug.misfit(mode)) {
+            eprintln!("error: {misfit}");
+            return ExitCode::from(2);
+        }
         let passes = Cell::new(0);
         let gate = Gate::new(move |edge| {
             if Some(edge) == self.park_at && passes.replace(passes.get() + 1) == self.skip {
@@ -64,21 +75,35 @@ impl Victim {
         let (bug, dial) = (self.bug, gate.wrap(cli.dial()));
         app::main(&command, &cli, async |cli, settings, observer, stop| {
             let (dir, route) = (cli.state_dir.clone(), settings.route.clone());
-            if settings.direction == Direction::KafkaToBooblik {
-                let MemberPorts { group, sink, letters } = app::member_ports(cli, dial);
+            let (observer, Ports { sink, mark, .. }) = (&witness.watch(observer), app::ports(cli));
+            let letters = FileLetters::new(
+                bugs::letters_disk(bug, RealDisk::private()),
+                cli.letters_dir(),
+                settings,
+            );
+            let mark = bugs::plant(bug, mark);
+            if mode == Mode::ToBooblik {
+                let MemberPorts { group, sink, .. } = app::member_ports(cli, dial);
                 let (group, sink) =
                     (gate.wrap(LyingGroup::new(bug, group)), gate.wrap(bugs::plant(bug, sink)));
-                member::run(settings, MemberPorts { group, sink, letters }, observer, stop).await
-            } else if settings.exactly_once {
-                let ReplicaPorts { topic, files, letters, .. } = app::replica_ports(cli);
-                let topic = LyingTopic::new(bug, gate.wrap(topic), settings.seed);
-                replica::run(settings, ReplicaPorts { dial, topic, files, letters }, observer, stop)
+                member::run(settings, MemberPorts { group, sink, letters, mark }, observer, stop)
                     .await
+            } else if mode == Mode::ExactlyOnce {
+                let ReplicaPorts { topic, files, .. } = app::replica_ports(cli);
+                let topic = LyingTopic::new(bug, gate.wrap(topic), settings.seed);
+                replica::run(
+                    settings,
+                    ReplicaPorts { dial, topic, files, letters, mark },
+                    observer,
+                    stop,
+                )
+                .await
             } else {
-                let Ports { sink, letters, .. } = app::ports(cli);
-                let store = witness.watch(LyingStore::new(bug, gate.wrap(RealDisk), dir, route));
+                let store =
+                    witness.watch(LyingStore::new(bug, gate.wrap(RealDisk::default()), dir, route));
                 let sink = gate.wrap(bugs::plant(bug, witness.watch(sink)));
-                pipeline::run(settings, Ports { dial, sink, store, letters }, observer, stop).await
+                pipeline::run(settings, Ports { dial, sink, store, letters, mark }, observer, stop)
+                    .await
             }
         })
     }

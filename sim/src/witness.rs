@@ -6,8 +6,8 @@ use std::rc::Rc;
 use booblik_relay::decide::batch::Batch;
 use booblik_relay::decide::checkpoint::Positions;
 use booblik_relay::decide::delivery::{Failure, Report};
-use booblik_relay::decide::event::Origin;
-use booblik_relay::pipeline::ports::{OffsetStore, Producer, Sink, StoreError};
+use booblik_relay::decide::event::{Event, Origin};
+use booblik_relay::pipeline::ports::{Observer, OffsetStore, Producer, Sink, StoreError};
 
 use crate::history::{Entry, Fact, Records};
 
@@ -41,6 +41,20 @@ pub fn testify(mut journal: impl Write, fact: Fact) -> std::io::Result<()> {
 pub struct Watched<P> {
     port: P,
     witness: Witness,
+}
+
+/// What a policy did shows at no port, so it is taken from the relay's events.
+impl Observer for Watched<&dyn Observer> {
+    fn observe(&self, event: Event) {
+        match event.clone() {
+            Event::Skipped { partition, loss } | Event::DeadLettered { partition, loss } => {
+                self.witness.0(Fact::Skipped { partition, loss })
+            }
+            Event::Halted { partition, halt } => self.witness.0(Fact::Halted { partition, halt }),
+            _ => {}
+        }
+        self.port.observe(event);
+    }
 }
 
 impl<S: OffsetStore> OffsetStore for Watched<S> {
@@ -101,8 +115,13 @@ impl Drop for Awaited<'_> {
     fn drop(&mut self) {
         let outcome = |index| self.report.as_ref().map(|report| report.get(&index));
         let is_good = |index| outcome(index) == Some(None);
-        // A record that was refused for its size is surely not written.
-        let is_doubted = |index| !matches!(outcome(index), Some(None | Some(Failure::TooLarge)));
+        // A record that was refused for what it is, or with one that was, is surely not written.
+        let is_doubted = |index| {
+            !matches!(
+                outcome(index),
+                Some(None | Some(Failure::TooLarge | Failure::Bad(_) | Failure::Bystander))
+            )
+        };
         let acknowledged = self.records.runs((0..).map(is_good)).map(Fact::Acknowledged);
         let doubted = self.records.runs((0..).map(is_doubted)).map(Fact::Doubted);
         acknowledged.chain(doubted).for_each(&*self.witness.0);

@@ -200,3 +200,22 @@ fn a_peer_that_is_not_booblik_gets_a_clear_error_and_a_new_connection() {
     }
     assert_eq!(relay.get("/health"), (200, "ok".to_owned()));
 }
+
+#[test]
+fn a_damaged_size_halts_its_partition_with_the_offset_or_is_skipped() {
+    let rig = Rig::new();
+    rig.append(0, 10);
+    rig.append(1, 5);
+    rig.log(0, |log| log.corrupt_size(4));
+    for policy in ["halt", "dead-letter"] {
+        let log = rig.catch_up(&format!("--on-bad-record {policy}"), 1);
+        assert_says(&log, &["halted partition=0", "offsets 4 to 4", "damaged"]);
+        assert_eq!(rig.arrived().len(), 9);
+    }
+    assert_says(
+        &rig.catch_up("--on-bad-record skip", 0),
+        &["skipped partition=0", "offsets 4 to 4"],
+    );
+    assert_says(&rig.ask("verify", 0), &["1 unreadable in the source: offsets 4"]);
+    assert_eq!(rig.arrived().len(), 14);
+}

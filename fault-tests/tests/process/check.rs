@@ -74,19 +74,87 @@ fn help_and_completions_need_no_settings_and_show_no_secret() {
 }
 
 #[test]
-fn the_brokers_may_come_from_the_properties_and_the_group_must_agree() {
+fn the_brokers_and_the_group_may_come_from_the_properties() {
     let (rig, name) = (Rig::new(), "client.properties");
     fs::write(
         rig.file(name),
         format!("bootstrap.servers={}\r\ngroup.id=other\r\n", rig.kafka.bootstrap_servers()),
     )
     .unwrap();
-    for (direction, status, text) in
-        [("booblik-to-kafka", 0, "has out"), ("kafka-to-booblik", 2, "make them agree")]
-    {
-        let mut command = rig.command(&format!("check --direction {direction}"));
+    for (flags, text) in [
+        ("booblik-to-kafka", "no effect here: group.id"),
+        ("kafka-to-booblik --kafka-group mine", "group.id is overridden by KAFKA_GROUP"),
+    ] {
+        let mut command = rig.command(&format!("check --direction {flags}"));
         command.env_remove("KAFKA_BOOTSTRAP").env("KAFKA_PROPERTIES", rig.file(name));
-        assert_says(&output(&mut command, status), &[text]);
+        assert_says(&output(&mut command, 0), &[text]);
+    }
+    let log = rig.catch_up(
+        &format!("--direction kafka-to-booblik --kafka-properties {}", rig.file(name).display()),
+        0,
+    );
+    assert_says(&log, &["starting", "group=\"other\""]);
+}
+
+#[test]
+fn a_file_for_kafkas_own_tools_starts_the_relay_and_only_less_security_is_refused() {
+    let rig = Rig::new();
+    rig.append(0, 5);
+    let run = |lines: &str, scheme: &str, status| {
+        let file = rig.file("client.properties");
+        fs::write(
+            &file,
+            format!("bootstrap.servers={scheme}://{}\n{lines}", rig.kafka.bootstrap_servers()),
+        )
+        .unwrap();
+        let mut command = rig.command("--until-caught-up");
+        output(command.env_remove("KAFKA_BOOTSTRAP").env("KAFKA_PROPERTIES", file), status)
+    };
+    let log = run(
+        "batch.size=65536\nacks=1\ntopic=orders\nmax.request.size=1046528",
+        "SASL_PLAINTEXT",
+        0,
+    );
+    assert_says(&log, &["WARN", "line 3: acks is overridden"]);
+    assert_eq!(rig.arrived().len(), 5);
+    assert_says(&run("", "SASL_SSL", 2), &["asks for TLS"]);
+    let refusal =
+        run("security.protocol=SSL\nssl.enabled.protocols=TLSv1.3\nssl.key.pasword=x", "SSL", 2);
+    assert!(
+        refusal.contains("line 3: ssl.enabled") && refusal.contains("line 4: ssl.key"),
+        "{refusal}"
+    );
+}
+
+#[test]
+fn check_and_offsets_show_name_a_halt_that_is_to_come_and_that_of_a_running_relay() {
+    let rig = Rig::new();
+    rig.append(1, 5);
+    assert_says(
+        &rig.ask("check --envelope", 1),
+        &["FAIL  partition 1: offsets 0 to 0", "no envelope"],
+    );
+    let relay = rig.start("--envelope");
+    relay.becomes_unready("halted");
+    // Without `--envelope`, only the relay can say so.
+    let port = format!("--http-port {}", relay.http().peer_addr().unwrap().port());
+    assert_says(
+        &rig.ask(&format!("check {port}"), 1),
+        &["FAIL  partition 1: the running relay has halted"],
+    );
+    assert_says(&rig.ask(&format!("offsets show {port}"), 0), &["has halted", "no envelope"]);
+    assert_eq!(rig.ask_json(&format!("health {port}"), 0)["ok"], true);
+}
+
+#[test]
+fn a_command_that_cannot_finish_still_prints_one_object() {
+    let rig = Rig::new();
+    rig.catch_up("", 0);
+    for command in ["verify", "offsets show", "offsets reset", "health"] {
+        let text = rig.ask(&format!("{command} --json --booblik-topic typo"), 1);
+        let objects: Vec<serde_json::Value> =
+            text.lines().filter_map(|it| serde_json::from_str(it).ok()).collect();
+        assert!(objects.len() == 1 && objects[0]["error"].is_string(), "{text}");
     }
 }
 

@@ -1,6 +1,7 @@
 //! `--on-bad-record dead-letter`.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 
 use booblik_sim::message::Message;
 use fault_tests::{assert_says, produce};
@@ -54,4 +55,24 @@ fn a_kafka_record_is_kept_whole_as_in_the_sample_of_version_1_which_verify_reads
     assert_says(&rig.ask(&format!("verify {flags}"), 0), &["1 stored as dead letters: offsets 1"]);
     fs::remove_dir_all(rig.file("dead-letters")).unwrap();
     assert_says(&rig.ask(&format!("verify {flags}"), 1), &["1 MISSING: offsets 1"]);
+}
+
+#[test]
+fn the_letters_of_two_topics_in_one_directory_name_their_topic_and_are_for_the_owner_alone() {
+    let rig = Rig::new();
+    for topic in ["in", "other"] {
+        rig.broker.set_partitions(topic, 3);
+        rig.broker.with_log(topic, 1, |log| log.append(&[topic]));
+        rig.catch_up(&format!("--booblik-topic {topic} --envelope --on-bad-record dead-letter"), 0);
+    }
+    let letter = |line: &str| {
+        serde_json::from_str::<Value>(line)
+            .map(|it| format!("{} {}", it["booblik_topic"], it["value"]))
+    };
+    let mut found: Vec<_> = letters(&rig).lines().map(|line| letter(line).unwrap()).collect();
+    found.sort();
+    assert_eq!(found, [r#""in" "aW4=""#, r#""other" "b3RoZXI=""#]);
+    for file in fs::read_dir(rig.file("dead-letters")).unwrap() {
+        assert_eq!(file.unwrap().metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    }
 }

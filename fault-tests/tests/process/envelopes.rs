@@ -64,3 +64,13 @@ fn provenance_follows_the_envelopes_own_headers_and_time_zero_stays_in_1970() {
     assert_eq!(names, ["trace", "booblik.topic", "booblik.partition", "booblik.offset"]);
     assert_eq!((timestamp_ms, value), (1, None));
 }
+
+#[test]
+fn skip_does_not_drain_a_topic_of_plain_records_that_is_read_as_envelopes() {
+    let rig = Rig::new();
+    rig.append(0, 50);
+    let log = rig.catch_up("--envelope --on-bad-record skip", 1);
+    assert_says(&log, &["halted partition=0", "a setting is probably wrong", "without --envelope"]);
+    rig.catch_up("", 0);
+    assert_eq!(rig.arrived().len(), 50);
+}

@@ -158,13 +158,16 @@ fn a_batch_that_is_too_large_gets_smaller_and_no_record_is_called_bad() {
 #[test]
 fn records_in_flight_behind_a_refused_one_are_not_stranded() {
     let rig = Rig::new();
+    // The relay lets this much travel together only once Kafka has answered far more.
+    rig.log(0, |log| log.append(&vec![[b'x'; 1000]; 30_000]));
+    let relay = rig.start("--partitioning mirror --on-bad-record skip");
+    relay.checkpoints(&[30_000, 0, 0]);
     rig.kafka.broker_round_trip_time(1, std::time::Duration::from_millis(100)).unwrap();
-    rig.append(0, 1);
-    rig.log(0, |log| log.append(&[vec![b'x'; 1_000_000]]));
-    rig.append(0, 2);
     rig.kafka.request_errors(Produce, &[NO_ERROR, TOO_LARGE, OUT_OF_ORDER]);
-    let log = rig.catch_up("--partitioning mirror --on-bad-record skip", 0);
-    assert_says(&log, &["relayed=3 skipped=1"]);
+    rig.log(0, |log| log.append(&[1, 1_000_000, 1, 1].map(|bytes| vec![b'x'; bytes])));
+    relay.checkpoints(&[30_004, 0, 0]);
+    let log = relay.log();
+    assert_eq!((relay.relayed(), log.matches("WARN skipped").count()), (30_003, 1));
     assert!(!log.contains("retrying"), "{log}");
 }
 

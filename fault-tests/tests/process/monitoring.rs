@@ -54,7 +54,7 @@ fn every_metric_in_the_alert_rules_and_the_manual_exists_and_no_other() {
         .filter_map(|it| it.strip_prefix("# TYPE booblik_relay_")?.split(' ').next())
         .collect();
     let manual = include_str!("../../../docs/monitoring.md");
-    assert!(names.len() == 13 && names.iter().all(|name| manual.contains(&format!("`{name}`"))));
+    assert!(names.len() == 17 && names.iter().all(|name| manual.contains(&format!("`{name}`"))));
     for rest in include_str!("../../../deploy/alerts.yml").split("booblik_relay_").skip(1) {
         assert!(names.contains(&rest.split([' ', '[']).next().unwrap()), "{rest}");
     }
@@ -98,5 +98,20 @@ fn health_asks_the_running_relay() {
     until(
         || "a failure".to_owned(),
         || (!rig.command(&ask).output().unwrap().status.success()).then_some(()),
+    );
+}
+
+#[test]
+fn idle_connections_make_way_for_a_probe() {
+    let rig = Rig::new();
+    let relay = rig.start("");
+    let idle: Vec<_> = (0..300).map(|_| relay.http()).collect();
+    assert_eq!(relay.get("/health").0, 200);
+    // Had the probe waited for their deadline, this one would be closed too.
+    let mut later = &idle[100];
+    later.set_nonblocking(true).unwrap();
+    assert_eq!(
+        std::io::Read::read(&mut later, &mut [0]).unwrap_err().kind(),
+        std::io::ErrorKind::WouldBlock
     );
 }

@@ -126,7 +126,7 @@ fn bad_usage_exits_2_and_names_the_variable_and_the_remedy() {
         ("RELAY_DIRECTION", "sideways", "use booblik-to-kafka or kafka-to-booblik"),
         ("BOOBLIK_ACK", "0", "use forced or written"),
         ("RELAY_ON_GAP", "dead-letter", "use halt or skip"),
-        ("KAFKA_X_ACKS", "1", "can be lost"),
+        ("KAFKA_X_SSL_ENABLED_PROTOCOLS", "TLSv1.3", "cannot rule out"),
         ("KAFKA_BOOTSTRAP", "", "--kafka-bootstrap"),
         ("RELAY_STATE", "disk", "use file or kafka"),
         ("RELAY_STATE_TOPIC", "a b", "a Kafka topic is"),

@@ -153,3 +153,21 @@ fn a_full_disk_keeps_the_old_position_stops_at_the_window_and_resumes_with_space
     relay.exits(0);
     assert_eq!(rig.arrived(), payloads(0, 0..1010));
 }
+
+#[test]
+fn a_lost_checkpoint_is_told_from_a_first_start_by_the_start_mark() {
+    let rig = Rig::new();
+    rig.append(0, 5);
+    assert_says(&rig.catch_up("--start latest", 0), &["latest passes over 5 offsets"]);
+    rig.append(0, 5);
+    fs::remove_file(rig.file("in.checkpoint")).unwrap();
+    // The sample of version 1 stands in for the mark that the relay left.
+    let mark = fs::read_dir(&rig.state).unwrap().map(|it| it.unwrap().path());
+    let mark: Vec<_> = mark.filter(|it| it.extension().is_some_and(|it| it == "started")).collect();
+    assert_eq!(mark, [rig.file("in.67d2d021.started")]);
+    fs::write(&mark[0], include_str!("../fixtures/v1.started")).unwrap();
+    assert_says(&rig.catch_up("--start latest", 1), &["has run before", "offsets set"]);
+    assert_says(&rig.ask("offsets set 1=0 --start latest --yes", 1), &["name all 3"]);
+    assert_says(&rig.catch_up("", 0), &["stored position is lost"]);
+    assert_eq!(rig.arrived().len(), 10);
+}

@@ -28,8 +28,8 @@ fn stored(rig: &Rig) -> [String; 3] {
 fn the_originals_variables_work_and_stats_have_its_shape() {
     let rig = with_records(&[Some("user-1"), None, None, None, Some("user-1")]);
     let mut command = rig.command("--show-last-record --provenance-headers");
-    // This direction keeps nothing on disk.
-    command.env("RELAY_DIRECTION", "KAFKA_TO_BOOBLIK").env("STATE_DIR", rig.file("unused"));
+    // This direction needs no disk.
+    command.env("RELAY_DIRECTION", "KAFKA_TO_BOOBLIK").env("STATE_DIR", "/proc/none");
     let relay = Relay::spawn(command.env("KAFKA_GROUP", "\"old group\"\r"));
     relay.checkpoints(&[5, 0, 0]);
     relay.becomes_ready();
@@ -41,10 +41,7 @@ fn the_originals_variables_work_and_stats_have_its_shape() {
     let log = relay.exits(0);
     assert_says(&log, &["starting", "group=\"old group\""]);
     assert_says(&log, &["WARN", "RELAY_PROVENANCE_HEADERS have no effect"]);
-    assert_eq!(
-        (stored(&rig), rig.file("unused").exists()),
-        (["-", "user-1-user-1", "-"].map(String::from), false)
-    );
+    assert_eq!(stored(&rig), ["-", "user-1-user-1", "-"]);
 }
 
 #[test]

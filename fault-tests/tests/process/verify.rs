@@ -40,13 +40,20 @@ fn both_methods_tell_a_loss_from_what_is_late_expired_unreadable_repeated_or_for
         rig.ask(&format!("verify {flags} --from 1=35"), 0);
 
         rig.log(1, |log| (log.retain(720), log.punch_hole(30), log.corrupt(41)));
-        let text = rig.ask(&format!("verify {flags}"), 0);
+        // Provenance still shows that nothing arrived for some of the offsets in the hole.
+        let text = rig.ask(&format!("verify {flags}"), (method == "provenance").into());
         assert_says(&text, &["10 past the source's retention: offsets 0 to 9"]);
-        assert_says(&text, &["11 unreadable in the source: offsets 30 to 39, 41"]);
-        assert_says(
-            &rig.ask(&format!("verify {flags} --to-end"), 1),
-            &["4 MISSING: offsets 50 to 53"],
-        );
+        let (unreadable, missing) = match method {
+            "provenance" => (
+                "6 unreadable in the source: offsets 35 to 39, 41",
+                "9 MISSING: offsets 30 to 34, 50 to 53",
+            ),
+            _ => {
+                ("11 unreadable in the source: offsets 30 to 39, 41", "4 MISSING: offsets 50 to 53")
+            }
+        };
+        assert_says(&text, &[unreadable]);
+        assert_says(&rig.ask(&format!("verify {flags} --to-end"), 1), &[missing]);
     }
 }
 
@@ -84,4 +91,19 @@ fn from_kafka_to_booblik_envelopes_are_compared_whole() {
     let changed = Message { key: Some(vec![1]), value: Some("b".into()), ..Message::default() };
     rig.log(2, |log| (log.lose_tail(0), log.append(&[changed.envelope()])));
     assert_says(&rig.ask(&format!("verify {flags}"), 1), &["1 MISSING: offsets 2"]);
+}
+
+#[test]
+fn provenance_proves_the_loss_of_what_the_source_no_longer_has() {
+    let (rig, flags) = (Rig::with_segments(160), "--provenance-headers");
+    rig.append(0, 20);
+    rig.catch_up(flags, 0);
+    rig.append(0, 380);
+    rig.log(0, |log| log.retain(160));
+    rig.ask("offsets set 0=earliest --yes", 0);
+    rig.catch_up(flags, 0);
+    let text = rig.ask(&format!("verify {flags}"), 1);
+    assert_says(&text, &["370 MISSING: offsets 20 to 389"]);
+    assert_says(&text, &["20 past the source's retention: offsets 0 to 19"]);
+    rig.ask(&format!("verify {flags} --from 0=390"), 0);
 }

@@ -1,36 +1,29 @@
 //! Turns a scene's journal, and what Kafka holds at its end, into a history for the checker.
 //!
-//! The journal has the test's facts, a witness's facts and the relay's log lines, in the order they
-//! were written. The shipped binary has no witness, so its facts come from outside: where it started
-//! from its log, where it ended from its checkpoint, and what it sent from Kafka's timestamps.
+//! The journal has the test's facts and a witness's facts, in the order they were written. The relay's
+//! log lines stand between them for a reader, and nothing is taken from them. The shipped binary has
+//! no witness, so its facts come from its checkpoint before and after, and from Kafka's timestamps.
 
-use booblik_relay::decide::batch::{Fingerprint, Position};
+use booblik_relay::decide::batch::Position;
 use booblik_relay::decide::checkpoint::Positions;
-use booblik_relay::decide::event::{Cause, Halt, Loss};
 use booblik_sim::history::{Entry, Fact, Records};
 use booblik_sim::read_back::Arrival;
 
 /// Stands for whatever Kafka got from the current life, which is known only at the end.
 const UNSEEN_SENDS: &str = "sent without a witness";
 
-/// The facts of a life that had no witness, but for its end.
-pub(crate) fn from_outside(log: &str, checkpoint: Option<Positions>) -> Vec<Fact> {
+/// The facts of a life that had no witness, but for its end. One that left no checkpoint never started.
+pub(crate) fn from_outside(before: Option<Positions>, after: Option<Positions>) -> Vec<Fact> {
     let save = |to: Positions| [Fact::SaveBegan(to.clone()), Fact::SaveCompleted(to)];
     let mut facts = Vec::new();
-    if let Some(line) = log.lines().find(|line| line.contains("positions stored")) {
-        let position = |text: &str| {
-            let (partition, next) = text.split_once(':').unwrap();
-            let position = Position { next: next.parse().unwrap(), before: Fingerprint::Unknown };
-            (partition.parse().unwrap(), position)
-        };
-        let start: Positions =
-            between(line, "positions=\"", "\"").split(' ').map(position).collect();
-        let is_first = line.contains("RELAY_START");
-        facts.push(Fact::Loaded(if is_first { Positions::new() } else { start.clone() }));
-        facts.extend(save(start));
+    if let Some(after) = &after {
+        facts.push(Fact::Loaded(before.clone().unwrap_or_default()));
+        facts.extend(save(
+            before.unwrap_or_else(|| after.keys().map(|&at| (at, Position::bare(0))).collect()),
+        ));
     }
     facts.push(Fact::Said(UNSEEN_SENDS.to_owned()));
-    facts.extend(checkpoint.into_iter().flat_map(save));
+    facts.extend(after.into_iter().flat_map(save));
     facts
 }
 
@@ -47,7 +40,7 @@ pub(crate) fn history(journal: &str, arrivals: &[Arrival]) -> Vec<Entry> {
             at_ms = entry.at_ms;
             entry.fact
         } else {
-            logged(line)
+            Fact::Said(line.to_owned())
         };
         match &fact {
             Fact::Booted => booted_ms = at_ms,
@@ -85,26 +78,4 @@ pub(crate) fn source(arrival: &Arrival) -> Records {
     };
     let (partition, first) = place().unwrap_or((u32::MAX, 0));
     Records { partition, first, payloads: vec![arrival.payload.clone()] }
-}
-
-/// A skip or a halt counts only as the log states it. Real Kafka gives one cause for either.
-fn logged(line: &str) -> Fact {
-    let number = |before, after| between(line, before, after).parse::<u64>().unwrap();
-    let partition = || number("partition=", " ").try_into().unwrap();
-    let loss = || Loss {
-        offsets: number("offsets ", " ")..number(" to ", " ") + 1,
-        cause: Cause::TooLarge { bytes: number("record's ", " bytes").try_into().unwrap() },
-    };
-    if line.contains("WARN skipped ") {
-        Fact::Skipped { partition: partition(), loss: loss() }
-    } else if line.contains("ERROR halted ") {
-        Fact::Halted { partition: partition(), halt: Halt::Loss(loss()) }
-    } else {
-        Fact::Said(line.to_owned())
-    }
-}
-
-fn between<'a>(line: &'a str, before: &str, after: &str) -> &'a str {
-    let found = line.split_once(before).and_then(|(_, rest)| rest.split_once(after));
-    found.unwrap_or_else(|| panic!("no {before:?} in the log line {line}")).0
 }

@@ -7,9 +7,11 @@ mod crashes;
 mod journal;
 mod outages;
 mod proxy;
+mod refusals;
 mod replicas;
 mod scene;
 mod secured;
+mod throttling;
 mod to_booblik;
 mod topics;
 

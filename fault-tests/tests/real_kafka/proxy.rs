@@ -13,7 +13,7 @@ use fault_tests::until;
 const PRODUCE: [u8; 2] = [0, 0];
 const END_TXN: [u8; 2] = [0, 26];
 const CONCURRENT_TRANSACTIONS: [u8; 2] = [0, 51];
-const MAX_CONNECTIONS: usize = 1000;
+const MAX_CONNECTIONS: usize = 10_000;
 
 /// Each connection's second produce request waits until the value that it puts here is dropped.
 pub(crate) fn hold_second_produce(node: &Node) -> Receiver<Sender<()>> {
@@ -58,8 +58,31 @@ pub(crate) fn copy_ends(node: &Node) -> impl Fn() + use<> {
     }
 }
 
-/// Each connection has its own clone of `see`, which is shown every request before it goes on.
-fn serve(node: &Node, see: impl FnMut(&[u8]) + Clone + Send + 'static) {
+/// Stands before every broker. Once the function that it returns is called, the next commit or abort
+/// waits until the value that this gives is dropped.
+pub(crate) fn hold_next_end(nodes: &[Node]) -> impl Fn(&dyn Fn()) -> Sender<()> + use<> {
+    let armed = Arc::new(Mutex::new(None::<Sender<Sender<()>>>));
+    for node in nodes {
+        let armed = armed.clone();
+        serve(node, move |request| {
+            let sender = armed.lock().unwrap().take_if(|_| request[4..6] == END_TXN);
+            if let Some(sender) = sender {
+                let (token, released) = channel();
+                sender.send(token).ok();
+                released.recv().ok();
+            }
+        });
+    }
+    move |cause| {
+        let (sender, held) = channel();
+        *armed.lock().unwrap() = Some(sender);
+        cause();
+        held.recv_timeout(Duration::from_secs(60)).unwrap()
+    }
+}
+
+/// Each connection has its own clone of `see`, which is shown every request and may change it.
+pub(crate) fn serve(node: &Node, see: impl FnMut(&mut [u8]) + Clone + Send + 'static) {
     let listener = TcpListener::bind(("127.0.0.1", node.proxy_port)).unwrap();
     let broker = node.proxied_port;
     thread::spawn(move || {
@@ -75,11 +98,11 @@ fn serve(node: &Node, see: impl FnMut(&[u8]) + Clone + Send + 'static) {
 fn forward(
     mut client: &TcpStream,
     mut broker: &TcpStream,
-    mut see: impl FnMut(&[u8]),
+    mut see: impl FnMut(&mut [u8]),
 ) -> io::Result<()> {
     loop {
-        let request = frame(client)?;
-        see(&request);
+        let mut request = frame(client)?;
+        see(&mut request);
         broker.write_all(&request)?;
         client.write_all(&frame(broker)?)?;
     }

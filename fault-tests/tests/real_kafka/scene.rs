@@ -18,7 +18,7 @@ use booblik_sim::plan::Setup;
 use booblik_sim::read_back::{Arrival, read_topic};
 use booblik_sim::victim::{PARKED, Victim};
 use booblik_sim::witness::testify;
-use fault_tests::{Log, Relay, meanwhile, payloads, route, shared_file, until};
+use fault_tests::{Relay, meanwhile, payloads, route, shared_file, until};
 use rustix::process::Signal;
 use tempfile::{NamedTempFile, TempDir};
 
@@ -160,8 +160,13 @@ impl Scene {
 
     pub(crate) fn boot(&self, command: &mut Command, has_witness: bool) -> Life<'_> {
         self.record(Fact::Booted);
-        let (relay, log) = Relay::spawn_onto(command, &self.journal);
-        Life { scene: self, relay, unwitnessed: (!has_witness).then_some(log) }
+        let before = if has_witness { None } else { self.checkpoint() };
+        Life {
+            scene: self,
+            relay: Relay::spawn_onto(command, &self.journal).0,
+            has_witness,
+            before,
+        }
     }
 
     pub(crate) fn shipped(&self) -> Life<'_> {
@@ -235,7 +240,9 @@ impl Scene {
 pub(crate) struct Life<'a> {
     scene: &'a Scene,
     relay: Relay,
-    unwitnessed: Option<Log>,
+    has_witness: bool,
+    /// Without one, the checkpoint that it found.
+    before: Option<Positions>,
 }
 
 impl Deref for Life<'_> {
@@ -277,9 +284,9 @@ impl Life<'_> {
     }
 
     fn end(self, wait: impl FnOnce(Relay), how: Fact) {
-        let Self { scene, relay, unwitnessed } = self;
+        let Self { scene, relay, has_witness, before } = self;
         wait(relay);
-        let facts = unwitnessed.map(|log| journal::from_outside(&log.read(), scene.checkpoint()));
+        let facts = (!has_witness).then(|| journal::from_outside(before, scene.checkpoint()));
         facts.into_iter().flatten().chain([how]).for_each(|fact| scene.record(fact));
     }
 }

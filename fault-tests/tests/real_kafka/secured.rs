@@ -126,7 +126,7 @@ impl Secured {
         );
         let (_, cli) = usage::read(flags.split(' ').map(Into::into).chain([file.into()]));
         let topic = app::replica_ports(&cli).topic;
-        Builder::new_current_thread().enable_time().build().unwrap().block_on(async {
+        Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
             topic.try_group().await.unwrap_err();
             timeout(Duration::from_secs(30), topic.join()).await.unwrap().unwrap_err()
         })
@@ -251,6 +251,12 @@ fn a_replica_names_each_right_that_it_lacks() {
         (Secured::scram(SECRET), "--state kafka --state-topic relay.out --until-caught-up");
     secured.append(100);
     secured.acl("--add --operation Write --topic out");
+    let wrong = Secured::scram("s3cret-not");
+    assert_says(
+        &secured.run(&wrong, "--state kafka offsets show --log-level info", 1),
+        &["refuses the login"],
+    );
+    Relay::spawn(&mut secured.command(&wrong, flags)).becomes_unready("refuses the login");
     assert_says(&secured.run(&scram, flags, 1), &["relay.out is closed to the relay"]);
     let grant =
         |rights: &str| secured.acl(&format!("--add --resource-pattern-type prefixed {rights}"));
@@ -266,7 +272,11 @@ fn a_replica_names_each_right_that_it_lacks() {
     grant("--operation Read --group relay.");
     replica.becomes_unready("transactional ids");
     grant("--operation Write --transactional-id relay.");
-    assert!(!replica.exits(0).contains(SECRET));
+    // This login may only write to the destination, and is told what it lacks.
+    let (log, lack) = (replica.exits(0), ["lacks the right Read on KAFKA_TOPIC", "KAFKA-20734"]);
+    assert!(!log.contains(SECRET));
+    assert_says(&log, &lack);
+    assert_says(&secured.run(&scram, &format!("check {flags}"), 0), &lack);
     // The commit's marker may follow the exit.
     let arrived = || read_topic(&secured.kafka.bootstrap, "out").unwrap().len();
     until(|| "the commit".to_owned(), || (arrived() >= 100).then_some(()));

@@ -105,7 +105,7 @@ fn a_compacted_topic_is_named_as_the_cause_and_takes_the_records_once_it_is_chan
     scene.setup.skip_bad_records = true;
     scene.append_to_all(100, 0);
     let life = scene.shipped();
-    life.becomes_unready("set cleanup.policy=delete");
+    life.becomes_unready("a compacted topic refuses records without a key");
     assert_eq!(life.positions(), [0; 3]);
     scene.kafka.configure_topic(&scene.topic, &[("cleanup.policy", "delete")]).unwrap();
     life.finish();
@@ -174,5 +174,5 @@ fn a_record_too_large_for_kafka_becomes_a_dead_letter_and_verify_accounts_for_al
     assert_says(&text, &["1 past the destination's retention: offsets 0"]);
     run("check", 0);
     scene.kafka.configure_topic(&scene.topic, &[("cleanup.policy", "compact")]).unwrap();
-    assert_says(&run("check", 1), &["FAIL  writing:", "cleanup.policy=delete"]);
+    assert_says(&run("check", 1), &["FAIL  writing:", "not compacted"]);
 }

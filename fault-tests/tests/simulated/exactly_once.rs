@@ -56,10 +56,11 @@ fn after_an_unknown_outcome_the_position_is_read_again() {
         (LostReply, Fault::LostCommitReply, 0),
         (Timeout, Fault::TransactionTimeout, 10),
         (DelayedCommit, Fault::DelayedCommit, 10),
-        (SlowCommit { ms: 12_000 }, Fault::FencedProducer, 10),
+        (SlowCommit { ms: 12_000 }, Fault::SlowCommit, 0),
+        (SlowCommit { ms: 31_000 }, Fault::FencedProducer, 10),
     ] {
         let steps =
-            [(1000, Action::Transaction(fault)), (0, append(0, 10)), (13_000, Action::Wait)];
+            [(1000, Action::Transaction(fault)), (0, append(0, 10)), (33_000, Action::Wait)];
         let history = play(1, setup(1, 5), steps);
         assert!(has(&history, fired), "{fault:?}");
         assert_eq!((landed(&history, 0), aborted(&history)), (up_to(15), aborts), "{fault:?}");
@@ -191,16 +192,22 @@ fn the_rate_limit_is_reached_by_one_partition_and_shared_by_several() {
 
 #[test]
 fn transactions_grow_only_while_they_are_quick() {
-    let largest = |ms| {
-        let slow = std::iter::repeat_n((0, Action::Kafka(KafkaFault::SlowAck { ms })), 40);
-        let setup = Setup { window_records: 40, window_bytes: 60_000, ..setup(1, 100) };
-        let history = play(0, setup, slow.chain([(60_000, Action::Wait)]));
+    let largest = |bytes_per_second| {
+        let quota = Action::Quota { bytes_per_second: NonZero::new(bytes_per_second).unwrap() };
+        let backlog = Action::Append { partition: 0, count: 250, bytes: 248 };
+        let setup = Setup {
+            window_records: 1000,
+            window_bytes: 60_000,
+            segment_bytes: 60_000,
+            ..setup(1, 0)
+        };
+        let history = play(0, setup, [(0, quota), (0, backlog), (65_000, Action::Wait)]);
         let placed = pick(&history, |fact| {
             if let Fact::Placed { positions, .. } = fact { Some(positions[&0].next) } else { None }
         });
         placed.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap()
     };
-    assert_eq!((largest(500), largest(5500)), (40, 10));
+    assert!(largest(60_000) > 50 && largest(1000) < 25, "{} {}", largest(60_000), largest(1000));
 }
 
 #[test]

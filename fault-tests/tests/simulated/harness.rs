@@ -17,10 +17,11 @@ use strum::VariantArray;
 
 use crate::holds;
 
-const SAMPLES: [&str; 3] = [
+const SAMPLES: [&str; 4] = [
     include_str!("../fixtures/v1.plan.json"),
     include_str!("../fixtures/v2.plan.json"),
     include_str!("../fixtures/v3.plan.json"),
+    include_str!("../fixtures/v4.plan.json"),
 ];
 
 #[test]
@@ -101,7 +102,7 @@ fn the_sample_of_each_plan_version_opens_whole_however_it_was_saved() {
 #[test]
 fn a_plan_that_cannot_be_played_says_why() {
     for (json, cause) in [
-        (r#"{"version":4,"other":1}"#, "it has version 4"),
+        (r#"{"version":5,"other":1}"#, "it has version 5"),
         (r#"{"version":3,"steps":[],"setup":{"to_booblik":{},"exactly_once":true}}"#, "remove one"),
         (r#"{"version":2,"steps":[],"setup":{"to_booblik":{"partitions":0}}}"#, "from 1 to 8"),
         (r#"{"steps":[]}"#, "missing field `version`"),

@@ -4,6 +4,8 @@
 mod exactly_once;
 mod guarantees;
 mod harness;
+mod limits;
+mod markers;
 mod scenarios;
 mod scripted;
 mod to_booblik;

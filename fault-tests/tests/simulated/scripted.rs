@@ -13,7 +13,7 @@ use booblik_relay::decide::letter::Letter;
 use booblik_relay::decide::route::{Direction, Route};
 use booblik_relay::decide::throttle::Rate;
 use booblik_relay::pipeline::ports::{
-    DeadLetters, Dial, Observer, OffsetStore, Ports, Producer, Sink, StoreError,
+    DeadLetters, Dial, Observer, OffsetStore, Ports, Producer, Sink, StartMark, StoreError,
 };
 use booblik_relay::pipeline::settings::{OnBadRecord, OnGap, OnRewind, Settings, Start};
 use booblik_relay::pipeline::{self, RunError};
@@ -52,6 +52,16 @@ impl Dial for &Peers {
         let (near, far) = tokio::io::duplex(1 << 16);
         self.dialled.send(far).unwrap();
         Ok(near)
+    }
+}
+
+impl StartMark for &Peers {
+    async fn read(&self) -> Option<Option<u128>> {
+        None
+    }
+
+    async fn write(&self, _: Option<u128>) -> Result<(), StoreError> {
+        Ok(())
     }
 }
 
@@ -123,6 +133,8 @@ fn play(
     script: impl Fn(Fetch) -> Answer,
 ) -> Outcome {
     let settings = Settings {
+        booblik_address: String::new(),
+        keeper: String::new(),
         exactly_once: false,
         direction: Direction::BooblikToKafka,
         envelope: false,
@@ -174,7 +186,7 @@ fn play(
             }
         };
         let serve = stream::poll_fn(|cx| accepted.poll_recv(cx)).for_each_concurrent(None, async |stream| drop(converse(stream).await));
-        let ports = Ports { dial: &peers, sink: &peers, store: &peers, letters: &peers };
+        let ports = Ports { dial: &peers, sink: &peers, store: &peers, letters: &peers, mark: &peers };
         tokio::select! {
             biased;
             result = pipeline::run(&settings, ports, &peers, sleep(Duration::from_secs(10))) => result,
@@ -209,11 +221,18 @@ fn a_broker_that_answers_at_once_is_asked_twenty_times_a_second_under_new_ids() 
 }
 
 #[test]
+fn a_size_that_is_impossible_or_reaches_beyond_the_log_halts_after_three_reads() {
+    for records in [stored_record(b"abc")[..10].to_vec(), vec![0; 8]] {
+        let outcome = one_record(|_| Ok((1, records.clone())));
+        let counts = ["impossible size", "Unreadable", "Fetched"].map(|text| outcome.count(text));
+        assert_eq!((counts, outcome.full_fetches_ms().len()), ([2, 1, 0], 3));
+    }
+}
+
+#[test]
 fn a_fetch_reply_that_cannot_be_right_is_an_error_and_relays_nothing() {
     for (records, reason) in [
         (Vec::new(), "it has no records"),
-        (stored_record(b"abc")[..10].to_vec(), "cut short for no reason"),
-        (vec![0; 8], "impossible size"),
         (stored_record(&[0; FULL as usize - 7]), "a reply of 1043 bytes where at most 1042"),
     ] {
         let outcome = one_record(|_| Ok((1, records.clone())));

@@ -68,6 +68,8 @@ pub struct Scope {
     /// The offsets to verify. They start at the log's start, or later.
     pub source: Logs,
     pub destination: Logs,
+    /// Where the relay began in each partition, as far as the operator has said.
+    pub began: BTreeMap<u32, u64>,
     /// Records before these are owed.
     pub positions: BTreeMap<u32, u64>,
     pub dead_letters: BTreeSet<(u32, u64)>,
@@ -105,6 +107,23 @@ impl Oldest {
     }
 }
 
+/// The offsets that the destination has records of, and the source no longer has. A bit stands for each.
+#[derive(Debug, Default)]
+pub struct Traces(BTreeMap<(u32, u64), u64>);
+
+impl Traces {
+    pub fn note(&mut self, partition: u32, offset: u64) {
+        *self.0.entry((partition, offset / 64)).or_default() |= 1 << (offset % 64);
+    }
+
+    fn of(&self, partition: u32) -> impl Iterator<Item = u64> {
+        let offsets = |(&(_, word), &bits): (&(u32, u64), &u64)| {
+            (0..64).filter(move |bit| bits >> bit & 1 == 1).map(move |bit| word * 64 + bit)
+        };
+        self.0.range((partition, 0)..=(partition, u64::MAX)).flat_map(offsets)
+    }
+}
+
 /// What the destination may have deleted of one source partition.
 #[derive(Clone, Copy, Debug)]
 pub struct Horizon {
@@ -112,6 +131,13 @@ pub struct Horizon {
     pub below: u64,
     /// Any other may have gone too: a trimmed partition has none left to compare with.
     is_open: bool,
+}
+
+impl Horizon {
+    /// Whether the destination would still have the record of this offset.
+    pub fn spares(self, offset: u64) -> bool {
+        !self.is_open && offset >= self.below
+    }
 }
 
 impl Audit {
@@ -148,6 +174,38 @@ impl Audit {
             None => Finding::Missing,
         };
         self.add(partition, finding, offset..offset + 1);
+    }
+
+    /// Accounts for the offsets that the source has deleted. With `evidence`, from provenance headers,
+    /// one is missing if the relay had begun before it and the destination would still have it.
+    pub fn gone(&mut self, scope: &Scope, partition: u32, evidence: Option<(&Traces, Horizon)>) {
+        let end = scope.source.get(&partition).map_or(0, |log| log.start);
+        let began = scope.began.get(&partition).copied();
+        let mut next = began.unwrap_or(0);
+        self.partition(partition);
+        if let Some((traces, horizon)) = evidence.filter(|(_, horizon)| !horizon.is_open)
+            && let Some(first) = began.or(traces.of(partition).next())
+        {
+            let owed = first.max(horizon.below)
+                ..end.min(scope.positions.get(&partition).copied().unwrap_or(0));
+            let letters = scope.dead_letters.range((partition, 0)..=(partition, u64::MAX));
+            let mut letters = letters.map(|&(_, offset)| offset).peekable();
+            let mut from = owed.start;
+            for found in traces.of(partition).filter(|at| owed.contains(at)).chain([owed.end]) {
+                while from < found {
+                    while letters.next_if(|&at| at < from).is_some() {}
+                    let stop = letters.peek().map_or(found, |&at| at.min(found));
+                    if from < stop {
+                        self.add(partition, Finding::PastSourceRetention, next..from);
+                        self.add(partition, Finding::Missing, from..stop);
+                        next = stop;
+                    }
+                    from = stop + 1;
+                }
+                from = found.saturating_add(1);
+            }
+        }
+        self.add(partition, Finding::PastSourceRetention, next..end);
     }
 
     pub fn total(&self, finding: Finding) -> u64 {

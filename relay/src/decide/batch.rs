@@ -131,6 +131,17 @@ impl Batch {
         })
     }
 
+    /// How many of its first records have payloads that together fit into `bytes`.
+    pub fn fitting(&self, mut bytes: u64) -> u64 {
+        if self.payload_bytes() <= bytes {
+            return self.count();
+        }
+        let fit = |(_, record): (u64, &[u8])| {
+            bytes.checked_sub(record.len() as u64).map(|left| bytes = left)
+        };
+        self.records().map_while(fit).count() as u64
+    }
+
     /// Keeps the first `count` records and returns the others, unless either part would be empty.
     pub fn split_off(&mut self, count: u64) -> Option<Self> {
         if count >= self.count() {

@@ -1,9 +1,24 @@
-//! The fingerprint of a position in Kafka, and the note that keeps it beside the committed offset.
+//! The fingerprint of a position in Kafka, and the metadata that is committed beside its offset.
 //! `docs/to-booblik.md` describes the format.
 
 use super::batch::{Fingerprint, Position};
 
-const NOTE: &str = "booblik-relay 1 ";
+/// What Kafka gives a topic when it is made. A topic that is made again under the same name gets
+/// another. Kafka before 2.8, and some services that speak its protocol, give none.
+pub type TopicId = Option<u128>;
+
+/// Whether two ids are known to belong to different topics.
+pub fn is_other_topic(one: TopicId, other: TopicId) -> bool {
+    one.zip(other).is_some_and(|(one, other)| one != other)
+}
+
+/// Which log an offset belongs to, and where the records before it went.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Stamp {
+    pub topic_id: TopicId,
+    pub booblik_topic: String,
+    pub booblik_address: String,
+}
 
 /// It covers what the relay reads with and without envelopes, so that setting can change.
 pub fn checksum(timestamp_ms: i64, key: Option<&[u8]>, value: Option<&[u8]>) -> u32 {
@@ -20,15 +35,24 @@ pub fn before(position: Position) -> Option<u32> {
     }
 }
 
-pub fn note(position: Position) -> String {
-    before(position).map(|crc| format!("{NOTE}{crc:08x}")).unwrap_or_default()
+pub fn note(position: Position, stamp: &Stamp) -> String {
+    let crc = before(position).map_or("-".to_owned(), |crc| format!("{crc:08x}"));
+    let topic_id = stamp.topic_id.map_or("-".to_owned(), |id| format!("{id:032x}"));
+    format!("booblik-relay 2 {crc} {topic_id} {} {}", stamp.booblik_topic, stamp.booblik_address)
 }
 
-/// Any other consumer's note, or none, gives an offset without a fingerprint.
-pub fn position(next: u64, note: &str) -> Position {
-    let crc = note.strip_prefix(NOTE).and_then(|crc| u32::from_str_radix(crc, 16).ok());
-    Position {
-        next,
-        before: crc.map_or(Fingerprint::Unknown, |crc| Fingerprint::Record { size: 0, crc }),
-    }
+/// Version 1 has no stamp. Any other consumer's metadata, or none, has no fingerprint either.
+pub fn read(next: u64, note: &str) -> (Position, Option<Stamp>) {
+    let (crc, stamp) = match note.split(' ').collect::<Vec<_>>()[..] {
+        ["booblik-relay", "1", crc] => (crc, None),
+        ["booblik-relay", "2", crc, topic_id, topic, address] => {
+            let topic_id = u128::from_str_radix(topic_id, 16).ok();
+            let (booblik_topic, booblik_address) = (topic.to_owned(), address.to_owned());
+            (crc, Some(Stamp { topic_id, booblik_topic, booblik_address }))
+        }
+        _ => ("", None),
+    };
+    let before = u32::from_str_radix(crc, 16)
+        .map_or(Fingerprint::Unknown, |crc| Fingerprint::Record { size: 0, crc });
+    (Position { next, before }, stamp)
 }

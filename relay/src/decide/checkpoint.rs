@@ -22,30 +22,43 @@ pub type Positions = BTreeMap<u32, Position>;
 pub enum FormatError {
     #[error("is damaged: {0}")]
     Damaged(&'static str),
-    #[error("has format {0}, and this relay reads up to format {VERSION}")]
+    #[error("has format {0}, which is newer than this relay")]
     Newer(u32),
     #[error("was made for booblik topic {:?} and Kafka topic {:?}", .0.booblik_topic, .0.kafka_topic)]
     OtherRoute(Route),
 }
 
 pub fn encode(route: &Route, positions: &Positions) -> String {
-    let head = format!(
-        "{MAGIC}{VERSION}\nbooblik-topic {}\nkafka-topic {}\n",
-        route.booblik_topic, route.kafka_topic
-    );
-    let lines = positions.iter().map(|(partition, Position { next, before })| {
-        let after = match before {
-            Fingerprint::Unknown => "unknown".to_owned(),
-            Fingerprint::Absent => "none".to_owned(),
-            Fingerprint::Record { size, crc } => format!("{size}:{crc:08x}"),
-        };
-        format!("partition {partition} next {next} after {after}\n")
-    });
-    let body: String = std::iter::once(head).chain(lines).collect();
-    format!("{body}{}\n", checksum_line(&body))
+    seal(VERSION, route, positions.iter().map(|(&at, &position)| position_line(at, position)))
 }
 
 pub fn decode(bytes: &[u8], route: &Route) -> Result<Positions, FormatError> {
+    let mut positions = Positions::new();
+    for line in open(bytes, route, VERSION)?.1 {
+        let (partition, position) = partition_line(&line)
+            .ok_or(FormatError::Damaged("a partition's line does not parse"))?;
+        if positions.insert(partition, position).is_some() {
+            return Err(FormatError::Damaged("a partition is listed twice"));
+        }
+    }
+    Ok(positions)
+}
+
+/// Puts the headings before some lines, and the checksum after them.
+pub(super) fn seal(version: u32, route: &Route, lines: impl IntoIterator<Item = String>) -> String {
+    let Route { booblik_topic, kafka_topic } = route;
+    let head =
+        format!("{MAGIC}{version}\nbooblik-topic {booblik_topic}\nkafka-topic {kafka_topic}");
+    let body: String = std::iter::once(head).chain(lines).map(|line| line + "\n").collect();
+    format!("{body}{}\n", checksum_line(&body))
+}
+
+/// The format's version, which is at most `newest`, and the lines between the headings and the checksum.
+pub(super) fn open(
+    bytes: &[u8],
+    route: &Route,
+    newest: u32,
+) -> Result<(u32, Vec<String>), FormatError> {
     let body = verified_body(bytes)?;
     let mut lines = body.lines();
     let mut field = |name| {
@@ -54,11 +67,11 @@ pub fn decode(bytes: &[u8], route: &Route) -> Result<Positions, FormatError> {
             .and_then(|line| line.strip_prefix(name))
             .ok_or(FormatError::Damaged("a heading is missing"))
     };
-    match decimal(field(MAGIC)?) {
-        Some(VERSION) => {}
+    let version = match decimal(field(MAGIC)?) {
         Some(0) | None => return Err(FormatError::Damaged("its format has no number")),
-        Some(newer) => return Err(FormatError::Newer(newer)),
-    }
+        Some(newer) if newer > newest => return Err(FormatError::Newer(newer)),
+        Some(version) => version,
+    };
     let stored = Route {
         booblik_topic: field("booblik-topic ")?.to_owned(),
         kafka_topic: field("kafka-topic ")?.to_owned(),
@@ -66,15 +79,7 @@ pub fn decode(bytes: &[u8], route: &Route) -> Result<Positions, FormatError> {
     if stored != *route {
         return Err(FormatError::OtherRoute(stored));
     }
-    let mut positions = Positions::new();
-    for line in lines {
-        let (partition, position) = partition_line(line)
-            .ok_or(FormatError::Damaged("a partition's line does not parse"))?;
-        if positions.insert(partition, position).is_some() {
-            return Err(FormatError::Damaged("a partition is listed twice"));
-        }
-    }
-    Ok(positions)
+    Ok((version, lines.map(str::to_owned).collect()))
 }
 
 /// The lines that the checksum covers. A copy that gained a byte order mark or CRLF line ends on
@@ -101,7 +106,16 @@ fn checksum_line(body: &str) -> String {
     format!("crc32c {:08x}", crc32c::crc32c(body.as_bytes()))
 }
 
-fn partition_line(line: &str) -> Option<(u32, Position)> {
+pub(super) fn position_line(partition: u32, Position { next, before }: Position) -> String {
+    let after = match before {
+        Fingerprint::Unknown => "unknown".to_owned(),
+        Fingerprint::Absent => "none".to_owned(),
+        Fingerprint::Record { size, crc } => format!("{size}:{crc:08x}"),
+    };
+    format!("partition {partition} next {next} after {after}")
+}
+
+pub(super) fn partition_line(line: &str) -> Option<(u32, Position)> {
     let ["partition", partition, "next", next, "after", after] =
         line.split(' ').collect::<Vec<_>>()[..]
     else {

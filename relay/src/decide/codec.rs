@@ -187,6 +187,9 @@ pub fn metadata_body(mut body: &[u8], topic: &str) -> Result<BTreeMap<u32, Bound
     let mut partitions = BTreeMap::new();
     for _ in 0..body.try_get_u32()? {
         let (id, start, end) = (body.try_get_u32()?, offset(&mut body)?, offset(&mut body)?);
+        if start > end {
+            return Err(ReplyError::Malformed("a partition starts after its end"));
+        }
         if id >= MAX_PARTITIONS || partitions.insert(id, Bounds { start, end }).is_some() {
             return Err(ReplyError::Malformed(
                 "a partition is listed twice, or numbered above 4095",

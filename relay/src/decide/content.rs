@@ -1,7 +1,7 @@
 //! What the records in the window are, and which of them cannot be relayed whatever the peers say.
 
 use super::batch::Batch;
-use super::envelope::Envelope;
+use super::envelope::{Envelope, NO_TIMESTAMP};
 use super::event::Cause;
 use super::window::Chunk;
 
@@ -44,6 +44,22 @@ impl Content {
             0 => Some(Cause::NoValue),
             bytes => (bytes > max_bytes).then_some(Cause::Oversize { bytes }),
         }
+    }
+
+    /// Whether a record would be refused for the same cause as another was, where that can be seen.
+    pub fn shares_flaw(self, cause: Cause, record: &[u8]) -> Option<bool> {
+        let record = self.open(record);
+        Some(match cause {
+            Cause::NoEnvelope => record.is_none(),
+            Cause::NoKey => record.is_none_or(|it| it.key.is_none()),
+            Cause::Timestamp { ms, now_ms, max_ms: Some(max_ms) } => record.is_none_or(|it| {
+                let own_ms = it.timestamp_ms;
+                own_ms != NO_TIMESTAMP
+                    && own_ms.cmp(&now_ms) == ms.cmp(&now_ms)
+                    && own_ms.abs_diff(now_ms) > max_ms
+            }),
+            _ => return None,
+        })
     }
 
     /// Divides a chunk into runs of good records, and runs with one flaw.

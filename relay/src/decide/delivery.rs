@@ -1,7 +1,7 @@
 //! What the destination's reports mean for the records they cover.
 //!
-//! A record is acknowledged only by its own good report with a real offset. It is bad only if it was
-//! refused for its size while it travelled alone. Everything else is the destination's problem, and
+//! A record is acknowledged only by its own good report with a real offset. It is bad only if Kafka
+//! blamed that very record, or refused it for its size while it travelled alone. Everything else is the destination's problem, and
 //! the record is sent again.
 
 use std::collections::BTreeMap;
@@ -19,6 +19,12 @@ pub enum Failure {
     /// Given up because another record failed.
     #[error("the producer gave up its queue")]
     Abandoned,
+    /// Kafka's validation has refused it. The producer replaces this with what it learns of the cause.
+    #[error("Kafka refuses the record as invalid")]
+    Invalid { is_timestamp: bool },
+    /// It is good, and shared its batch with an invalid one.
+    #[error("Kafka refuses another record of its batch")]
+    Bystander,
     /// The producer knows that this one record is at fault.
     #[error(transparent)]
     Bad(Cause),

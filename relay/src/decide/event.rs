@@ -70,6 +70,22 @@ pub enum Event {
     SmallerBatches {
         bytes: usize,
     },
+    /// Kafka answered late, so at most this many bytes are on their way from now on.
+    Throttled {
+        bytes: usize,
+    },
+    /// Kafka's log does not show a transaction as committed whole, so these offsets are sent again.
+    Unproven {
+        partition: u32,
+        offsets: Range<u64>,
+    },
+    /// Because Kafka did not keep a transaction whole, this many records may arrive twice.
+    Repeated {
+        partition: u32,
+        records: u64,
+    },
+    /// The operator should know this, and the relay goes on.
+    Warning(Warning),
     /// A part failed or is late. The relay keeps trying.
     Trouble {
         part: Part,
@@ -78,6 +94,36 @@ pub enum Event {
     Working {
         part: Part,
     },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Warning {
+    #[error(
+        "no position is stored, so RELAY_START=latest passes over {0} offsets; if this route has run before, stop it and run `booblik-relay offsets set`"
+    )]
+    PassedOver(u64),
+    #[error(
+        "this route has run before, and its stored position is lost; relaying from the log's start, which repeats records, and cannot tell what retention took meanwhile"
+    )]
+    LostPosition,
+    #[error("the Kafka topic was deleted and made again; reading the new one from its start")]
+    Replaced,
+    #[error(
+        "a lost position would pass for a first start, since the relay cannot keep its start mark: {0}"
+    )]
+    Unmarked(String),
+    #[error(
+        "the group's offsets were committed by a relay that writes to booblik at {0}; if that is another broker, each gets only a part of the topic, so give each its own KAFKA_GROUP"
+    )]
+    OtherBroker(String),
+    #[error(
+        "the login lacks the right Read on KAFKA_TOPIC, so the relay cannot read its transactions back and has to trust each commit; on Kafka 4.3 and 4.4 that can lose records (KAFKA-20734)"
+    )]
+    WriteOnly,
+    #[error(
+        "{0}; the state topic has the positions, so check them with `booblik-relay verify`, and remove the files"
+    )]
+    UnusedFiles(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,9 +143,7 @@ pub enum Release {
     Undrained(u64),
     #[error("the group did not hear from this relay in time; what it had not committed may repeat")]
     Lost,
-    #[error(
-        "the group's offsets are gone, as when the topic is made again; reading it from its start"
-    )]
+    #[error("the topic was made again, or the group's offsets are gone; reading it from its start")]
     Forgotten,
     #[error(
         "the group is rebalancing, and could not wait for a transaction; the next owner ends it"
@@ -120,6 +164,8 @@ pub enum Part {
     Reader,
     Delivery,
     Transaction(u32),
+    /// A transaction that stays open, and so holds up every `read_committed` consumer.
+    Hanging,
     DeadLetters,
     Checkpoint,
 }
@@ -134,6 +180,7 @@ impl fmt::Display for Part {
             Self::Reader => f.write_str("reader"),
             Self::Delivery => f.write_str("delivery"),
             Self::Transaction(partition) => write!(f, "transaction of partition {partition}"),
+            Self::Hanging => f.write_str("hanging transaction"),
             Self::DeadLetters => f.write_str("dead letters"),
             Self::Checkpoint => f.write_str("checkpoint"),
         }
@@ -169,6 +216,31 @@ pub enum Cause {
     NoValue,
     #[error("the name of a header is not UTF-8")]
     HeaderName,
+    #[error("the record has no key, and the Kafka topic is compacted")]
+    NoKey,
+    /// `max_ms` is how far from `now_ms` the topic allows, if the relay may ask.
+    #[error("{}", explain_timestamp(*ms, *now_ms, *max_ms))]
+    Timestamp { ms: i64, now_ms: i64, max_ms: Option<u64> },
+    #[error(
+        "Kafka refuses the record as invalid; with DescribeConfigs on the topic, the relay could tell a missing key from a bad timestamp"
+    )]
+    Invalid,
+    #[error("the record's {bytes} bytes do not fit into a request of max.request.size")]
+    OverRequestSize { bytes: usize },
+    /// Unlike a corrupt record, it has no bytes of its own that could be kept as a dead letter.
+    #[error("the log is damaged there, and cannot be read")]
+    Unreadable,
+    #[error("their batch has more than the {max_bytes} bytes of receive.message.max.bytes")]
+    BatchOverLimit { max_bytes: usize },
+}
+
+fn explain_timestamp(ms: i64, now_ms: i64, max_ms: Option<u64>) -> String {
+    let (side, setting) = if ms > now_ms { ("ahead", "after") } else { ("old", "before") };
+    format!(
+        "Kafka refuses the record's timestamp {ms}, which is {} ms {side}, beyond the topic's message.timestamp.{setting}.max.ms{}",
+        ms.abs_diff(now_ms),
+        max_ms.map(|max_ms| format!(" of {max_ms}")).unwrap_or_default()
+    )
 }
 
 impl Cause {
@@ -177,13 +249,34 @@ impl Cause {
         match self {
             Self::Trimmed | Self::Expired => "retention",
             Self::Hole => "hole",
-            Self::Corrupt => "corrupt",
-            Self::TooLarge { .. } | Self::Oversize { .. } => "too-large",
+            Self::Corrupt | Self::Unreadable => "corrupt",
+            Self::TooLarge { .. }
+            | Self::Oversize { .. }
+            | Self::OverRequestSize { .. }
+            | Self::BatchOverLimit { .. } => "too-large",
+            Self::NoKey => "no-key",
+            Self::Timestamp { .. } => "timestamp",
+            Self::Invalid => "invalid",
             Self::NoEnvelope => "no-envelope",
             Self::NoValue => "no-value",
             Self::HeaderName => "header-name",
         }
     }
+
+    /// Whether one wrong setting towards Kafka can give every record this flaw.
+    pub fn can_hit_all(self) -> bool {
+        use Cause::{Invalid, NoEnvelope, NoKey, OverRequestSize, Timestamp, TooLarge};
+        matches!(
+            self,
+            TooLarge { .. }
+                | OverRequestSize { .. }
+                | NoEnvelope
+                | NoKey
+                | Timestamp { .. }
+                | Invalid
+        )
+    }
+
     /// Whether the gap policy applies, and not the bad-record policy.
     pub fn is_gap(self) -> bool {
         matches!(self, Self::Trimmed | Self::Expired | Self::Hole)
@@ -204,54 +297,77 @@ pub enum Halt {
     Loss(Loss),
     #[error(transparent)]
     Rewind(Rewind),
+    /// Under `skip`, which must not drain a topic.
+    #[error(
+        "{0}; so many records in a row are refused that a setting is probably wrong, and they are not skipped"
+    )]
+    AllRefused(Loss),
 }
 
 impl Halt {
-    /// The setting that resolves it for good, and the command that does so once.
-    pub fn remedy(&self, partition: u32) -> String {
-        let (to, also) = match self {
-            Self::Rewind(_) => ("earliest".to_owned(), ""),
-            Self::Loss(loss) => (
-                loss.offsets.end.to_string(),
-                if loss.cause.is_gap() {
-                    ""
-                } else {
-                    " (dead-letter instead of skip keeps a copy)"
-                },
-            ),
-        };
-        format!(
-            "{}{also}; or stop the relay and run `booblik-relay offsets set {partition}={to} --yes`",
-            self.setting()
-        )
+    /// The first offset that is not relayed.
+    pub fn offset(&self) -> u64 {
+        match self {
+            Self::Loss(loss) | Self::AllRefused(loss) => loss.offsets.start,
+            Self::Rewind(rewind) => rewind.position,
+        }
     }
 
-    fn setting(&self) -> &'static str {
+    /// What resolves it. A remedy that loses nothing comes first, and one that gives records up says so.
+    pub fn remedy(&self, partition: u32) -> String {
+        let set = |to: &str| {
+            format!("stop the relay and run `booblik-relay offsets set {partition}={to} --yes`")
+        };
+        let (Self::Loss(loss) | Self::AllRefused(loss)) = self else {
+            return format!(
+                "restart with --on-rewind replay to relay the log again from its start; or {}",
+                set("earliest")
+            );
+        };
+        let (mend, set) = (loss.cause.mend(), set(&loss.offsets.end.to_string()));
+        let keep = "restart with --on-bad-record dead-letter to keep a copy and go on";
+        let give_up =
+            format!("to give the records up, restart with --on-bad-record skip, or {set}");
+        match loss.cause {
+            _ if matches!(self, Self::AllRefused(_)) => format!("{mend}; or {keep}"),
+            cause if cause.is_gap() => format!("{mend}; or {set}"),
+            Cause::BatchOverLimit { .. } => mend.to_owned(),
+            Cause::Unreadable => format!("{mend}; or, {give_up}"),
+            _ => format!("{mend}; or {keep}; or, {give_up}"),
+        }
+    }
+}
+
+impl Cause {
+    /// How to remove the cause, where that can be done.
+    pub fn mend(self) -> &'static str {
         match self {
-            Self::Rewind(_) => {
-                "restart with --on-rewind replay to relay the log again from its start"
+            Self::Trimmed | Self::Expired | Self::Hole => {
+                "restart with --on-gap skip to go on without them"
             }
-            Self::Loss(loss) => match loss.cause {
-                Cause::Trimmed | Cause::Expired | Cause::Hole => {
-                    "restart with --on-gap skip to go on without them"
-                }
-                Cause::Corrupt => {
-                    "restore the segment and restart, or restart with --on-bad-record skip"
-                }
-                Cause::TooLarge { .. } => {
-                    "raise the Kafka topic's max.message.bytes and restart, or restart with --on-bad-record skip"
-                }
-                Cause::NoEnvelope => {
-                    "restart with --on-bad-record skip, or without --envelope if the topic holds plain records"
-                }
-                Cause::Oversize { .. } => {
-                    "below 8 MiB, raise booblik's BOOBLIK_SEGMENT_CAPACITY_BYTES and restart; or restart with --on-bad-record skip"
-                }
-                Cause::NoValue => {
-                    "restart with --on-bad-record skip, or with --envelope if the topic's readers can unwrap it"
-                }
-                Cause::HeaderName => "restart with --on-bad-record skip",
-            },
+            Self::Corrupt | Self::Unreadable => {
+                "restore the segment from a backup or another replica, and restart"
+            }
+            Self::TooLarge { .. } => "raise the Kafka topic's max.message.bytes and restart",
+            Self::OverRequestSize { .. } => {
+                "raise max.request.size if Kafka takes more, and restart"
+            }
+            Self::BatchOverLimit { .. } => {
+                "restart with a larger -X receive.message.max.bytes, and as much more memory"
+            }
+            Self::NoEnvelope => "restart without --envelope if the topic holds plain records",
+            Self::Oversize { .. } => {
+                "below 8 MiB, raise booblik's BOOBLIK_SEGMENT_CAPACITY_BYTES and restart"
+            }
+            Self::NoValue => "restart with --envelope if the topic's readers can unwrap it",
+            Self::HeaderName => {
+                "restart without --envelope if the topic's readers need only values"
+            }
+            Self::NoKey => "relay into a topic that is not compacted",
+            Self::Timestamp { .. } => {
+                "check the clocks, or raise that setting of the topic, and restart"
+            }
+            Self::Invalid => "look for the reason in the Kafka brokers' logs, mend it and restart",
         }
     }
 }

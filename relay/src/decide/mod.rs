@@ -16,10 +16,15 @@ pub mod legacy;
 pub mod letter;
 pub mod outbox;
 pub mod placement;
+pub mod progress;
+pub mod proof;
+pub mod record_batch;
 pub mod route;
+pub mod send_limit;
 pub mod spread;
 pub mod status;
 pub mod throttle;
+pub mod topic_rules;
 pub mod window;
 
 /// Strips what editors add around a text: a byte order mark, spaces and line ends.

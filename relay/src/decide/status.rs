@@ -90,6 +90,10 @@ impl Status {
                 return self.troubles.remove(part).is_some_and(|was| was != NOT_YET);
             }
             Event::Unlisted { .. }
+            | Event::Throttled { .. }
+            | Event::Unproven { .. }
+            | Event::Repeated { .. }
+            | Event::Warning(_)
             | Event::Unverified { .. }
             | Event::Fetched { .. }
             | Event::FlushTook(_)
@@ -108,6 +112,10 @@ impl Status {
         halts
             .chain(self.troubles.iter().map(|(part, reason)| format!("{part}: {reason}")))
             .collect()
+    }
+
+    pub fn is_troubled(&self, part: Part) -> bool {
+        self.troubles.contains_key(&part)
     }
 
     fn partition(&mut self, partition: u32) -> &mut PartitionStatus {

@@ -19,15 +19,7 @@ impl Rate {
     /// How many of a batch's records may go at once.
     pub fn burst(self, batch: &Batch) -> u64 {
         let by_records = self.records.map(|records| records / BURSTS_A_SECOND);
-        let by_bytes = self.bytes.map(|bytes| {
-            let (mut left, fit) = (bytes / BURSTS_A_SECOND, |left: u64, record: &[u8]| {
-                left.checked_sub(record.len() as u64)
-            });
-            batch
-                .records()
-                .map_while(|(_, record)| fit(left, record).map(|rest| left = rest))
-                .count() as u64
-        });
+        let by_bytes = self.bytes.map(|bytes| batch.fitting(bytes / BURSTS_A_SECOND));
         by_records.into_iter().chain(by_bytes).min().unwrap_or(u64::MAX).max(1)
     }
 

@@ -112,16 +112,18 @@ impl<Hold> Lane<Hold> {
     }
 
     /// The next records to send, and how many of them are sent for the first time.
-    fn take(&mut self, max_new: u64, rate: Rate) -> Option<(u64, Batch, u64)> {
+    fn take(&mut self, max_new: u64, max_bytes: u64, rate: Rate) -> Option<(u64, Batch, u64)> {
         let unsettled =
             |(_, entry): &(&u64, &Entry<Hold>)| !matches!(entry.stage, Stage::Settled { .. });
         let (&sequence, entry) = self.entries.range(self.cursor..).find(unsettled)?;
+        let fitting = |batch: &Batch| batch.fitting(max_bytes).max(1);
         let (count, is_new) = match &entry.stage {
-            Stage::Fetched(batch) => (batch.count().min(max_new).min(rate.burst(batch)), true),
-            _ => (entry.sent(), false),
+            Stage::Fetched(_) if max_new == 0 => return None,
+            Stage::Fetched(batch) => (fitting(batch).min(max_new).min(rate.burst(batch)), true),
+            Stage::Sent(batch) => (fitting(batch), false),
+            Stage::Settled { .. } => return None,
         };
         let count = match self.flow {
-            _ if count == 0 => return None,
             Flow::AwaitingFirst => return None,
             Flow::First => {
                 self.flow = Flow::AwaitingFirst;
@@ -221,12 +223,13 @@ impl<Hold> Window<Hold> {
     }
 
     /// The next records to send, if the limit allows any. A chunk is at most a quarter of the
-    /// limit, so that one can be saved while others are on their way.
-    pub fn next_chunk(&mut self) -> Option<Chunk> {
+    /// limit, so that one can be saved while others are on their way. It has one record, or as many
+    /// as fit into `max_bytes`.
+    pub fn next_chunk(&mut self, max_bytes: usize) -> Option<Chunk> {
         let max_new = (self.max_records - self.sent_records).min(self.max_records.div_ceil(4));
         let rate = self.rate;
         let take = |(&partition, lane): (&u32, &mut Lane<Hold>)| {
-            Some((partition, lane.take(max_new, rate)?))
+            Some((partition, lane.take(max_new, max_bytes as u64, rate)?))
         };
         let (partition, (sequence, batch, new)) =
             match self.lanes.range_mut(self.turn..).find_map(take) {
@@ -316,6 +319,16 @@ impl<Hold> Window<Hold> {
     pub fn saved(&mut self, snapshot: &Snapshot) {
         self.sent_records -=
             self.unsaved.drain(..snapshot.entries).map(|entry| entry.sent()).sum::<u64>();
+    }
+
+    /// Every batch that is not settled, with its partition.
+    pub fn unsettled(&self) -> impl Iterator<Item = (u32, &Batch)> {
+        self.lanes.iter().flat_map(|(&partition, lane)| {
+            lane.entries.values().filter_map(move |entry| match &entry.stage {
+                Stage::Fetched(batch) | Stage::Sent(batch) => Some((partition, batch)),
+                Stage::Settled { .. } => None,
+            })
+        })
     }
 
     /// The records that a crash now could repeat.

@@ -21,39 +21,49 @@ use crate::pipeline::file_store::FileOffsetStore;
 use crate::pipeline::letter_store::FileLetters;
 use crate::pipeline::ports::{Dial, MemberPorts, Observer, Ports, ReplicaPorts};
 use crate::pipeline::settings::Settings;
+use crate::pipeline::start_mark::FileMark;
 use crate::pipeline::writer::BooblikSink;
 use crate::pipeline::{self, RunError, member, replica};
 
 /// None of them touches anything until it is used.
 pub fn ports(
     cli: &Cli,
-) -> Ports<TcpDial, KafkaSink, FileOffsetStore<RealDisk>, FileLetters<RealDisk>> {
+) -> Ports<TcpDial, KafkaSink, FileOffsetStore<RealDisk>, FileLetters<RealDisk>, FileMark<RealDisk>>
+{
     let settings = cli.settings();
     Ports {
         dial: cli.dial(),
         sink: KafkaSink::new(cli.kafka(), &settings),
-        letters: FileLetters::new(RealDisk, cli.letters_dir(), &settings),
-        store: FileOffsetStore::new(RealDisk, cli.state_dir.clone(), settings.route),
+        letters: FileLetters::new(RealDisk::private(), cli.letters_dir(), &settings),
+        mark: FileMark::new(RealDisk::default(), cli.state_dir.clone(), &settings),
+        store: FileOffsetStore::new(RealDisk::default(), cli.state_dir.clone(), settings.route),
     }
 }
 
 pub fn replica_ports(
     cli: &Cli,
-) -> ReplicaPorts<TcpDial, KafkaState, FileOffsetStore<RealDisk>, FileLetters<RealDisk>> {
-    let Ports { dial, store: files, letters, .. } = ports(cli);
+) -> ReplicaPorts<
+    TcpDial,
+    KafkaState,
+    FileOffsetStore<RealDisk>,
+    FileLetters<RealDisk>,
+    FileMark<RealDisk>,
+> {
+    let Ports { dial, store: files, letters, mark, .. } = ports(cli);
     let topic = KafkaState::new(cli.kafka(), &cli.settings(), cli.state_topic());
-    ReplicaPorts { dial, topic, files, letters }
+    ReplicaPorts { dial, topic, files, letters, mark }
 }
 
 pub fn member_ports<D: Dial>(
     cli: &Cli,
     dial: D,
-) -> MemberPorts<KafkaGroup, BooblikSink<D>, FileLetters<RealDisk>> {
-    let settings = cli.settings();
+) -> MemberPorts<KafkaGroup, BooblikSink<D>, FileLetters<RealDisk>, FileMark<RealDisk>> {
+    let (settings, Ports { letters, mark, .. }) = (cli.settings(), ports(cli));
     MemberPorts {
         group: KafkaGroup::new(cli.kafka(), &settings),
         sink: BooblikSink::new(dial, &settings, cli.booblik_ack, cli.key_hash),
-        letters: FileLetters::new(RealDisk, cli.letters_dir(), &settings),
+        letters,
+        mark,
     }
 }
 
@@ -95,7 +105,7 @@ pub fn main(
             Command::Check(output) => Ok(tools::check(cli, *output).await),
             Command::Offsets(offsets) => tools::offsets(cli, offsets).await,
             Command::Verify(verify) => tools::verify(cli, verify).await,
-            Command::Health => http::ask_health(&cli.http_host, cli.http_port).await.map(|()| true),
+            Command::Health(output) => tools::health(cli, *output).await,
         }
     };
     let result = tokio::runtime::Builder::new_current_thread()
@@ -112,6 +122,9 @@ pub fn main(
     match result {
         Ok(is_good) => ExitCode::from(u8::from(!is_good)),
         Err(reason) => {
+            if command.prints_json() {
+                tools::print_failure(&reason);
+            }
             error!(reason, "failed");
             ExitCode::FAILURE
         }
@@ -141,7 +154,7 @@ async fn serve(
     let group = (settings.direction == Direction::KafkaToBooblik).then_some(&kafka.group);
     let state_topic = settings.exactly_once.then(|| cli.state_topic());
     info!(version = env!("CARGO_PKG_VERSION"), from, to, group, state_topic, http = %listener.local_addr().map_err(cannot_bind)?, "starting");
-    for warning in cli.idle_settings().into_iter().chain(kafka.client.warning()) {
+    for warning in cli.idle_settings().into_iter().chain(kafka.client.warnings()) {
         warn!("{warning}");
     }
     if let ignored @ [_, ..] = &kafka.client.ignored[..] {

@@ -9,7 +9,7 @@ use tracing::Level;
 
 use super::kafka::{ClientSettings, KafkaOptions};
 use super::tcp::TcpDial;
-use super::values::{self, Port, number, topic, word};
+use super::values::{self, Bootstrap, Port, number, topic, word};
 use crate::decide::codec::Ack;
 use crate::decide::placement::KeyHash;
 use crate::decide::route::{Direction, Route, check_booblik_topic, check_kafka_topic};
@@ -57,7 +57,7 @@ pub struct Cli {
     kafka_topic: String,
     /// Kafka's brokers, as host:port with commas between (required, here or in the properties)
     #[arg(long, env = "KAFKA_BOOTSTRAP", value_parser = values::brokers)]
-    kafka_bootstrap: Option<String>,
+    kafka_bootstrap: Option<Bootstrap>,
     /// A properties file for Kafka's client, as Java's or librdkafka's tools take it
     #[arg(long, env = "KAFKA_PROPERTIES", value_parser = values::path)]
     kafka_properties: Option<PathBuf>,
@@ -143,9 +143,9 @@ pub struct Cli {
     #[arg(long = "log-format", env = "RELAY_LOG_FORMAT", default_value = "text", action = ArgAction::Set, value_parser = word(&[("text", false), ("json", true)]))]
     pub(super) logs_json: bool,
 
-    /// The consumer group that holds the position
-    #[arg(long, env = "KAFKA_GROUP", default_value = "booblik-relay", help_heading = TO_BOOBLIK)]
-    kafka_group: OsString,
+    /// The consumer group that holds the position [default: group.id in the properties, or booblik-relay]
+    #[arg(long, env = "KAFKA_GROUP", help_heading = TO_BOOBLIK)]
+    kafka_group: Option<OsString>,
     /// forced (2), or written (1), which loses records if booblik's machine loses power
     #[arg(long, env = "BOOBLIK_ACK", default_value = "forced", help_heading = TO_BOOBLIK, value_parser = word(ACKS))]
     pub booblik_ack: Ack,
@@ -171,6 +171,11 @@ impl Cli {
                 values::brokers(given).map_err(|error| format!("bootstrap.servers: {error}"))?,
             );
         }
+        if self.kafka_bootstrap.as_ref().is_some_and(|it| it.asks_for_tls)
+            && !self.client.protocol().ends_with("ssl")
+        {
+            return Err("one of Kafka's addresses asks for TLS, and security.protocol does not; set that to SSL or SASL_SSL, with -X or KAFKA_PROPERTIES".to_owned());
+        }
         if self.exactly_once && self.direction == Direction::KafkaToBooblik {
             return Err("RELAY_STATE=kafka is for booblik-to-kafka: booblik has no transactions, and this direction keeps its position in KAFKA_GROUP anyway; remove it".to_owned());
         }
@@ -182,11 +187,14 @@ impl Cli {
         }
         if self.direction == Direction::KafkaToBooblik {
             let group = self.group().map_err(|error| format!("KAFKA_GROUP: {error}"))?;
-            if self.client.group.as_ref().is_some_and(|other| *other != group) {
-                return Err(format!(
-                    "group.id is not KAFKA_GROUP, which is {group:?}; make them agree, or remove group.id"
-                ));
+            if self.client.group.as_ref().is_some_and(|other| !other.is_empty() && *other != group)
+            {
+                self.client
+                    .warnings
+                    .push(format!("group.id is overridden by KAFKA_GROUP, which is {group:?}"));
             }
+        } else if self.client.group.is_some() {
+            self.client.ignored.push("group.id".to_owned());
         }
         Ok(())
     }
@@ -197,7 +205,11 @@ impl Cli {
 
     /// The other direction has no group, and takes any value for it.
     fn group(&self) -> Result<String, String> {
-        values::text(self.kafka_group.to_str().ok_or("it is not UTF-8")?)
+        let from_file = self.client.group.as_deref().filter(|name| !name.is_empty());
+        values::text(match &self.kafka_group {
+            Some(name) => name.to_str().ok_or("it is not UTF-8")?,
+            None => from_file.unwrap_or("booblik-relay"),
+        })
     }
 
     /// A warning, if a setting asks for something that this relay does not do.
@@ -211,18 +223,26 @@ impl Cli {
             .then_some("RELAY_STATE_TOPIC has no effect without RELAY_STATE=kafka")
     }
 
+    fn route(&self) -> Route {
+        Route { booblik_topic: self.booblik_topic.clone(), kafka_topic: self.kafka_topic.clone() }
+    }
+
     pub fn state_topic(&self) -> String {
-        self.state_topic.clone().unwrap_or_else(|| self.settings().route.state_topic())
+        self.state_topic.clone().unwrap_or_else(|| self.route().state_topic())
     }
 
     pub fn settings(&self) -> Settings {
+        let TcpDial { host, port } = self.dial();
         Settings {
             direction: self.direction,
             envelope: self.envelope,
             exactly_once: self.exactly_once,
-            route: Route {
-                booblik_topic: self.booblik_topic.clone(),
-                kafka_topic: self.kafka_topic.clone(),
+            route: self.route(),
+            booblik_address: format!("{host}:{port}"),
+            keeper: match self.direction {
+                Direction::KafkaToBooblik => self.group().unwrap_or_default(),
+                Direction::BooblikToKafka if self.exactly_once => self.state_topic(),
+                Direction::BooblikToKafka => String::new(),
             },
             start: self.start,
             on_gap: self.on_gap,
@@ -248,7 +268,7 @@ impl Cli {
 
     pub fn kafka(&self) -> KafkaOptions {
         KafkaOptions {
-            bootstrap: self.kafka_bootstrap.clone().unwrap_or_default(),
+            bootstrap: self.kafka_bootstrap.clone().unwrap_or_default().addresses,
             client: self.client.clone(),
             mirror: self.mirror,
             provenance_headers: self.provenance_headers,

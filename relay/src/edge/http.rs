@@ -2,10 +2,12 @@
 //!
 //! They are served by the pipeline's own thread, so `/health` answers only while that thread runs.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::future::ready;
 use std::time::Duration;
 
+use futures_util::future::{AbortHandle, abortable};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use hyper::header::{ALLOW, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use hyper::server::conn::http1;
@@ -16,21 +18,31 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 
+use super::cli::Cli;
 use super::monitor::Monitor;
 
+/// One more closes the oldest, so that idle clients cannot keep a probe waiting.
 const MAX_CONNECTIONS: usize = 256;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// A connection carries one request, and has this long for it.
 const CONNECTION_DEADLINE: Duration = Duration::from_secs(5);
+const MAX_STATS_BYTES: u64 = 8 << 20;
 const TEXT: &str = "text/plain; charset=utf-8";
 
 pub(super) async fn serve(listener: TcpListener, monitor: &Monitor) -> Infallible {
-    let mut connections = FuturesUnordered::new();
+    let (mut connections, mut newest) = (FuturesUnordered::new(), VecDeque::<AbortHandle>::new());
     loop {
         tokio::select! {
-            Some(()) = connections.next() => {}
-            accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
-                Ok((stream, _)) => connections.push(converse(stream, monitor)),
+            Some(_) = connections.next() => {}
+            accepted = listener.accept() => match accepted {
+                Ok((stream, _)) => {
+                    if newest.len() == MAX_CONNECTIONS {
+                        newest.pop_front().inspect(AbortHandle::abort);
+                    }
+                    let (connection, handle) = abortable(converse(stream, monitor));
+                    connections.push(connection);
+                    newest.push_back(handle);
+                }
                 // Out of descriptors, most likely, which takes time to pass.
                 Err(_) => sleep(Duration::from_millis(100)).await,
             },
@@ -84,22 +96,25 @@ fn answer<B>(request: &Request<B>, monitor: &Monitor) -> hyper::http::Result<Res
         .body(body)
 }
 
-/// For a container's health check, where there is no other client.
-pub(super) async fn ask_health(host: &str, port: u16) -> Result<(), String> {
-    let host = match host {
+/// The body of a running relay's answer, if it is 200.
+pub(super) async fn ask(cli: &Cli, path: &str) -> Result<String, String> {
+    let host = match cli.http_host.as_str() {
         "0.0.0.0" => "127.0.0.1",
         "::" => "::1",
         host => host,
     };
     let ask = async {
-        let (mut stream, mut head) = (TcpStream::connect((host, port)).await?, [0; 12]);
-        stream.write_all(b"GET /health HTTP/1.0\r\n\r\n").await?;
-        stream.read_exact(&mut head).await.map(|_| head.ends_with(b" 200"))
+        let (mut stream, mut reply) =
+            (TcpStream::connect((host, cli.http_port)).await.ok()?, String::new());
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.ok()?;
+        stream.take(MAX_STATS_BYTES).read_to_string(&mut reply).await.ok()?;
+        let (head, body) = reply.split_once("\r\n\r\n")?;
+        (head.get(8..12)? == " 200").then(|| body.to_owned())
     };
-    match timeout(CONNECTION_DEADLINE, ask).await {
-        Ok(Ok(true)) => Ok(()),
-        _ => {
-            Err(format!("no healthy relay answers at {host}:{port}; check HTTP_HOST and HTTP_PORT"))
-        }
-    }
+    timeout(CONNECTION_DEADLINE, ask).await.ok().flatten().ok_or_else(|| {
+        format!(
+            "no healthy relay answers at {host}:{}; check HTTP_HOST and HTTP_PORT",
+            cli.http_port
+        )
+    })
 }

@@ -2,7 +2,8 @@
 
 use prometheus::core::Collector;
 use prometheus::{
-    Histogram, HistogramOpts, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
+    Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+    TextEncoder,
 };
 
 use crate::decide::content::Content;
@@ -16,6 +17,10 @@ pub(super) struct Metrics {
     registry: Registry,
     content: Content,
     ready: IntGauge,
+    hanging: IntGauge,
+    throttled: IntCounter,
+    unproven: IntCounterVec,
+    repeated: IntCounterVec,
     position: IntGaugeVec,
     end: IntGaugeVec,
     lag: IntGaugeVec,
@@ -61,6 +66,28 @@ impl Metrics {
             ready: register(
                 &registry,
                 IntGauge::with_opts(opts("ready", "1 while /ready answers 200."))?,
+            )?,
+            hanging: register(
+                &registry,
+                IntGauge::with_opts(opts(
+                    "hanging_transaction",
+                    "1 while a transaction has been open for over 30 s.",
+                ))?,
+            )?,
+            throttled: register(
+                &registry,
+                IntCounter::with_opts(opts(
+                    "throttled_total",
+                    "Answers of Kafka so late that the relay sent less at a time.",
+                ))?,
+            )?,
+            unproven: counter(
+                "unproven_transactions_total",
+                "Transactions sent again because Kafka did not keep them whole.",
+            )?,
+            repeated: counter(
+                "repeated_records_total",
+                "Records that may have arrived twice because Kafka did not keep a transaction whole.",
             )?,
             position: gauge("position", "The next offset, as checkpointed or committed.")?,
             end: gauge("end_offset", "The end of the source's log, as last seen.")?,
@@ -108,11 +135,15 @@ impl Metrics {
                 add(&self.dead_letters, partition, count(loss))
             }
             Event::Halted { partition, .. } => add(&self.halts, partition, 1),
+            Event::Unproven { partition, .. } => add(&self.unproven, partition, 1),
+            Event::Repeated { partition, records } => add(&self.repeated, partition, *records),
+            Event::Throttled { .. } => self.throttled.inc(),
             Event::FlushTook(time) => self.flush.observe(time.as_secs_f64()),
             Event::SaveTook(time) => self.checkpoint.observe(time.as_secs_f64()),
             Event::Trouble { part, .. } => {
                 let peer = match (part, self.content) {
-                    (Part::Checkpoint | Part::DeadLetters, _) => return,
+                    (Part::Checkpoint | Part::DeadLetters | Part::Hanging, _) => return,
+                    (Part::Partition(_), Content::FromKafka { .. }) => "kafka",
                     (Part::Booblik | Part::Partition(_), _)
                     | (Part::Delivery, Content::FromKafka { .. }) => "booblik",
                     _ => "kafka",
@@ -125,6 +156,7 @@ impl Metrics {
 
     pub(super) fn render(&self, status: &Status) -> String {
         self.ready.set(status.problems().is_empty().into());
+        self.hanging.set(status.is_troubled(Part::Hanging).into());
         // A partition that has gone to another relay must not show a lag here.
         [&self.position, &self.end, &self.lag, &self.halted]
             .into_iter()
@@ -144,9 +176,15 @@ impl Metrics {
                 value.inspect(|value| gauge.with_label_values(&label).set(value.cast_signed()));
             }
             // A counter that is first seen at zero shows its first increase.
-            for counter in
-                [&self.records, &self.bytes, &self.skipped, &self.dead_letters, &self.halts]
-            {
+            for counter in [
+                &self.records,
+                &self.bytes,
+                &self.skipped,
+                &self.dead_letters,
+                &self.halts,
+                &self.unproven,
+                &self.repeated,
+            ] {
                 counter.with_label_values(&label).inc_by(0);
             }
         }

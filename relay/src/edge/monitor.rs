@@ -2,8 +2,9 @@
 //!
 //! Text from outside goes into fields, which the log escapes, and never into a line's message.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 use tracing::{debug, error, info, warn};
@@ -19,6 +20,9 @@ use crate::pipeline::settings::Settings;
 
 const LAST_RECORD_CHARS: usize = 120;
 
+/// Throttling is logged when it begins, which is after this long without any.
+const THROTTLING_PAUSE: Duration = Duration::from_secs(60);
+
 pub(super) struct Monitor {
     name: String,
     settings: Settings,
@@ -26,6 +30,7 @@ pub(super) struct Monitor {
     last_record: RefCell<Option<String>>,
     status: RefCell<Status>,
     metrics: Metrics,
+    throttled_at: Cell<Option<Instant>>,
     /// For the progress bar: each partition's position when its end was first seen, and that end.
     stretches: RefCell<BTreeMap<u32, (u64, u64)>>,
 }
@@ -48,6 +53,7 @@ impl Monitor {
             show_last_record,
             last_record: RefCell::default(),
             status: RefCell::default(),
+            throttled_at: Cell::default(),
             stretches: RefCell::default(),
         })
     }
@@ -115,7 +121,12 @@ impl Observer for Monitor {
                 String::from_utf8_lossy(head).chars().take(LAST_RECORD_CHARS).collect(),
             ));
         }
-        if self.status.borrow_mut().apply(&event) {
+        let is_repeat = matches!(event, Event::Throttled { .. })
+            && self
+                .throttled_at
+                .replace(Some(Instant::now()))
+                .is_some_and(|at| at.elapsed() < THROTTLING_PAUSE);
+        if self.status.borrow_mut().apply(&event) && !is_repeat {
             log(&event);
         }
         self.metrics.observe(&event);
@@ -170,6 +181,21 @@ fn log(event: &Event) {
         Event::SmallerBatches { bytes } => {
             info!(bytes, "Kafka refused a batch as too large; sending smaller ones")
         }
+        Event::Throttled { bytes } => warn!(
+            bytes,
+            "Kafka is slow, or the relay is throttled by a quota; sending less at a time"
+        ),
+        Event::Unproven { partition, offsets } => warn!(
+            partition,
+            from = offsets.start,
+            before = offsets.end,
+            "Kafka's log does not show a transaction as committed whole; sending it again"
+        ),
+        Event::Repeated { partition, records } => warn!(
+            partition,
+            records, "Kafka did not keep a transaction whole, so records may arrive twice"
+        ),
+        Event::Warning(warning) => warn!(reason = warning.to_string(), "going on"),
         Event::Trouble { part, reason } => warn!(part = part.to_string(), reason, "retrying"),
         Event::Working { part } => info!(part = part.to_string(), "recovered"),
         Event::Unverified { .. }

@@ -1,4 +1,4 @@
-//! Dials booblik. The name is resolved at every connect, and every address gets its try.
+//! Dials a broker. The name is resolved at every connect, and every address gets its try.
 
 use std::io;
 use std::net::SocketAddr;

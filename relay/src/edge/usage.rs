@@ -40,12 +40,27 @@ pub enum Command {
     Verify(Verify),
     /// Exit 0 if the relay at HTTP_HOST and HTTP_PORT answers /health
     #[expect(clippy::doc_markdown, reason = "it is the help text")]
-    Health,
+    Health(Output),
     /// Print a completion script for a shell
     Completions {
         #[arg(ignore_case = true)]
         shell: Shell,
     },
+}
+
+impl Command {
+    pub fn prints_json(&self) -> bool {
+        match self {
+            Self::Run | Self::Completions { .. } => false,
+            Self::Check(output)
+            | Self::Health(output)
+            | Self::Offsets(Offsets::Show(output))
+            | Self::Verify(Verify { output, .. }) => output.json,
+            Self::Offsets(Offsets::Set { change, .. } | Offsets::Reset { change, .. }) => {
+                change.output.json
+            }
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Args)]
@@ -166,10 +181,11 @@ pub fn read(arguments: impl Iterator<Item = OsString>) -> (Command, Cli) {
     let client_flags: Vec<String> =
         levels.filter_map(|it| it.get_many("X")).flatten().cloned().collect();
     let mut cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    if !matches!(command, Command::Health)
+    if !matches!(command, Command::Health(_))
         && let Err(reason) = cli.complete(&client_flags)
     {
-        program.error(ErrorKind::InvalidValue, reason.replace(char::is_control, " ")).exit();
+        let lines = reason.lines().map(|line| line.replace(char::is_control, " "));
+        program.error(ErrorKind::InvalidValue, lines.collect::<Vec<_>>().join("\n       ")).exit();
     }
     (command, cli)
 }

@@ -97,19 +97,19 @@ pub(super) fn port(raw: &str) -> Result<Port, String> {
     }
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Bootstrap {
+    /// As `host:port`, with commas between.
+    pub(super) addresses: String,
+    /// As for Java, a listener's name before an address sets nothing. But one that asks for TLS must get it.
+    pub(super) asks_for_tls: bool,
+}
+
 /// Kafka's brokers, as `host:port` with commas or spaces between them.
-pub(super) fn brokers(raw: &str) -> Result<String, String> {
+pub(super) fn brokers(raw: &str) -> Result<Bootstrap, String> {
     let text = text(raw)?;
     let broker = |entry: &str| {
-        let address =
-            match entry.split_once("://") {
-                Some((scheme, address)) if scheme.eq_ignore_ascii_case("plaintext") => address,
-                Some(_) => return Err(
-                    "leave out the scheme, and set security.protocol with -X or KAFKA_PROPERTIES"
-                        .to_owned(),
-                ),
-                None => entry,
-            };
+        let address = entry.split_once("://").map_or(entry, |(_, address)| address);
         let (name, port) = address
             .rsplit_once(':')
             .filter(|_| !address.ends_with(']'))
@@ -124,7 +124,13 @@ pub(super) fn brokers(raw: &str) -> Result<String, String> {
         .filter(|entry| !entry.is_empty())
         .map(broker)
         .collect::<Result<Vec<_>, _>>()?;
-    if brokers.is_empty() { Err("it names no broker".to_owned()) } else { Ok(brokers.join(",")) }
+    if brokers.is_empty() {
+        return Err("it names no broker".to_owned());
+    }
+    Ok(Bootstrap {
+        addresses: brokers.join(","),
+        asks_for_tls: text.to_lowercase().contains("ssl://"),
+    })
 }
 
 #[cfg(test)]
@@ -167,11 +173,13 @@ mod tests {
 
     #[test]
     fn broker_lists_are_checked_and_normalised() {
+        let found = brokers("SASL_PLAINTEXT://a:1, b ,[::1]:2,[::1],").unwrap();
         assert_eq!(
-            brokers("PLAINTEXT://a:1, b ,[::1]:2,[::1],").as_deref(),
-            Ok("a:1,b:9092,[::1]:2,[::1]:9092")
+            (&*found.addresses, found.asks_for_tls),
+            ("a:1,b:9092,[::1]:2,[::1]:9092", false)
         );
-        for bad in [",", "a:x", "a:1;b:2", "SSL://a:1", "user:secret@a:1"] {
+        assert!(brokers("SSL://a:1").unwrap().asks_for_tls);
+        for bad in [",", "a:x", "a:1;b:2", "user:secret@a:1"] {
             assert!(brokers(bad).is_err(), "{bad}");
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::decide::audit::{Audit, Finding, Logs, Oldest, Scope};
+use crate::decide::audit::{Audit, Finding, Logs, Oldest, Scope, Traces};
 
 /// Source records that a comparison by provenance holds at once, at 16 bytes each.
 pub const SLICE_RECORDS: u64 = 1 << 21;
@@ -43,6 +43,8 @@ fn whole(logs: &Logs) -> Ranges {
 enum Slot {
     Unserved,
     Flawed(Finding),
+    /// It is unreadable in the source, and the destination has a record with its offset.
+    Untraceable,
     Absent(u64),
     Arrived(u64),
 }
@@ -61,7 +63,8 @@ pub async fn by_provenance(
         let log = scope.source.get(&partition)?;
         Some((log, (log.end - log.start).div_ceil(slices).max(1)))
     };
-    let (mut audit, mut oldest) = (Audit::default(), Oldest::default());
+    let (mut audit, mut oldest, mut traces) =
+        (Audit::default(), Oldest::default(), Traces::default());
     let mut places = BTreeMap::from([(0, whole(&scope.destination))]);
     for slice in 0..slices {
         let part = |&partition: &u32| {
@@ -92,7 +95,12 @@ pub async fn by_provenance(
             oldest.note(partition, offset, at);
             match slots.at(partition, offset) {
                 Some(slot) => tick(&mut audit, partition, slot, hash),
-                None if offset < log.start => audit.untraceable += is_first,
+                None if offset < log.start => {
+                    audit.untraceable += is_first;
+                    if offset >= scope.began.get(&partition).copied().unwrap_or(0) {
+                        traces.note(partition, offset);
+                    }
+                }
                 None if slice == 0 => {
                     let later = places.entry((offset - log.start) / step).or_default();
                     later.entry(at).or_insert(place..place).end = place + 1;
@@ -104,8 +112,22 @@ pub async fn by_provenance(
 
         for (partition, (first, slots)) in slots.0 {
             let horizon = oldest.horizon(scope, partition);
+            if slice == 0 {
+                audit.gone(scope, partition, Some((&traces, horizon)));
+            }
+            let is_owed =
+                |offset| scope.positions.get(&partition).is_some_and(|&next| offset < next);
             for (offset, slot) in (first..).zip(slots) {
                 match slot {
+                    // Whatever it held, no record of the destination has its offset.
+                    Slot::Flawed(Finding::Unreadable)
+                        if is_owed(offset) && horizon.spares(offset) =>
+                    {
+                        audit.absent(scope, (partition, offset), None, horizon)
+                    }
+                    Slot::Untraceable => {
+                        audit.add(partition, Finding::Unreadable, offset..offset + 1)
+                    }
                     Slot::Absent(_) => audit.absent(scope, (partition, offset), None, horizon),
                     Slot::Flawed(flaw) => {
                         audit.absent(scope, (partition, offset), Some(flaw), horizon)
@@ -140,7 +162,10 @@ fn tick(audit: &mut Audit, partition: u32, slot: &mut Slot, hash: u64) {
             *slot = Slot::Arrived(hash);
         }
         Slot::Arrived(expected) if expected == hash => audit.partition(partition).duplicates += 1,
-        Slot::Flawed(Finding::Unreadable) => audit.untraceable += 1,
+        Slot::Flawed(Finding::Unreadable) | Slot::Untraceable => {
+            audit.untraceable += 1;
+            *slot = Slot::Untraceable;
+        }
         _ => audit.foreign += 1,
     }
 }
@@ -212,6 +237,7 @@ pub async fn by_content(scope: &Scope, logs: &impl Scan) -> Result<Audit, String
     }
     claims.make(logs, &part(&|_, log, position| position..log.end)).await?;
 
+    scope.source.keys().for_each(|&partition| audit.gone(scope, partition, None));
     for ((partition, flaw), mut runs) in claims.absent {
         let horizon = oldest.horizon(scope, partition);
         runs.sort_unstable_by_key(|run| run.start);

@@ -32,6 +32,8 @@ pub enum ClientError {
     Silent(Duration),
     #[error("the record at offset {0} fails its checksum; reading it again")]
     Checksum(u64),
+    #[error("the record at offset {0} has an impossible size; reading it again")]
+    Size(u64),
     #[error(transparent)]
     Reply(#[from] ReplyError),
 }

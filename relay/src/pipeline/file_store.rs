@@ -71,7 +71,7 @@ impl<D: Disk> FileOffsetStore<D> {
 
     fn in_use(&self) -> StoreError {
         StoreError::Refused(format!(
-            "another relay holds {}; stop it first, or give this relay its own STATE_DIR",
+            "another relay holds {}; stop that relay first, and then run this again",
             self.lock_path().display()
         ))
     }

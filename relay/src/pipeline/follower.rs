@@ -16,7 +16,7 @@ use crate::decide::backoff::Backoff;
 use crate::decide::batch::{Batch, Fingerprint, HEADER_BYTES, Position, Tail};
 use crate::decide::codec::{Bounds, Fetch, FetchHead, ReplyError};
 use crate::decide::continuity::{self, Look};
-use crate::decide::event::{Cause, Event, Part};
+use crate::decide::event::{Cause, Event, Loss, Part};
 use crate::decide::letter::Letter;
 
 /// Short, because booblik reports an offset out of range only after the whole wait.
@@ -26,8 +26,8 @@ const EMPTY_PAUSE: Duration = Duration::from_millis(50);
 /// booblik's watermark can trail its own replies for a moment, so a break must outlast all these.
 const LOOKS: u32 = 4;
 const LOOK_PAUSE: Duration = Duration::from_millis(250);
-/// Reads of one record, each on a new connection, before its checksum is blamed on the record.
-const CHECKSUM_STRIKES: u32 = 3;
+/// Reads of one record, each on a new connection, before its damage is blamed on the log.
+const STRIKES: u32 = 3;
 
 /// `Break` means that the partition has halted or is done.
 type Step = Result<ControlFlow<()>, ClientError>;
@@ -160,11 +160,10 @@ impl<'a> Follower<'a> {
                 drop((hold, frames));
                 return self.strike(letter).await;
             }
+            // Its size is impossible, or reaches beyond what the log has.
             (None, _) => {
-                return Err(ReplyError::Malformed(
-                    "a record has an impossible size, or is cut short for no reason",
-                )
-                .into());
+                drop((hold, frames));
+                return self.strike(None).await;
             }
         }
         if let Tail::Cut { needs_bytes } = tail {
@@ -173,11 +172,16 @@ impl<'a> Follower<'a> {
         Ok(Continue(()))
     }
 
+    /// `letter` is the damaged record, unless even its size is unknown.
     async fn strike(&mut self, letter: Option<Letter>) -> Step {
         self.strikes += 1;
-        let letter = letter.filter(|_| self.strikes >= CHECKSUM_STRIKES);
-        let letter = letter.ok_or(ClientError::Checksum(self.position.next))?;
-        Ok(self.go_on(self.shared.reject(letter).await))
+        let offset = self.position.next;
+        Ok(match letter {
+            Some(_) if self.strikes < STRIKES => return Err(ClientError::Checksum(offset)),
+            None if self.strikes < STRIKES => return Err(ClientError::Size(offset)),
+            Some(letter) => self.go_on(self.shared.reject(letter).await),
+            None => self.lose(offset + 1, Cause::Unreadable).await,
+        })
     }
 
     /// Makes sure that the log continues from the position, or applies the policy for what broke it.
@@ -202,11 +206,9 @@ impl<'a> Follower<'a> {
             continuity::Break::Rewound => {
                 self.go_on(self.shared.rewind(self.partition, next, bounds).await)
             }
-            continuity::Break::Trimmed => {
-                self.lose(Position::bare(bounds.start), Cause::Trimmed).await
-            }
+            continuity::Break::Trimmed => self.lose(bounds.start, Cause::Trimmed).await,
             continuity::Break::Hole => match self.end_of_hole(client, bounds).await? {
-                end if end > next => self.lose(Position::bare(end), Cause::Hole).await,
+                end if end > next => self.lose(end, Cause::Hole).await,
                 _ => return Err(ReplyError::OutOfRange.into()),
             },
         })
@@ -247,8 +249,9 @@ impl<'a> Follower<'a> {
         self.shared.unready_if_slow(Part::Partition(self.partition), reason, search).await
     }
 
-    async fn lose(&mut self, end: Position, cause: Cause) -> ControlFlow<()> {
-        self.go_on(self.shared.lose(self.partition, self.position.next, end, cause).await)
+    async fn lose(&mut self, end: u64, cause: Cause) -> ControlFlow<()> {
+        let loss = Loss { offsets: self.position.next..end, cause };
+        self.go_on(self.shared.lose(self.partition, loss).await)
     }
 
     fn go_on(&mut self, from: Option<Position>) -> ControlFlow<()> {

@@ -1,11 +1,11 @@
 //! Reads a member's share of the Kafka topic into the window.
 //!
-//! A reader is used until its first error, since Kafka's client goes on past a batch that it cannot
-//! decode. A new one starts at the last record that is in the window or committed, to see that the
+//! A reader is used until its first error, or until a policy moves one of its partitions.
+//! A new one starts at the last record that is in the window or committed, to see that the
 //! log is still the same. Offsets that a reader passes over without an error hold no committed
 //! record, and raise no alarm.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::future::pending;
 
 use tokio::time::{Instant, sleep};
@@ -14,13 +14,17 @@ use super::ports::{Group, Polled, ReadError, Reader};
 use super::shared::{STALL, Shared};
 use super::survey::INTERVAL;
 use crate::decide::batch::{Batch, Position};
-use crate::decide::bookmark;
+use crate::decide::bookmark::{self, TopicId, is_other_topic};
 use crate::decide::checkpoint::Positions;
-use crate::decide::event::{Cause, Part};
+use crate::decide::event::{Cause, Loss, Part, Release};
 
 pub(super) struct Intake<'a, G> {
     pub(super) shared: &'a Shared<'a>,
     pub(super) group: &'a G,
+    /// The topic that the positions belong to.
+    pub(super) topic_id: TopicId,
+    /// Partitions whose log is known not to be the one that their position was read from.
+    pub(super) stale: BTreeSet<u32>,
     /// How far each partition has come that is still read.
     pub(super) wanted: Positions,
     /// The offsets to stop at, if any. A partition that has none is newer than they are.
@@ -43,9 +47,8 @@ impl<G: Group> Intake<'_, G> {
             let result =
                 tokio::select! { biased; result = self.read() => result, never = prove => never };
             let aligned = match result {
-                Ok(None) => Ok(()),
-                Ok(rewound) => self.align(rewound).await,
-                Err(ReadError::OutOfRange) => self.align(None).await,
+                Ok(()) if self.stale.is_empty() => Ok(()),
+                Ok(()) | Err(ReadError::OutOfRange) => self.align().await,
                 Err(ReadError::Failed(reason)) => Err(reason),
             };
             let Err(reason) = aligned else { continue };
@@ -61,16 +64,20 @@ impl<G: Group> Intake<'_, G> {
         }
     }
 
-    /// Returns when the reader brings records that are no longer wanted, or none is wanted, or
-    /// else with a partition whose log is not the one that was read before.
-    async fn read(&mut self) -> Result<Option<u32>, ReadError> {
+    /// Returns when the reader brings records that are no longer wanted, or none is wanted, or a
+    /// partition turns out to be stale.
+    async fn read(&mut self) -> Result<(), ReadError> {
         let from = self
             .wanted
             .iter()
             .map(|(&at, &it)| (at, it.next - u64::from(bookmark::before(it).is_some())));
         let (mut reader, mut is_in_vain) = (self.group.read(&from.collect()), false);
-        while !is_in_vain && !self.wanted.is_empty() {
-            let Polled { batches, ends } = reader.poll().await?;
+        while !is_in_vain && !self.wanted.is_empty() && self.stale.is_empty() {
+            let Polled { topic_id, batches, ends, failures, unreadable } = reader.poll().await?;
+            self.check_topic(topic_id).map_err(ReadError::Failed)?;
+            for partition in batches.iter().map(|it| it.0).chain(ends.iter().map(|it| it.0)) {
+                self.shared.working(Part::Partition(partition));
+            }
             for (partition, mut batch) in batches {
                 match self.position(partition) {
                     None => is_in_vain = true,
@@ -80,7 +87,8 @@ impl<G: Group> Intake<'_, G> {
                     Some(position) => {
                         let rest = batch.split_off(1);
                         if bookmark::before(batch.end()) != bookmark::before(position) {
-                            return Ok(Some(partition));
+                            self.stale.insert(partition);
+                            return Ok(());
                         }
                         if let Some(rest) = rest {
                             self.take(partition, rest).await;
@@ -91,8 +99,41 @@ impl<G: Group> Intake<'_, G> {
             for (partition, end) in ends {
                 self.pass_to(partition, end.min(self.target(partition))).await;
             }
+            for (partition, reason) in
+                failures.into_iter().filter(|(at, _)| self.wanted.contains_key(at))
+            {
+                self.shared.trouble(Part::Partition(partition), reason);
+            }
+            for (partition, loss) in unreadable {
+                self.pass_unreadable(partition, loss).await;
+                is_in_vain = true;
+            }
         }
-        Ok(None)
+        Ok(())
+    }
+
+    /// The member notices a topic that was made again too, and starts anew. Until then nothing of it is used.
+    fn check_topic(&self, topic_id: TopicId) -> Result<(), String> {
+        if is_other_topic(topic_id, self.topic_id) {
+            Err(Release::Forgotten.to_string())
+        } else {
+            Ok(())
+        }
+    }
+
+    async fn pass_unreadable(&mut self, partition: u32, mut loss: Loss) {
+        let Some(Position { next, .. }) = self.position(partition) else { return };
+        loss.offsets.start = loss.offsets.start.max(next);
+        if loss.offsets.start >= self.target(partition) {
+            return self.pass_to(partition, self.target(partition)).await;
+        }
+        // The damage may be only in the record before the position, which has arrived.
+        let from = if loss.offsets.is_empty() {
+            Some(Position::bare(next))
+        } else {
+            self.shared.lose(partition, loss).await
+        };
+        self.go_on(partition, from);
     }
 
     async fn take(&mut self, partition: u32, mut batch: Batch) {
@@ -119,6 +160,9 @@ impl<G: Group> Intake<'_, G> {
     }
 
     fn go_on(&mut self, partition: u32, from: Option<Position>) {
+        if from.is_none() {
+            self.shared.working(Part::Partition(partition));
+        }
         self.wanted.remove(&partition);
         self.wanted.extend(from.map(|position| (partition, position)));
     }
@@ -136,14 +180,17 @@ impl<G: Group> Intake<'_, G> {
     }
 
     /// Finds the partitions whose log does not continue from their position, and applies the policies.
-    async fn align(&mut self, rewound: Option<u32>) -> Result<(), String> {
-        let (standings, mut has_found) = (self.group.describe().await?, false);
+    async fn align(&mut self) -> Result<(), String> {
+        let (found, mut has_found) = (self.group.describe().await?, false);
+        self.check_topic(found.topic_id)?;
         for (partition, position @ Position { next, .. }) in self.wanted.clone() {
-            let Some(log) = standings.get(&partition).and_then(|it| it.log) else { continue };
-            let from = if next > log.end || rewound == Some(partition) {
+            let Ok(log) = found.log(partition) else { continue };
+            let from = if self.stale.remove(&partition) || next > log.end {
                 self.shared.rewind(partition, next, log).await
             } else if next < log.start {
-                self.shared.lose(partition, next, Position::bare(log.start), Cause::Expired).await
+                self.shared
+                    .lose(partition, Loss { offsets: next..log.start, cause: Cause::Expired })
+                    .await
             } else if next == log.start && bookmark::before(position).is_some() {
                 // Retention has taken the record before the position, and nothing that is owed.
                 Some(Position::bare(next))
@@ -153,6 +200,7 @@ impl<G: Group> Intake<'_, G> {
             has_found = true;
             self.go_on(partition, from);
         }
+        self.stale.retain(|partition| self.wanted.contains_key(partition));
         let reason = "Kafka says that a log has changed under the relay; checking each position";
         has_found.then_some(()).ok_or_else(|| reason.to_owned())
     }

@@ -4,41 +4,36 @@
 //! SIGTERM does.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
+use super::group_offsets::Starts;
 use super::intake::Intake;
-use super::ports::{
-    DeadLetters, Group, MemberPorts, Observer, OffsetStore, Sink, Standing, StoreError,
-};
+use super::ports::{DeadLetters, Group, MemberPorts, Observer, Sink, StartMark, StoreError};
 use super::saver::Saver;
 use super::settings::{Settings, Start};
 use super::shared::Shared;
+use super::start_mark::judge_lost_position;
 use super::survey::INTERVAL;
 use super::tenure::{self, Share, Tenure};
 use super::{Ending, RunError, carry};
-use crate::decide::batch::Position;
+use crate::decide::bookmark::{TopicId, is_other_topic};
 use crate::decide::checkpoint::Positions;
-use crate::decide::codec::Bounds;
-use crate::decide::event::{Event, Origin, Part, Release};
-
-/// No topic is deleted, made again and refilled between two commits that are this close.
-const MOMENT: Duration = Duration::from_millis(250);
+use crate::decide::event::{Event, Part, Release, Warning};
 
 /// Relays until `stop` ends or, if the settings say so, until its share has caught up.
 pub async fn run(
     settings: &Settings,
-    ports: MemberPorts<impl Group, impl Sink, impl DeadLetters>,
+    ports: MemberPorts<impl Group, impl Sink, impl DeadLetters, impl StartMark>,
     observer: &dyn Observer,
     stop: impl Future<Output = ()>,
 ) -> Result<(), RunError> {
-    let MemberPorts { group, sink, letters } = &ports;
+    let MemberPorts { group, sink, letters, mark } = &ports;
     let shared = &Shared::new(settings, observer);
     let prepare =
-        async { Ok(shared.retry(Part::Kafka, async || Member::new(settings, group).await).await) };
+        shared.unless_refused(Part::Kafka, async || Member::new(shared, group, mark).await);
     let hold = async |member: &mut Member<'_, _>, share: &Share<'_>| {
-        member.hold(&shared.sibling(), sink, letters, share).await
+        member.hold(&shared.sibling(), sink, letters, mark, share).await
     };
     Box::pin(tenure::serve(shared, group, stop, prepare, hold)).await
 }
@@ -47,20 +42,46 @@ struct Member<'a, G> {
     group: &'a G,
     /// Each partition's end when the relay started, if it has a use for that.
     ends: BTreeMap<u32, u64>,
-    /// Where `RELAY_START=latest` puts a group that was new then, until it has an offset of its own.
-    /// Any other partition without an offset is read from its start, which cannot lose a record.
-    latest: BTreeMap<u32, u64>,
+    starts: Starts,
 }
 
 impl<'a, G: Group> Member<'a, G> {
-    async fn new(settings: &Settings, group: &'a G) -> Result<Self, String> {
+    /// It is refused before it joins, so that a relay that must not run disturbs no other.
+    async fn new(
+        shared: &Shared<'_>,
+        group: &'a G,
+        mark: &impl StartMark,
+    ) -> Result<Self, StoreError> {
+        // The mark follows the first commit, so it is read before the offsets.
+        let (settings, marked) = (shared.settings, mark.read().await);
         let found = group.describe().await?;
-        let is_latest =
-            settings.start == Start::Latest && found.values().all(|it| it.committed.is_none());
-        let needed = found.keys().filter(|_| is_latest || settings.until_caught_up);
-        let ends: BTreeMap<_, _> =
-            needed.map(|&at| Ok((at, log(&found, at)?.end))).collect::<Result<_, String>>()?;
-        Ok(Self { group, latest: if is_latest { ends.clone() } else { BTreeMap::new() }, ends })
+        found.check_route(settings)?;
+        let is_replaced = marked.is_some_and(|id| is_other_topic(id, found.topic_id));
+        let is_latest = settings.start == Start::Latest && !found.has_offsets() && marked.is_none();
+        let needed = found.partitions.keys().filter(|_| is_latest || settings.until_caught_up);
+        let logs: Vec<_> =
+            needed.map(|&at| Ok((at, found.log(at)?))).collect::<Result<_, String>>()?;
+        let ends: BTreeMap<_, _> = logs.iter().map(|(at, log)| (*at, log.end)).collect();
+        let passed =
+            logs.iter().fold(0_u64, |sum, (_, log)| sum.saturating_add(log.end - log.start));
+
+        let mut starts = Starts { topic_id: found.topic_id, ..Starts::default() };
+        let warn = |warning| shared.emit(Event::Warning(warning));
+        if let Some(other) =
+            found.stamps().find(|it| it.booblik_address != settings.booblik_address)
+        {
+            warn(Warning::OtherBroker(other.booblik_address.clone()));
+        }
+        if is_latest {
+            starts.latest.clone_from(&ends);
+            (passed > 0).then(|| warn(Warning::PassedOver(passed)));
+        } else if is_replaced && !found.has_offsets() {
+            starts.deleted.extend(marked);
+            warn(Warning::Replaced);
+        } else if marked.is_some() && !found.has_offsets() {
+            warn(judge_lost_position(settings)?);
+        }
+        Ok(Self { group, ends, starts })
     }
 
     async fn hold(
@@ -68,31 +89,41 @@ impl<'a, G: Group> Member<'a, G> {
         shared: &Shared<'_>,
         sink: &impl Sink,
         letters: &impl DeadLetters,
+        mark: &impl StartMark,
         share: &Share<'_>,
     ) -> Result<Tenure, RunError> {
-        let group = self.group;
-        let offsets =
-            Offsets { group, share: &share.partitions, latest: &mut self.latest, stored_at: None };
-        let mut saver = Saver::new(shared, offsets, letters);
+        let (group, settings) = (self.group, shared.settings);
         let start = async {
+            let assign = async || {
+                self.starts.assign(settings, group, &group.describe().await?, &share.partitions)
+            };
+            let offsets = shared.unless_refused(Part::Checkpoint, assign).await?;
+            let (topic_id, stale) =
+                (offsets.stamp.topic_id, offsets.stale.keys().copied().collect());
+            let mut saver = Saver::new(shared, offsets, letters);
             let (positions, origin) = saver.load().await?;
-            saver.begin(positions.clone(), origin).await.map(|()| positions)
+            saver.begin(positions.clone(), origin).await?;
+            self.starts.latest.retain(|partition, _| !positions.contains_key(partition));
+            if !positions.is_empty() {
+                shared.leave_mark(mark, topic_id).await;
+            }
+            Ok::<_, RunError>((saver, positions, topic_id, stale))
         };
-        let positions = tokio::select! {
+        let (mut saver, positions, topic_id, stale) = tokio::select! {
             biased;
             () = share.ending() => return Ok(Tenure::Released(Release::Drained)),
-            positions = start => positions?,
+            started = start => started?,
         };
 
-        let targets = shared.settings.until_caught_up.then_some(&self.ends);
-        let intake = Intake { shared, group, wanted: positions.clone(), targets };
+        let targets = settings.until_caught_up.then_some(&self.ends);
+        let intake = Intake { shared, group, topic_id, wanted: positions.clone(), stale, targets };
         let release = tokio::select! {
             biased;
             () = share.lost() => match shared.window().sent_records() {
                 count @ 1.. if share.is_stopping() => return Err(RunError::Undrained(count)),
                 _ => Release::Lost,
             },
-            () = until_forgotten(shared, group, &positions) => Release::Forgotten,
+            result = watch(shared, group, topic_id, &positions) => result.map(|()| Release::Forgotten)?,
             ending = carry(shared, &mut saver, sink, intake.run(), share.ending()) => match ending {
                 Ok(Ending::CaughtUp) => return Ok(Tenure::CaughtUp),
                 Ok(Ending::Stopped) => Release::Drained,
@@ -104,81 +135,36 @@ impl<'a, G: Group> Member<'a, G> {
     }
 }
 
-/// Watches the topic. Kafka deletes a group's offsets with their topic, and at no other time while
-/// the group reads it. So when one is gone, the positions in the window belong to another log.
-async fn until_forgotten(shared: &Shared<'_>, group: &impl Group, share: &Positions) {
+/// Reports the partitions' ends. It returns when the positions no longer belong to the topic, and fails
+/// when another route turns out to own the group.
+async fn watch(
+    shared: &Shared<'_>,
+    group: &impl Group,
+    topic_id: TopicId,
+    share: &Positions,
+) -> Result<(), RunError> {
+    let (settings, mut has_warned) = (shared.settings, false);
     loop {
         let look = async || {
             let found = group.describe().await?;
-            if is_forgotten(&found, share) {
-                return Ok(true);
+            found.check_route(settings)?;
+            if found.has_forgotten(topic_id, share) {
+                return Ok::<_, StoreError>(true);
+            }
+            if let Some(other) =
+                found.stamps().find(|it| it.booblik_address != settings.booblik_address)
+                && !std::mem::replace(&mut has_warned, true)
+            {
+                shared.emit(Event::Warning(Warning::OtherBroker(other.booblik_address.clone())));
             }
             for &partition in share.keys() {
-                shared.emit(Event::EndSeen { partition, end: log(&found, partition)?.end });
+                shared.emit(Event::EndSeen { partition, end: found.log(partition)?.end });
             }
-            Ok::<_, String>(false)
+            Ok(false)
         };
-        if shared.retry(Part::Kafka, look).await {
-            return;
+        if shared.unless_refused(Part::Kafka, look).await? {
+            return Ok(());
         }
         sleep(INTERVAL).await;
-    }
-}
-
-fn is_forgotten(found: &BTreeMap<u32, Standing>, share: &Positions) -> bool {
-    share.keys().any(|at| found.get(at).is_none_or(|it| it.committed.is_none()))
-}
-
-fn log(found: &BTreeMap<u32, Standing>, partition: u32) -> Result<Bounds, String> {
-    let log = found.get(&partition).and_then(|standing| standing.log);
-    log.ok_or_else(|| leaderless(partition))
-}
-
-pub(crate) fn leaderless(partition: u32) -> String {
-    format!("partition {partition} has no leader; check Kafka's brokers")
-}
-
-/// The group's offsets in one share.
-struct Offsets<'a, G> {
-    group: &'a G,
-    share: &'a [u32],
-    latest: &'a mut BTreeMap<u32, u64>,
-    /// When the last commit that succeeded began.
-    stored_at: Option<Instant>,
-}
-
-impl<G: Group> OffsetStore for Offsets<'_, G> {
-    async fn load(&mut self) -> Result<(Positions, Origin), StoreError> {
-        let found = self.group.describe().await?;
-        self.latest
-            .retain(|partition, _| found.get(partition).is_some_and(|it| it.committed.is_none()));
-        let position = |&at: &u32| {
-            let latest = self.latest.get(&at).map(|&end| Position::bare(end));
-            let known = found.get(&at).and_then(|it| it.committed).or(latest);
-            Ok((
-                at,
-                known.map_or_else(|| log(&found, at).map(|log| Position::bare(log.start)), Ok)?,
-            ))
-        };
-        let positions = self.share.iter().map(position).collect::<Result<_, String>>()?;
-        let is_new = found.values().all(|standing| standing.committed.is_none());
-        Ok((positions, if is_new { Origin::FirstStart } else { Origin::Group }))
-    }
-
-    async fn save(&mut self, positions: &Positions) -> Result<(), StoreError> {
-        // A commit into a topic that was made again would hide that from `until_forgotten`.
-        if self.stored_at.is_some_and(|at| at.elapsed() >= MOMENT) {
-            let found = self.group.describe().await?;
-            if is_forgotten(&found, positions) {
-                return Err(StoreError::Unavailable(Release::Forgotten.to_string()));
-            }
-        }
-        let began = Instant::now();
-        if !positions.is_empty() {
-            self.group.commit(positions).await?;
-        }
-        self.stored_at = Some(began);
-        self.latest.retain(|partition, _| !positions.contains_key(partition));
-        Ok(())
     }
 }

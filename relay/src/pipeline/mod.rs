@@ -11,19 +11,24 @@ pub mod audit;
 pub mod client;
 pub mod file_store;
 mod follower;
+pub mod group_offsets;
+mod hanging;
 mod intake;
 pub mod letter_store;
 pub mod member;
 mod owner;
 mod policy;
 pub mod ports;
+mod read_back;
 pub mod replica;
 mod saver;
 mod sender;
 pub mod settings;
 mod shared;
+pub mod start_mark;
 mod state_dir;
 mod survey;
+mod takeover;
 mod tenure;
 pub mod topic_store;
 mod transaction;
@@ -36,14 +41,14 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
-use self::ports::{DeadLetters, Dial, Observer, OffsetStore, Ports, Sink};
+use self::ports::{DeadLetters, Dial, Observer, OffsetStore, Ports, Sink, StartMark, StoreError};
 pub use self::saver::PACE;
 use self::saver::Saver;
 pub use self::sender::FIRST_BATCH_BYTES;
 use self::settings::Settings;
 use self::shared::Shared;
 use self::survey::Survey;
-use crate::decide::event::Origin;
+use crate::decide::event::{Event, Origin};
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum RunError {
@@ -63,10 +68,16 @@ pub enum RunError {
     Unfinished,
 }
 
+impl From<StoreError> for RunError {
+    fn from(error: StoreError) -> Self {
+        Self::Refused(error.to_string())
+    }
+}
+
 /// Relays booblik to Kafka until `stop` ends or, if the settings say so, until it has caught up.
 pub async fn run(
     settings: &Settings,
-    ports: Ports<impl Dial, impl Sink, impl OffsetStore, impl DeadLetters>,
+    ports: Ports<impl Dial, impl Sink, impl OffsetStore, impl DeadLetters, impl StartMark>,
     observer: &dyn Observer,
     stop: impl Future<Output = ()>,
 ) -> Result<(), RunError> {
@@ -77,16 +88,21 @@ pub async fn run(
     let start = async {
         let (mut positions, origin) = saver.load().await?;
         if origin == Origin::FirstStart {
+            if ports.mark.read().await.is_some() {
+                shared.emit(Event::Warning(start_mark::judge_lost_position(settings)?));
+            }
             positions = survey.first_positions().await;
         }
-        saver.begin(positions, origin).await
+        saver.begin(positions, origin).await?;
+        shared.leave_mark(&ports.mark, None).await;
+        Ok::<_, RunError>(())
     };
     tokio::select! {
         biased;
         () = &mut stop => return settings.stopped(),
         started = start => started?,
     }
-    match carry(shared, &mut saver, &ports.sink, survey.follow_all(), stop).await? {
+    match Box::pin(carry(shared, &mut saver, &ports.sink, survey.follow_all(), stop)).await? {
         Ending::CaughtUp => Ok(()),
         Ending::Stopped => settings.stopped(),
     }

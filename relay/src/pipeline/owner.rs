@@ -3,33 +3,42 @@
 //! An attempt confirms ownership, fences, reads the position, and relays from there in transactions.
 //! Any failure ends the attempt and drops its producer, its window and its connection together. So
 //! nothing is believed about a failed transaction: the next attempt reads what became of it.
+//!
+//! Nor is a commit believed. Each transaction stores the last proven position beside its own, and
+//! where its records are. They are read back while the next one is sent, and before that commits.
 
+use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use futures_util::future::{try_join, try_join_all};
 use tokio::time::{Instant, sleep};
 
 use super::RunError;
 use super::follower::Follower;
-use super::ports::{DeadLetters, Dial, Disk, StateTopic, StoreError};
+use super::ports::{DeadLetters, Dial, Disk, StartMark, StateTopic, StoreError, Transactor};
+use super::read_back::leftovers;
 use super::replica::Replica;
-use super::sender;
-use super::shared::{STALL, Shared};
-use super::survey::{INTERVAL, Survey};
+use super::sender::{self, KAFKA_STALLED};
+use super::shared::{ANSWER_DEADLINE, STALL, Shared};
+use super::survey::INTERVAL;
+use super::takeover::records;
 use super::tenure::Share;
-use super::topic_store::{POSITION, START};
 use super::transaction::{Failed, PACE, Refusal, Transaction};
 use crate::decide::batch::Position;
-use crate::decide::checkpoint::Positions;
-use crate::decide::event::{Event, Origin, Part};
+use crate::decide::event::{Event, Part};
+use crate::decide::progress::Progress;
+use crate::decide::proof::Spans;
+use crate::decide::send_limit::SendLimit;
 
-/// How often to look for the start, which partition 0's owner stores, before that is a trouble.
-const START_LOOKS: u32 = 50;
+const UNPROVEN: &str =
+    "Kafka has confirmed a commit that its log does not show; fencing, and reading it back again";
 const SLOW: &str = "Kafka has taken over 5 s to hand the partition over; check its brokers";
 
-pub(super) struct Owner<'a, 's, D, T, F: Disk, L> {
-    replica: &'a Replica<'a, D, T, F, L>,
+pub(super) struct Owner<'a, 's, D, T, F: Disk, L, M> {
+    replica: &'a Replica<'a, D, T, F, L, M>,
     share: &'a Share<'s>,
     partition: u32,
     part: Part,
@@ -37,16 +46,30 @@ pub(super) struct Owner<'a, 's, D, T, F: Disk, L> {
     refusal: Option<Refusal>,
     /// Why the last takeover failed, which says more about a slow one than that it is slow.
     obstacle: Option<String>,
+    /// The records of a transaction that failed before its position was written.
+    abandoned: Spans,
+    limit: Cell<SendLimit>,
 }
 
-impl<'a, 's, D: Dial, T: StateTopic, F: Disk, L: DeadLetters> Owner<'a, 's, D, T, F, L> {
+impl<'a, 's, D: Dial, T: StateTopic, F: Disk, L: DeadLetters, M: StartMark>
+    Owner<'a, 's, D, T, F, L, M>
+{
     pub(super) fn new(
-        replica: &'a Replica<'a, D, T, F, L>,
+        replica: &'a Replica<'a, D, T, F, L, M>,
         share: &'a Share<'s>,
         partition: u32,
     ) -> Self {
         let part = Part::Transaction(partition);
-        Self { replica, share, partition, part, refusal: None, obstacle: None }
+        Self {
+            replica,
+            share,
+            partition,
+            part,
+            refusal: None,
+            obstacle: None,
+            abandoned: Spans::new(),
+            limit: Cell::new(SendLimit::TRANSACTIONS),
+        }
     }
 
     /// Ends when the share does, or the partition has halted or caught up. Returns whether it halted.
@@ -82,7 +105,7 @@ impl<'a, 's, D: Dial, T: StateTopic, F: Disk, L: DeadLetters> Owner<'a, 's, D, T
                     }
                     pause = backoff.delay();
                 }
-                Err(Failed::Store(error)) => return Err(RunError::Refused(error.to_string())),
+                Err(Failed::Store(error)) => return Err(error.into()),
                 Err(Failed::Record(refusal)) => self.refusal = Some(refusal),
                 // This ends: at one byte, every record is alone in its batch.
                 Err(Failed::BatchTooLarge) => {
@@ -102,120 +125,123 @@ impl<'a, 's, D: Dial, T: StateTopic, F: Disk, L: DeadLetters> Owner<'a, 's, D, T
         let taken = tokio::select! {
             biased;
             () = share.ending() => return Ok(false),
-            taken = shared.unready_if_slow(self.part, slow, self.take_over(batch_bytes)) => taken,
+            taken = shared.unready_if_slow(self.part, slow, replica.take_over(partition, batch_bytes)) => taken,
         };
         self.obstacle = taken.as_ref().err().map(StoreError::to_string);
         let (producer, position, origin) = taken?;
         // As with a file, this shows that the store takes writes, and keeps the position near its end.
-        let positions = [(partition, position)].into();
-        replica.store.commit(&producer, (partition, POSITION), &positions).await?;
-        replica.has_started.set(true);
-        replica.started.borrow_mut().insert(partition);
-        shared.open(positions, origin);
+        let progress = replica.progress(position, None);
+        replica.store.commit(&producer, partition, &progress).await?;
+        // A second copy of an earlier commit can have committed some of them.
+        let torn = replica.read_back(&std::mem::take(&mut self.abandoned), Duration::ZERO).await;
+        replica.repeated(partition, torn.ok().flatten().map_or(0, |fates| fates.committed));
+        replica.started(partition).await;
+        shared.open([(partition, position)].into(), origin);
 
         let end = replica.logs.get(&partition).map_or(0, |log| log.end);
         let target = shared.settings.until_caught_up.then_some(end);
         let follower =
             Follower::new(shared, partition, position, target).run(&replica.ports.dial).shared();
         let follow = follower.clone().then(|()| std::future::pending::<Infallible>());
-        tokio::select! {
+        let result = tokio::select! {
             biased;
-            result = self.transact(shared, &producer, batch_bytes, follower) => result.map(|()| shared.has_halted()),
+            result = self.transact(shared, &producer, progress, batch_bytes, follower) => result,
             never = follow => match never {},
             never = sender::watch(shared, Part::Kafka, &producer) => match never {},
-        }
+        };
+        self.abandoned = producer.take_spans();
+        result.map(|()| shared.has_halted())
     }
 
-    async fn take_over(
-        &self,
-        batch_bytes: usize,
-    ) -> Result<(T::Producer, Position, Origin), StoreError> {
-        let Self { replica, partition, .. } = *self;
-        let producer = replica.store.take(partition, batch_bytes).await?;
-        if let Some(position) = replica.store.load(partition).await? {
-            return Ok((producer, position, Origin::StateTopic));
-        }
-        // A partition that appears later is read whole: none of it was there at the start.
-        let own = |start: &Positions| start.get(&partition).copied().unwrap_or(Position::bare(0));
-        for _ in 0..START_LOOKS {
-            let had_started = replica.has_started.get();
-            match replica.store.start().await? {
-                Some(start) => {
-                    let file = replica.ports.files.peek().await.map(|it| it.0).unwrap_or_default();
-                    if let Some(mine) =
-                        file.get(&partition).filter(|it| it.next != own(&start).next)
-                    {
-                        return Err(StoreError::Refused(format!(
-                            "STATE_DIR has partition {partition} at {}, but a replica without those files began it at {}; stop all replicas, and run `booblik-relay offsets set` with the files' positions",
-                            mine.next,
-                            own(&start).next
-                        )));
-                    }
-                    return Ok((producer, own(&start), Origin::StateTopic));
-                }
-                None if had_started => return Err(replica.store.gone()),
-                None if partition > 0 => sleep(PACE).await,
-                None => {
-                    let (mut start, origin) = replica.ports.files.hand_over().await?;
-                    if origin == Origin::FirstStart {
-                        start = Survey::new(replica.shared, &replica.ports.dial)
-                            .first_positions()
-                            .await;
-                    }
-                    replica.store.commit(&producer, (0, START), &start).await?;
-                    return Ok((producer, own(&start), origin));
-                }
-            }
-        }
-        Err("waiting for the owner of partition 0 to store the start; if it runs already, stop all replicas and run `booblik-relay offsets set`".to_owned().into())
-    }
-
-    /// One transaction after another. One that is open is finished before the share is given back.
+    /// One transaction after another. The share is given back only once the last is proven.
     async fn transact(
         &mut self,
         shared: &Shared<'_>,
         producer: &T::Producer,
+        mut stored: Progress,
         batch_bytes: usize,
         followed: impl Future<Output = ()> + Clone,
     ) -> Result<(), Failed> {
         let Self { replica, share, partition, part, .. } = *self;
-        let mut began = Instant::now().checked_sub(PACE).unwrap_or_else(Instant::now);
-        // Each has at least one chunk. They grow only while they are quick, so that a slow link
-        // finishes each before its timeout.
-        let mut max_bytes = 0;
+        let (mut due, mut known) = (Instant::now(), BTreeSet::new());
         loop {
-            let gather = async {
-                shared.pace(began + PACE).await;
-                Transaction::gather(shared, part, self.refusal, max_bytes).await
-            };
-            let transaction = tokio::select! {
-                biased;
-                () = share.ending() => return Ok(()),
-                transaction = gather => transaction,
-                () = followed.clone().then(|()| shared.drained()) => {
-                    shared.working(part);
-                    return Ok(());
-                }
-            };
-            // Letters that are known already need not keep the transaction open.
-            shared.store_letters(&replica.ports.letters).await;
-            began = Instant::now();
-            transaction.flush(producer, batch_bytes, &replica.on_their_way).await?;
-            if let Some(snapshot) = { shared.window().snapshot() } {
+            let max_bytes = self.limit.get().bytes();
+            // When no record follows soon, the proof is stored by itself.
+            let empty_at = stored.unproven.as_ref().map(|_| Instant::now() + PACE);
+            let sending = async {
+                let gather = async {
+                    shared.pace(due).await;
+                    Transaction::gather(shared, part, self.refusal, max_bytes, empty_at).await
+                };
+                let transaction = tokio::select! {
+                    biased;
+                    () = share.ending() => return Ok(None),
+                    transaction = gather => transaction,
+                    () = followed.clone().then(|()| shared.drained()) => return Ok(None),
+                };
+                // Letters that are known already need not keep the transaction open.
                 shared.store_letters(&replica.ports.letters).await;
-                let flushed = Instant::now();
-                replica.store.commit(producer, (partition, POSITION), &snapshot.positions).await?;
-                shared.saved(snapshot, flushed);
-            }
-            max_bytes = if began.elapsed() < STALL {
-                max_bytes.max(2 * transaction.bytes)
-            } else {
-                transaction.bytes / 4
+                let began = Instant::now();
+                let flushed = transaction.flush(producer, batch_bytes, &replica.on_their_way).await;
+                if flushed.is_err() {
+                    shared.answered(&self.limit, 0, transaction.bytes, began.elapsed());
+                }
+                flushed.map(|()| Some((transaction, began, began.elapsed())))
             };
+            let (proven, sent) = try_join(self.prove(&stored), sending).await?;
+
+            let snapshot = shared.window().snapshot().filter(|_| sent.is_some());
+            let newest = snapshot.as_ref().and_then(|it| it.positions.get(&partition).copied());
+            shared.store_letters(&replica.ports.letters).await;
+            let (flushed, spans) = (Instant::now(), producer.take_spans());
+            self.count_leftovers(&spans, &mut known).await?;
+            if newest.is_some() || stored.unproven.is_some() {
+                stored = replica.progress(proven, newest.map(|newest| (newest, spans)));
+                let commit = replica.store.commit(producer, partition, &stored);
+                shared.unready_if_slow(part, KAFKA_STALLED, commit).await?;
+                snapshot.inspect(|snapshot| shared.saved(snapshot, flushed));
+                shared.emit(Event::Checkpointed { positions: [(partition, stored.proven)].into() });
+            }
+            shared.working(part);
+
+            let Some((transaction, began, flush_took)) = sent else { return Ok(()) };
+            let bytes = transaction.bytes;
+            if bytes > 0 {
+                shared.answered(&self.limit, bytes, bytes, flush_took + flushed.elapsed());
+            }
+            // One that the limit has cut short has left records waiting.
+            due = if bytes >= max_bytes { began } else { began + PACE };
             if transaction.committed() {
                 self.refusal = None;
             }
-            shared.working(part);
         }
+    }
+
+    /// The newest stored position, once the records before it are seen to be committed.
+    async fn prove(&self, stored: &Progress) -> Result<Position, Failed> {
+        if let Some((_, spans)) = &stored.unproven
+            && let Some(fates) = self.replica.read_back(spans, ANSWER_DEADLINE).await?
+            && fates.committed < records(spans)
+        {
+            return Err(UNPROVEN.to_owned().into());
+        }
+        Ok(stored.newest())
+    }
+
+    /// If Kafka dropped the marker of an earlier producer's last transaction, this producer's first
+    /// commit in that partition takes its records along. `known` are the partitions that it has written to.
+    async fn count_leftovers(
+        &self,
+        spans: &Spans,
+        known: &mut BTreeSet<u32>,
+    ) -> Result<(), String> {
+        let replica = self.replica;
+        let new = spans.iter().filter(|&(&at, _)| replica.reads_back.get() && known.insert(at));
+        let counts = new.map(async |(&at, span)| {
+            replica.if_allowed(leftovers(&replica.ports.topic, at, span.offsets.start).await)
+        });
+        let count = try_join_all(counts).await?.into_iter().flatten().sum();
+        replica.repeated(self.partition, count);
+        Ok(())
     }
 }

@@ -9,23 +9,26 @@ use crate::decide::letter::Letter;
 use crate::decide::route::Direction;
 use crate::decide::window::Chunk;
 
+/// How many records in a row `skip` passes over for a flaw that a wrong setting can give them all,
+/// while no record without that flaw is in sight.
+const MAX_SKIPPED_IN_A_ROW: u64 = 1000;
+/// The same before any record has arrived, if the waiting records can be seen to share the flaw.
+const MAX_SKIPPED_AT_FIRST: u64 = 10;
+
 /// For whoever reads the source. Each returns where to go on, or `None` if the partition has stopped.
 impl Shared<'_> {
-    /// Passes over the gap from offset `from` up to `end`, if the policy allows it.
-    pub(super) async fn lose(
-        &self,
-        partition: u32,
-        from: u64,
-        end: Position,
-        cause: Cause,
-    ) -> Option<Position> {
-        let loss = Loss { offsets: from..end.next, cause };
-        match self.settings.on_gap {
-            OnGap::Halt => self.stop_reading(partition, Halt::Loss(loss)),
-            OnGap::Skip => {
-                self.jump(partition, end, Some(Event::Skipped { partition, loss })).await
-            }
+    /// Passes over offsets that have no record to read, if the policy allows it. Of a damaged log no
+    /// copy can be kept, so `dead-letter` does not allow it.
+    pub(super) async fn lose(&self, partition: u32, loss: Loss) -> Option<Position> {
+        let may_pass = match loss.cause {
+            Cause::Unreadable => self.settings.on_bad_record == OnBadRecord::Skip,
+            cause => cause.is_gap() && self.settings.on_gap == OnGap::Skip,
+        };
+        if !may_pass {
+            return self.stop_reading(partition, Halt::Loss(loss));
         }
+        let end = Position::bare(loss.offsets.end);
+        self.jump(partition, end, Some(Event::Skipped { partition, loss })).await
     }
 
     /// Passes over a bad record that cannot go into the window, if the policy allows it.
@@ -117,13 +120,52 @@ impl Shared<'_> {
     /// Returns whether the partition goes on past these bad records.
     pub(super) fn refuse(&self, records: &Chunk, cause: Cause) -> bool {
         let letter = Letter { partition: records.partition, batch: records.batch.clone(), cause };
-        let goes_on = self.settings.on_bad_record != OnBadRecord::Halt;
-        if goes_on {
-            self.account_for(letter);
-            self.change(|window| window.skip(records));
-        } else if self.change(|window| window.halt(records)) {
-            self.halt(records.partition, Halt::Loss(letter.loss()));
+        let halt = match self.settings.on_bad_record {
+            OnBadRecord::Halt => Halt::Loss(letter.loss()),
+            OnBadRecord::Skip if self.would_drain(records, cause) => {
+                Halt::AllRefused(letter.loss())
+            }
+            OnBadRecord::Skip | OnBadRecord::DeadLetter => {
+                self.account_for(letter);
+                self.change(|window| window.skip(records));
+                return true;
+            }
+        };
+        if self.change(|window| window.halt(records)) {
+            self.halt(records.partition, halt);
         }
-        goes_on
+        false
+    }
+
+    /// Whether these records look like the first of a whole topic that a wrong setting makes bad.
+    /// If not, they count as skipped.
+    fn would_drain(&self, records: &Chunk, cause: Cause) -> bool {
+        if !cause.can_hit_all() {
+            return false;
+        }
+        let (window, content) = (self.window(), self.settings.content());
+        let mut waiting = 0;
+        for (partition, batch) in window.unsettled() {
+            for (_, record) in batch.records() {
+                match content.shares_flaw(cause, record) {
+                    Some(false) => return false,
+                    Some(true) => waiting += u64::from(partition == records.partition),
+                    None => break,
+                }
+            }
+        }
+        let is_unproven = waiting > 0 && !self.common.has_delivered.get();
+        let most = if is_unproven { MAX_SKIPPED_AT_FIRST } else { MAX_SKIPPED_IN_A_ROW };
+        let mut skipped = self.common.skipped_in_a_row.borrow_mut();
+        let (skipped, end) = skipped.entry(records.partition).or_default();
+        // A transaction that has failed meets the same records again.
+        if records.batch.first() < *end {
+            return false;
+        }
+        let would_drain = *skipped + waiting.max(records.batch.count()) > most;
+        if !would_drain {
+            (*skipped, *end) = (*skipped + records.batch.count(), records.batch.end().next);
+        }
+        would_drain
     }
 }

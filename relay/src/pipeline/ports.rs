@@ -12,11 +12,13 @@ use std::path::Path;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::decide::batch::{Batch, Position};
+use crate::decide::bookmark::{Stamp, TopicId};
 use crate::decide::checkpoint::{FormatError, Positions};
 use crate::decide::codec::Bounds;
 use crate::decide::delivery::Report;
-use crate::decide::event::{Event, Origin};
+use crate::decide::event::{Event, Loss, Origin};
 use crate::decide::letter::Letter;
+use crate::decide::proof::{BatchHead, Spans};
 
 pub trait Socket: AsyncRead + AsyncWrite + Unpin {}
 
@@ -53,13 +55,22 @@ pub trait Producer {
     }
 }
 
+/// The Kafka topic, as it is now.
+#[derive(Clone, Debug)]
+pub struct Description {
+    pub topic_id: TopicId,
+    pub partitions: BTreeMap<u32, Standing>,
+}
+
 /// A partition of the Kafka topic, and the group's offset in it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Standing {
     /// `None` while the partition has no leader.
     pub log: Option<Bounds>,
     /// `None` only if Kafka said that there is none.
     pub committed: Option<Position>,
+    /// What the relay that committed that offset stored beside it.
+    pub stamp: Option<Stamp>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,9 +96,9 @@ pub trait Membership {
 pub trait Group: Membership {
     type Reader: Reader;
 
-    async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String>;
+    async fn describe(&self) -> Result<Description, String>;
     /// Kafka refuses it once the group has moved on. After an error either offset may be stored.
-    async fn commit(&self, positions: &Positions) -> Result<(), String>;
+    async fn commit(&self, positions: &Positions, stamp: &Stamp) -> Result<(), String>;
     /// Reads each partition from the given offset on, and commits nothing.
     fn read(&self, from: &BTreeMap<u32, u64>) -> Self::Reader;
 }
@@ -110,8 +121,58 @@ pub trait StateTopic: Membership {
     async fn fence(&self, partition: u32, batch_bytes: usize) -> Result<Self::Producer, String>;
     /// Its end is the high watermark, which lies beyond open transactions.
     async fn bounds(&self, partition: u32) -> Result<Bounds, String>;
-    /// Reads committed records from an offset on, as far as the first open transaction.
-    async fn last(&self, partition: u32, key: &str, from: u64) -> Result<Found, String>;
+    /// Reads from an offset on, as far as the isolation level allows.
+    async fn last(
+        &self,
+        partition: u32,
+        key: &str,
+        from: u64,
+        isolation: Isolation,
+    ) -> Result<Found, String>;
+    /// Leaves a start mark in the group, where it outlasts the state topic.
+    async fn mark(&self) -> Result<(), String>;
+    async fn is_marked(&self) -> Result<bool, String>;
+    /// The next batches of a partition of the destination topic, if there are any yet. `records` is
+    /// about how many are wanted.
+    async fn read_back(
+        &self,
+        partition: u32,
+        from: u64,
+        records: u64,
+        isolation: Isolation,
+    ) -> Result<Page, ReadBackError>;
+    /// The oldest open transaction in each partition of the destination topic and of this one.
+    async fn open_transactions(&self) -> Result<Vec<OpenTransaction>, String>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Isolation {
+    /// Leaves out aborted records, and stops at the first open transaction.
+    ReadCommitted,
+    ReadUncommitted,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Page {
+    pub batches: Vec<BatchHead>,
+    /// The last stable offset, where the partition's oldest open transaction begins.
+    pub stable: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ReadBackError {
+    /// The login lacks the right to read the topic.
+    Forbidden,
+    /// The log does not have that offset, or cannot show what is there.
+    Gone,
+    Failed(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct OpenTransaction {
+    pub topic: String,
+    pub partition: u32,
+    pub offset: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -127,16 +188,24 @@ pub struct Found {
 pub trait Transactor: Producer {
     /// Adds a record of the state topic to the transaction, and waits for its acknowledgement.
     async fn write(&self, partition: u32, key: &str, value: &str) -> Result<(), String>;
+    /// Where Kafka has put the records that it acknowledged since the last call.
+    fn take_spans(&self) -> Spans;
     /// After an error the transaction may have either outcome.
     async fn commit(&self) -> Result<(), String>;
 }
 
 #[derive(Debug, Default)]
 pub struct Polled {
+    /// The topic that all this was read from.
+    pub topic_id: TopicId,
     /// Committed records, in envelopes.
     pub batches: Vec<(u32, Batch)>,
     /// Partitions whose end was reached, each with an offset before which no record is left unread.
     pub ends: Vec<(u32, u64)>,
+    /// Partitions that fail for now, each with the reason. The reader keeps trying them.
+    pub failures: Vec<(u32, String)>,
+    /// Offsets that could not be read in several tries. The reader has left their partition there.
+    pub unreadable: Vec<(u32, Loss)>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -221,27 +290,37 @@ pub trait DeadLetters {
     async fn store(&self, letters: &[Letter]) -> Result<(), StoreError>;
 }
 
+/// Evidence that a route has started, kept apart from its positions so that it can outlast them.
+pub trait StartMark {
+    /// The Kafka topic that the route last started on, if it has ever started.
+    async fn read(&self) -> Option<TopicId>;
+    async fn write(&self, topic_id: TopicId) -> Result<(), StoreError>;
+}
+
 pub trait Observer {
     fn observe(&self, event: Event);
 }
 
-pub struct Ports<D, K, S, L> {
+pub struct Ports<D, K, S, L, M> {
     pub dial: D,
     pub sink: K,
     pub store: S,
     pub letters: L,
+    pub mark: M,
 }
 
-pub struct MemberPorts<G, K, L> {
+pub struct MemberPorts<G, K, L, M> {
     pub group: G,
     pub sink: K,
     pub letters: L,
+    pub mark: M,
 }
 
-pub struct ReplicaPorts<D, T, F, L> {
+pub struct ReplicaPorts<D, T, F, L, M> {
     pub dial: D,
     pub topic: T,
     /// Read for a partition that has no position in the state topic.
     pub files: F,
     pub letters: L,
+    pub mark: M,
 }

@@ -69,7 +69,8 @@ impl<'a, S: OffsetStore, L: DeadLetters> Saver<'a, S, L> {
             }
             backoff.reset();
             shared.working(Part::Checkpoint);
-            shared.saved(snapshot, began);
+            shared.saved(&snapshot, began);
+            shared.emit(Event::Checkpointed { positions: snapshot.positions });
             shared.pace(began + PACE).await;
         }
     }
@@ -99,10 +100,9 @@ impl Shared<'_> {
         }
     }
 
-    pub(super) fn saved(&self, snapshot: Snapshot, began: Instant) {
+    pub(super) fn saved(&self, snapshot: &Snapshot, began: Instant) {
         self.emit(Event::SaveTook(began.elapsed()));
-        self.change(|window| window.saved(&snapshot));
-        self.emit(Event::Checkpointed { positions: snapshot.positions });
+        self.change(|window| window.saved(snapshot));
     }
 
     /// Lets more gather for the next save, unless something waits for it.

@@ -11,10 +11,14 @@ use crate::decide::throttle::Rate;
 pub struct Settings {
     pub direction: Direction,
     pub route: Route,
+    /// As `host:port`. It only tells one broker from another; the ports do the connecting.
+    pub booblik_address: String,
     /// booblik's records are envelopes, and not plain values.
     pub envelope: bool,
     /// The positions are in a state topic, and move in the same transactions as the records.
     pub exactly_once: bool,
+    /// The name of what keeps the positions: the consumer group, the state topic, or none for a file.
+    pub keeper: String,
     pub start: Start,
     pub on_gap: OnGap,
     pub on_rewind: OnRewind,

@@ -1,7 +1,7 @@
 //! What the parts of the pipeline have in common: the window, its memory limit and the observer.
 
 use std::cell::{Cell, Ref, RefCell};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::ops::Range;
 use std::pin::pin;
@@ -42,6 +42,9 @@ pub(super) struct Common {
     pub(super) listed: RefCell<BTreeSet<u32>>,
     /// When the rate limit allows the next chunk.
     pub(super) rested_at: Cell<Instant>,
+    /// How many records each partition has skipped since its last that arrived, and the offset after them.
+    pub(super) skipped_in_a_row: RefCell<BTreeMap<u32, (u64, u64)>>,
+    pub(super) has_delivered: Cell<bool>,
 }
 
 pub(super) struct Shared<'a> {
@@ -66,6 +69,8 @@ impl<'a> Shared<'a> {
             seeds: RefCell::new(fastrand::Rng::with_seed(settings.seed)),
             listed: RefCell::default(),
             rested_at: Cell::new(Instant::now()),
+            skipped_in_a_row: RefCell::default(),
+            has_delivered: Cell::new(false),
         };
         Self::with(settings, observer, Rc::new(common))
     }
@@ -103,8 +108,8 @@ impl<'a> Shared<'a> {
     }
 
     /// Takes records to send. Nobody waits for that, so it wakes nobody.
-    pub(super) fn next_chunk(&self) -> Option<Chunk> {
-        self.window.borrow_mut().next_chunk()
+    pub(super) fn next_chunk(&self, max_bytes: usize) -> Option<Chunk> {
+        self.window.borrow_mut().next_chunk(max_bytes)
     }
 
     /// Waits, first come first served, until the window has room for `bytes` of records.
@@ -118,6 +123,13 @@ impl<'a> Shared<'a> {
     pub(super) fn admit(&self, partition: u32, batch: Batch, hold: Hold) {
         self.emit(Event::Fetched { partition, batch: batch.clone() });
         self.change(|window| window.push(partition, batch, hold));
+    }
+
+    /// Reports records as relayed.
+    pub(super) fn delivered(&self, Chunk { partition, batch, .. }: Chunk) {
+        self.common.has_delivered.set(true);
+        self.common.skipped_in_a_row.borrow_mut().remove(&partition);
+        self.emit(Event::Acknowledged { partition, batch });
     }
 
     /// Counts a chunk against the rate limit, and returns the time that is its own.
@@ -187,7 +199,7 @@ impl<'a> Shared<'a> {
     ) -> Result<T, RunError> {
         let attempt = async || match attempt().await {
             Err(StoreError::Unavailable(reason)) => Err(reason),
-            result => Ok(result.map_err(|error| RunError::Refused(error.to_string()))),
+            result => Ok(result.map_err(RunError::from)),
         };
         self.retry(part, attempt).await
     }

@@ -15,7 +15,7 @@ use super::shared::Shared;
 use crate::decide::batch::Position;
 use crate::decide::checkpoint::Positions;
 use crate::decide::codec::Bounds;
-use crate::decide::event::{Event, Part};
+use crate::decide::event::{Event, Part, Warning};
 
 pub(super) const INTERVAL: Duration = Duration::from_secs(2);
 
@@ -33,8 +33,8 @@ impl<'a, D: Dial> Survey<'a, D> {
     /// Where a relay without stored positions begins.
     pub(super) async fn first_positions(&mut self) -> Positions {
         let start = self.shared.settings.start;
-        self.ask(async |client| {
-            let mut positions = Positions::new();
+        let first = async |client: &mut Client<D::Stream>| {
+            let (mut positions, mut passed) = (Positions::new(), 0_u64);
             for (partition, bounds) in client.describe().await? {
                 let position = match start {
                     Start::Earliest => Position::bare(bounds.start),
@@ -43,11 +43,16 @@ impl<'a, D: Dial> Survey<'a, D> {
                         before: client.fingerprint(partition, bounds.end).await?,
                     },
                 };
+                passed = passed.saturating_add(position.next - bounds.start);
                 positions.insert(partition, position);
             }
-            Ok(positions)
-        })
-        .await
+            Ok((positions, passed))
+        };
+        let (positions, passed) = self.ask(first).await;
+        if passed > 0 {
+            self.shared.emit(Event::Warning(Warning::PassedOver(passed)));
+        }
+        positions
     }
 
     /// Ends only under `until_caught_up`, when each partition has halted or is fetched to its end.

@@ -3,20 +3,23 @@
 //! - Partition n holds booblik's partition n's position, and only n's transactional id writes to it.
 //! - Partition 0 also holds the start of every partition, as one record. So a first start or an
 //!   import happens once and whole, however many replicas there are and wherever they die.
+//! - A position in format 2 is true whatever became of its transaction, so the last one written counts,
+//!   and no transaction that Kafka fails to end can hide it. Any other record counts once it is committed.
 //! - A record is absent only if its whole log was read and nothing of that log has been deleted.
 
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::FIRST_BATCH_BYTES;
-use super::ports::{Found, StateTopic, StoreError, Transactor};
+use super::ports::{Found, Isolation, StateTopic, StoreError, Transactor};
+use super::sender::{FIRST_PATIENCE, SILENT};
 use super::shared::{ANSWER_DEADLINE, answer};
 use crate::decide::audit::Logs;
-use crate::decide::batch::Position;
-use crate::decide::checkpoint::{self, Positions};
+use crate::decide::checkpoint::{self, FormatError, Positions};
 use crate::decide::event::Part;
+use crate::decide::progress::Progress;
 use crate::decide::route::Route;
 
 pub const POSITION: &str = "position";
@@ -33,6 +36,8 @@ pub enum Reach {
     TrueEnd,
     /// What a reader can see already.
     Visible,
+    /// All that was written, whether it is committed, aborted or neither yet.
+    Uncommitted,
 }
 
 /// How many the state topic needs for these of booblik.
@@ -63,7 +68,7 @@ impl<T: StateTopic> TopicStore<'_, T> {
 
     pub(super) fn gone(&self) -> StoreError {
         StoreError::Unavailable(format!(
-            "the state topic {} has lost its positions; stop all replicas and run `booblik-relay offsets set`, since a restart would begin at RELAY_START",
+            "the state topic {} has lost its positions; stop all replicas and run `booblik-relay offsets set` with the last values of the position metric",
             self.topic.name()
         ))
     }
@@ -80,35 +85,72 @@ impl<T: StateTopic> TopicStore<'_, T> {
         answer(Part::Kafka, self.topic.confirm(partition)).await.map(|()| producer)
     }
 
-    /// Call it after [`take`](Self::take). A partition has none before its first owner's first commit.
-    pub(super) async fn load(&self, partition: u32) -> Result<Option<Position>, StoreError> {
-        self.position(partition, Reach::TrueEnd).await
+    /// An owner calls it after [`take`](Self::take). A partition has none before its first owner's first commit.
+    pub(super) async fn load(
+        &self,
+        partition: u32,
+        reach: Reach,
+    ) -> Result<Option<Progress>, StoreError> {
+        match self.progress(partition, Reach::Uncommitted).await {
+            Ok(Some(Progress { trusts_commit: true, .. }))
+            | Err(StoreError::Damaged(_) | StoreError::Refused(_)) => {
+                self.progress(partition, reach).await
+            }
+            found => found,
+        }
     }
 
-    pub(super) async fn start(&self) -> Result<Option<Positions>, StoreError> {
-        self.find(0, START, Reach::TrueEnd).await
+    pub(super) async fn progress(
+        &self,
+        partition: u32,
+        reach: Reach,
+    ) -> Result<Option<Progress>, StoreError> {
+        self.find(partition, POSITION, reach, |value| {
+            Progress::decode(value, self.route, partition)
+        })
+        .await
+    }
+
+    pub(super) async fn start(&self, reach: Reach) -> Result<Option<Positions>, StoreError> {
+        self.find(0, START, reach, |value| checkpoint::decode(value, self.route)).await
     }
 
     /// Writes the last record of the producer's transaction, and commits it.
     pub(super) async fn commit(
         &self,
         producer: &T::Producer,
-        (partition, key): (u32, &str),
-        positions: &Positions,
+        partition: u32,
+        progress: &Progress,
     ) -> Result<(), String> {
-        let value = checkpoint::encode(self.route, positions);
-        answer(Part::Kafka, producer.write(partition, key, &value)).await?;
-        answer(Part::Kafka, producer.commit()).await
+        Self::finish(producer, partition, POSITION, &progress.encode(self.route, partition)).await
     }
 
-    /// Reads all positions without owning any. There are none before the first start.
+    pub(super) async fn commit_start(
+        &self,
+        producer: &T::Producer,
+        start: &Positions,
+    ) -> Result<(), String> {
+        Self::finish(producer, 0, START, &checkpoint::encode(self.route, start)).await
+    }
+
+    async fn finish(
+        producer: &T::Producer,
+        partition: u32,
+        key: &str,
+        value: &str,
+    ) -> Result<(), String> {
+        patiently(producer.write(partition, key, value)).await?;
+        patiently(producer.commit()).await
+    }
+
+    /// Reads all proven positions without owning any. There are none before the first start.
     pub async fn peek(&self, reach: Reach) -> Result<Option<Positions>, StoreError> {
         let Some(count) = self.topic.partitions().await? else { return Ok(None) };
         let read =
-            async |at| Ok::<_, StoreError>(self.position(at, reach).await?.map(|it| (at, it)));
+            async |at| Ok::<_, StoreError>(self.load(at, reach).await?.map(|it| (at, it.proven)));
         let found: Vec<_> =
             stream::iter(0..count).map(read).buffered(PEEKS_AT_ONCE).try_collect().await?;
-        let start = if found.contains(&None) { self.find(0, START, reach).await? } else { None };
+        let start = if found.contains(&None) { self.start(reach).await? } else { None };
         let positions: Positions =
             start.into_iter().flatten().chain(found.into_iter().flatten()).collect();
         Ok((!positions.is_empty()).then_some(positions))
@@ -117,59 +159,44 @@ impl<T: StateTopic> TopicStore<'_, T> {
     /// For an operator, while no replica runs. It does not replace a start that can be read.
     pub async fn set_start(&self, start: &Positions) -> Result<(), StoreError> {
         let producer = self.take(0, FIRST_BATCH_BYTES).await?;
-        match self.start().await {
-            Ok(None) | Err(StoreError::Damaged(_)) => {
-                self.publish(&producer, (0, START), start).await
-            }
-            found => found.map(drop),
+        match self.start(Reach::TrueEnd).await {
+            Ok(None) | Err(StoreError::Damaged(_)) => self.commit_start(&producer, start).await?,
+            found => return found.map(drop),
         }
+        // Until readers can see it, an operator's abort would undo it.
+        self.start(Reach::TrueEnd).await.map(drop)
     }
 
     /// Likewise, one partition after another.
     pub async fn set(&self, positions: &Positions) -> Result<(), StoreError> {
         for (&partition, &position) in positions {
             let producer = self.take(partition, FIRST_BATCH_BYTES).await?;
-            self.publish(&producer, (partition, POSITION), &[(partition, position)].into()).await?;
+            self.commit(&producer, partition, &Progress::at(position)).await?;
         }
         Ok(())
     }
 
-    /// Commits, and waits until readers can see that. Until then an operator's abort would undo it.
-    async fn publish(
-        &self,
-        producer: &T::Producer,
-        (partition, key): (u32, &str),
-        positions: &Positions,
-    ) -> Result<(), StoreError> {
-        self.commit(producer, (partition, key), positions).await?;
-        self.find(partition, key, Reach::TrueEnd).await.map(drop)
-    }
-
-    async fn position(&self, partition: u32, reach: Reach) -> Result<Option<Position>, StoreError> {
-        let own = |found: Positions| {
-            let error = checkpoint::FormatError::Damaged("it is another partition's");
-            found
-                .get(&partition)
-                .copied()
-                .ok_or_else(|| self.unreadable(partition, POSITION, &error))
-        };
-        self.find(partition, POSITION, reach).await?.map(own).transpose()
-    }
-
-    /// The last committed record with a key, looked for in ever longer tails of the log.
-    async fn find(
+    /// The last record with a key, looked for in ever longer tails of the log.
+    async fn find<V>(
         &self,
         partition: u32,
         key: &str,
         reach: Reach,
-    ) -> Result<Option<Positions>, StoreError> {
+        decode: impl Fn(&[u8]) -> Result<V, FormatError>,
+    ) -> Result<Option<V>, StoreError> {
+        let isolation = if reach == Reach::Uncommitted {
+            Isolation::ReadUncommitted
+        } else {
+            Isolation::ReadCommitted
+        };
         let log = answer(Part::Kafka, self.topic.bounds(partition)).await?;
         let (mut from, mut tail) = (log.end, TAIL);
         while from > log.start {
             (from, tail) = (log.end.saturating_sub(tail).max(log.start), tail.saturating_mul(16));
             let deadline = Instant::now() + ANSWER_DEADLINE;
             let value = loop {
-                let Found { value, reached } = self.topic.last(partition, key, from).await?;
+                let Found { value, reached } =
+                    self.topic.last(partition, key, from, isolation).await?;
                 if reached >= log.end || reach == Reach::Visible {
                     break value;
                 }
@@ -179,12 +206,13 @@ impl<T: StateTopic> TopicStore<'_, T> {
                 sleep(PAUSE).await;
             };
             if let Some(value) = value {
-                let decoded = checkpoint::decode(&value, self.route);
-                return decoded.map(Some).map_err(|error| self.unreadable(partition, key, &error));
+                return decode(&value)
+                    .map(Some)
+                    .map_err(|error| self.unreadable(partition, key, &error));
             }
         }
         if log.start > 0 {
-            let error = checkpoint::FormatError::Damaged("retention has deleted it");
+            let error = FormatError::Damaged("retention has deleted it");
             return Err(self.unreadable(partition, key, &error));
         }
         Ok(None)
@@ -200,9 +228,14 @@ impl<T: StateTopic> TopicStore<'_, T> {
         ))
     }
 
-    fn unreadable(&self, partition: u32, key: &str, error: &checkpoint::FormatError) -> StoreError {
+    fn unreadable(&self, partition: u32, key: &str, error: &FormatError) -> StoreError {
         let what =
             format!("the {key} in partition {partition} of the state topic {}", self.topic.name());
         StoreError::unreadable(&what, error, "stop all replicas and", "RELAY_STATE_TOPIC")
     }
+}
+
+/// A throttled producer's last record waits behind the transaction's others, so it gets as long as they do.
+async fn patiently(call: impl Future<Output = Result<(), String>>) -> Result<(), String> {
+    timeout(FIRST_PATIENCE, call).await.unwrap_or_else(|_| Err(SILENT.to_owned()))
 }

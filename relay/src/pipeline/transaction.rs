@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::ports::{Producer, StoreError};
 use super::sender::{End, FIRST_PATIENCE, KAFKA_STALLED, SILENT};
@@ -55,21 +55,23 @@ pub(super) struct Transaction<'a> {
 
 impl<'a> Transaction<'a> {
     /// Waits for something to commit, and for its turn under the rate limit. What it has taken is
-    /// never offered again, so the window must be dropped if this is.
+    /// never offered again, so the window must be dropped if this is. From `empty_at` on it may be
+    /// empty, since the caller has something of its own to commit.
     pub(super) async fn gather(
         shared: &'a Shared<'a>,
         part: Part,
         refusal: Option<Refusal>,
         max_bytes: usize,
+        empty_at: Option<Instant>,
     ) -> Self {
         let mut this = Self { shared, part, chunks: Vec::new(), bytes: 0, has_refusal: false };
         // Under a rate limit it waits once, before it opens, and takes no more than keeps up that rate.
         let (mut turn, mut rest) = (None, Duration::ZERO);
         loop {
             while !this.has_refusal
-                && this.bytes <= max_bytes
+                && this.bytes < max_bytes
                 && rest < 2 * PACE
-                && let Some(chunk) = shared.next_chunk()
+                && let Some(chunk) = shared.next_chunk(max_bytes - this.bytes)
             {
                 let known = this.chunks.len();
                 this.bytes += chunk.batch.bytes();
@@ -80,10 +82,15 @@ impl<'a> Transaction<'a> {
                     rest += time.end - time.start;
                 }
             }
-            if !this.chunks.is_empty() || this.has_refusal || shared.window().snapshot().is_some() {
+            if empty_at.is_some_and(|at| at <= Instant::now())
+                || !this.chunks.is_empty()
+                || this.has_refusal
+                || shared.window().snapshot().is_some()
+            {
                 break;
             }
-            if timeout(IDLE, shared.wake_sender.notified()).await.is_err() {
+            let until = empty_at.unwrap_or(Instant::now() + IDLE);
+            if timeout_at(until, shared.wake_sender.notified()).await.is_err() {
                 shared.working(part);
             }
         }
@@ -172,9 +179,7 @@ impl<'a> Transaction<'a> {
 
     /// Only now do its records count as relayed. Returns whether it has dealt with the refusal.
     pub(super) fn committed(self) -> bool {
-        for Chunk { partition, batch, .. } in self.chunks {
-            self.shared.emit(Event::Acknowledged { partition, batch });
-        }
+        self.chunks.into_iter().for_each(|chunk| self.shared.delivered(chunk));
         if self.has_refusal {
             // What followed that record in its chunk was taken from the window, and not sent.
             self.shared.change(Window::resend);

@@ -154,14 +154,19 @@ impl Log {
 
     /// Changes a stored record's payload under its checksum. Returns whether there is such a record.
     pub fn corrupt(&mut self, offset: u64) -> bool {
+        self.change_byte(offset, 8)
+    }
+
+    /// Gives a record a size that none can have. Later records are still found, as by booblik's index.
+    pub fn corrupt_size(&mut self, offset: u64) -> bool {
+        self.change_byte(offset, 0)
+    }
+
+    fn change_byte(&mut self, offset: u64, at: usize) -> bool {
         let mut segments = self.closed.iter_mut().chain([&mut self.open]);
-        let found =
-            segments.find_map(|segment| Some((segment.starts[segment.index(offset)?], segment)));
-        found
-            .map(|(start, segment)| {
-                segment.bytes[start + 8] = segment.bytes[start + 8].wrapping_add(1)
-            })
-            .is_some()
+        let found = segments
+            .find_map(|segment| Some((segment.starts[segment.index(offset)?] + at, segment)));
+        found.map(|(at, segment)| segment.bytes[at] = segment.bytes[at].wrapping_add(1)).is_some()
     }
 
     /// Holds the watermark where it is, as a busy broker does for a moment, or lets it catch up.

@@ -4,9 +4,10 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use booblik_relay::decide::bookmark::Stamp;
 use booblik_relay::decide::checkpoint::Positions;
 use booblik_relay::pipeline::ports::{
-    Group, Membership, Polled, ReadError, Reader, Revocation, Standing,
+    Description, Group, Membership, Polled, ReadError, Reader, Revocation,
 };
 
 use super::Bug;
@@ -18,7 +19,7 @@ pub struct LyingGroup<G> {
     bug: Option<Bug>,
     starts: RefCell<Offsets>,
     polled: Rc<RefCell<Offsets>>,
-    committed: RefCell<Positions>,
+    committed: RefCell<(Positions, Stamp)>,
 }
 
 impl<G> LyingGroup<G> {
@@ -35,10 +36,10 @@ impl<G> LyingGroup<G> {
 
 impl<G: Group> Membership for LyingGroup<G> {
     async fn join(&self) -> Result<Vec<u32>, String> {
-        let (share, earlier) = (self.group.join().await?, self.committed.take());
+        let (share, (earlier, stamp)) = (self.group.join().await?, self.committed.take());
         self.polled.take();
         if self.bug == Some(Bug::LateCommit) && !earlier.is_empty() {
-            self.group.commit(&earlier).await.ok();
+            self.group.commit(&earlier, &stamp).await.ok();
         }
         Ok(share)
     }
@@ -56,22 +57,25 @@ impl<G: Group> Membership for LyingGroup<G> {
 impl<G: Group> Group for LyingGroup<G> {
     type Reader = Noting<G::Reader>;
 
-    async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String> {
+    async fn describe(&self) -> Result<Description, String> {
         let found = self.group.describe().await?;
-        self.starts
-            .replace(found.iter().filter_map(|(&at, it)| Some((at, it.log?.start))).collect());
+        self.starts.replace(
+            found.partitions.iter().filter_map(|(&at, it)| Some((at, it.log?.start))).collect(),
+        );
         Ok(found)
     }
 
-    async fn commit(&self, positions: &Positions) -> Result<(), String> {
+    async fn commit(&self, positions: &Positions, stamp: &Stamp) -> Result<(), String> {
+        let topic_id = stamp.topic_id.filter(|_| self.bug != Some(Bug::CommitWithoutTopicId));
+        let stamp = Stamp { topic_id, ..stamp.clone() };
         let mut positions = positions.clone();
         for (partition, position) in
             positions.iter_mut().filter(|_| self.bug == Some(Bug::AutoCommit))
         {
             position.next = self.polled.borrow().get(partition).copied().unwrap_or(position.next);
         }
-        self.committed.replace(positions.clone());
-        self.group.commit(&positions).await
+        self.committed.replace((positions.clone(), stamp.clone()));
+        self.group.commit(&positions, &stamp).await
     }
 
     fn read(&self, from: &Offsets) -> Self::Reader {

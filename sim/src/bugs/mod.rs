@@ -10,12 +10,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use booblik_relay::decide::batch::{Batch, Fingerprint};
+use booblik_relay::decide::bookmark::TopicId;
 use booblik_relay::decide::checkpoint::Positions;
 use booblik_relay::decide::delivery::{Failure, Report};
 use booblik_relay::decide::event::Origin;
 use booblik_relay::decide::route::Route;
 use booblik_relay::pipeline::file_store::FileOffsetStore;
-use booblik_relay::pipeline::ports::{Disk, OffsetStore, Producer, Sink, StoreError};
+use booblik_relay::pipeline::ports::{Disk, OffsetStore, Producer, Sink, StartMark, StoreError};
 use serde::{Deserialize, Serialize};
 
 pub use self::group::LyingGroup;
@@ -64,6 +65,8 @@ pub enum Bug {
     NoDrainOnRevoke,
     LateCommit,
     SilentOffsetReset,
+    CommitWithoutTopicId,
+    LostOffsetsAsFirstStart,
 
     PositionOutsideTransaction,
     NoFencing,
@@ -71,6 +74,8 @@ pub enum Bug {
     UnreadableAsAbsent,
     RetriedCommit,
     UnconfirmedOwner,
+    TrustsTheCommit,
+    UnmarkedStateTopic,
 }
 
 impl Bug {
@@ -80,6 +85,11 @@ impl Bug {
             number if number >= Self::CommitBeforeAck as u8 => Mode::ToBooblik,
             _ => Mode::ToKafka,
         }
+    }
+
+    /// Why it cannot be planted in a relay of that mode, if it cannot.
+    pub fn misfit(self, mode: Mode) -> Option<String> {
+        (self.mode() != mode).then(|| format!("the bug {self} is for a relay {}, and this one runs {mode}; `booblik-sim bugs` lists the others", self.mode()))
     }
 
     /// A producer tells the same lies, whichever broker it writes to.
@@ -147,6 +157,18 @@ impl Bug {
             }
             Self::SilentOffsetReset => {
                 (NoSilentSkip, "an expired offset is reset to the log's start")
+            }
+            Self::CommitWithoutTopicId => {
+                (NoEarlyCheckpoint, "a commit does not say which topic it was read from")
+            }
+            Self::LostOffsetsAsFirstStart => {
+                (NoEarlyCheckpoint, "a group without offsets always counts as new")
+            }
+            Self::TrustsTheCommit => {
+                (NoLoss, "records count as committed once Kafka has answered the commit")
+            }
+            Self::UnmarkedStateTopic => {
+                (NoTruncatedReplay, "an empty state topic always counts as new")
             }
             Self::PositionOutsideTransaction => {
                 (ExactlyOnce, "the records are committed first, and then their position")
@@ -227,6 +249,23 @@ impl<P: Producer> Producer for Lying<P> {
     async fn work(&self) -> String {
         self.port.work().await
     }
+}
+
+impl<M: StartMark> StartMark for Lying<M> {
+    async fn read(&self) -> Option<TopicId> {
+        let is_blind =
+            matches!(self.bug, Some(Bug::LostOffsetsAsFirstStart | Bug::UnmarkedStateTopic));
+        self.port.read().await.filter(|_| !is_blind)
+    }
+
+    async fn write(&self, topic_id: TopicId) -> Result<(), StoreError> {
+        self.port.write(topic_id).await
+    }
+}
+
+/// The disk for dead letters, which has its own bug.
+pub fn letters_disk<D>(bug: Option<Bug>, disk: D) -> Lying<D> {
+    plant((bug == Some(Bug::UnsyncedDeadLetter)).then_some(Bug::NoFileFsync), disk)
 }
 
 fn truncated(batch: &Batch) -> Option<Batch> {

@@ -4,8 +4,10 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use booblik_relay::decide::codec::{Bounds, MAX_PARTITIONS};
+use booblik_relay::decide::proof::{Outcome, Spans};
 use booblik_relay::pipeline::ports::{
-    Found, Membership, Revocation, StateTopic, StoreError, Transactor,
+    Found, Isolation, Membership, OpenTransaction, Page, ReadBackError, Revocation, StateTopic,
+    StoreError, Transactor,
 };
 use booblik_relay::pipeline::topic_store::POSITION;
 
@@ -27,6 +29,10 @@ impl<T> LyingTopic<T> {
             ids: fastrand::Rng::with_seed(seed).into(),
             read_early: RefCell::default(),
         }
+    }
+
+    fn trusts(&self) -> bool {
+        self.bug == Some(Bug::TrustsTheCommit)
     }
 }
 
@@ -69,7 +75,7 @@ impl<T: StateTopic> StateTopic for LyingTopic<T> {
 
     async fn fence(&self, partition: u32, batch_bytes: usize) -> Result<Self::Producer, String> {
         if self.bug == Some(Bug::PositionReadTooEarly) {
-            let found = self.topic.last(partition, POSITION, 0).await?;
+            let found = self.topic.last(partition, POSITION, 0, Isolation::ReadUncommitted).await?;
             self.read_early.borrow_mut().insert(partition, Found { reached: u64::MAX, ..found });
         }
         let id = if self.bug == Some(Bug::NoFencing) {
@@ -84,11 +90,47 @@ impl<T: StateTopic> StateTopic for LyingTopic<T> {
         self.topic.bounds(partition).await
     }
 
-    async fn last(&self, partition: u32, key: &str, from: u64) -> Result<Found, String> {
+    async fn mark(&self) -> Result<(), String> {
+        self.topic.mark().await
+    }
+
+    async fn is_marked(&self) -> Result<bool, String> {
+        Ok(self.topic.is_marked().await? && self.bug != Some(Bug::UnmarkedStateTopic))
+    }
+
+    async fn read_back(
+        &self,
+        partition: u32,
+        from: u64,
+        records: u64,
+        isolation: Isolation,
+    ) -> Result<Page, ReadBackError> {
+        if !self.trusts() {
+            return self.topic.read_back(partition, from, records, isolation).await;
+        }
+        let mut page =
+            self.topic.read_back(partition, from, records, Isolation::ReadUncommitted).await?;
+        page.batches.iter_mut().for_each(|batch| batch.outcome = Some(Outcome::Commit));
+        Ok(page)
+    }
+
+    async fn open_transactions(&self) -> Result<Vec<OpenTransaction>, String> {
+        self.topic.open_transactions().await
+    }
+
+    async fn last(
+        &self,
+        partition: u32,
+        key: &str,
+        from: u64,
+        isolation: Isolation,
+    ) -> Result<Found, String> {
         if let Some(found) = self.read_early.borrow().get(&partition).filter(|_| key == POSITION) {
             return Ok(found.clone());
         }
-        match self.topic.last(partition, key, from).await {
+        // Whoever trusts a commit takes only committed positions.
+        let isolation = if self.trusts() { Isolation::ReadCommitted } else { isolation };
+        match self.topic.last(partition, key, from, isolation).await {
             Err(_) if self.bug == Some(Bug::UnreadableAsAbsent) => {
                 Ok(Found { value: None, reached: u64::MAX })
             }
@@ -103,6 +145,10 @@ impl<P: Transactor> Transactor for Lying<P> {
             self.port.commit().await?;
         }
         self.port.write(partition, key, value).await
+    }
+
+    fn take_spans(&self) -> Spans {
+        self.port.take_spans()
     }
 
     async fn commit(&self) -> Result<(), String> {

@@ -50,6 +50,7 @@ impl Checker {
             && newest > number
             && !record.is_excused
             && !record.is_destroyed
+            && !record.is_torn
         {
             let (late, early) = (record.name(), self.ledger.records[newest].name());
             self.broken(Order, format!("{late} first arrived after {early}"));

@@ -49,7 +49,9 @@ impl Checker {
             Err(RunError::Refused(_)) => self.is_damaged,
             Err(RunError::Halted) => until_caught_up && !self.life.halts.is_empty(),
             Err(RunError::Interrupted) => until_caught_up && is_stopping,
-            Err(RunError::Undrained(_) | RunError::Unfinished) => is_stopping && self.may_stall,
+            Err(RunError::Undrained(_) | RunError::Unfinished) => {
+                self.life.stopping_ms.is_some_and(|since_ms| self.verdict.stalls.excuse(since_ms))
+            }
         };
         if !has_cause {
             let how =

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use booblik_relay::decide::batch::{Fingerprint, Position};
 
 use crate::history::Records;
+use crate::model::booblik::has_refused_timestamp;
 
 #[derive(Default)]
 #[expect(clippy::struct_excessive_bools, reason = "independent facts, each set once")]
@@ -22,6 +23,10 @@ pub(super) struct Record {
     pub(super) is_removed: bool,
     pub(super) is_corrupt: bool,
     pub(super) is_oversize: bool,
+    pub(super) is_no_envelope: bool,
+    pub(super) is_too_far_ahead: bool,
+    /// Kafka did not keep its transaction whole, so later records may arrive before it.
+    pub(super) is_torn: bool,
     /// The relay does not owe it: it precedes the start, a policy skipped it, or no fingerprint could show it.
     pub(super) is_excused: bool,
     pub(super) landings: u32,
@@ -95,6 +100,8 @@ impl Ledger {
                 is_reuse: offset < partition.reach(),
                 is_excused: offset < partition.blind_below,
                 allowed_landings: 1,
+                is_no_envelope: !payload.starts_with(b"\xB0KE"),
+                is_too_far_ahead: has_refused_timestamp(payload),
                 ..Record::default()
             });
         }

@@ -7,6 +7,7 @@ mod letters;
 mod policies;
 mod positions;
 mod replicas;
+mod stalls;
 #[cfg(test)]
 mod tests;
 mod to_booblik;
@@ -17,8 +18,9 @@ use std::fmt;
 use booblik_relay::decide::checkpoint::Positions;
 
 use self::ledger::{Ledger, Record};
+use self::stalls::Stalls;
 use crate::guarantee::Guarantee::{self, NoLoss, Progress};
-use crate::history::{Entry, Fact, Fault, Records, seconds};
+use crate::history::{Entry, Fact, Records, seconds};
 use crate::plan::Setup;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,6 +55,7 @@ pub fn check(setup: &Setup, history: &[Entry]) -> Vec<Violation> {
 fn judge(mut checker: impl Judge, setup: &Setup, history: &[Entry]) -> Vec<Violation> {
     for (index, entry) in history.iter().enumerate() {
         checker.verdict().now = (index, entry.at_ms);
+        checker.verdict().stalls.read(&entry.fact, entry.at_ms);
         checker.read(&entry.fact);
     }
     if let Some(detail) = setup.dead_letters.then(|| letters::lost_letter(history)).flatten() {
@@ -68,6 +71,7 @@ fn judge(mut checker: impl Judge, setup: &Setup, history: &[Entry]) -> Vec<Viola
 struct Verdict {
     /// The place and the time of the entry that is being read.
     now: (usize, u64),
+    stalls: Stalls,
     violations: Vec<Violation>,
 }
 
@@ -77,7 +81,7 @@ trait Judge {
     fn verdict(&mut self) -> &mut Verdict;
 
     fn broken(&mut self, guarantee: Guarantee, detail: String) {
-        let Verdict { now: (entry, at_ms), violations } = self.verdict();
+        let Verdict { now: (entry, at_ms), violations, .. } = self.verdict();
         if violations.iter().all(|violation| violation.guarantee != guarantee) {
             violations.push(Violation { guarantee, entry: *entry, at_ms: *at_ms, detail });
         }
@@ -92,7 +96,9 @@ struct Life {
     is_first_start: bool,
     has_saved: bool,
     /// Without one, a producer that is dropped with records outstanding is no cause for a repeat.
+    /// A fault excuses one producer: it is used up when the next sends a doubted record again.
     has_kafka_fault: bool,
+    doubted: BTreeSet<usize>,
     halts: BTreeMap<u32, u64>,
     /// A replica's partitions. A relay with a file has them all.
     share: Option<Vec<u32>>,
@@ -121,8 +127,6 @@ struct Checker {
     /// Imported positions that have not been saved with a fingerprint yet.
     imported: Positions,
     sent: Sent,
-    /// Kafka or the disk has had a fault, so a stop may fail to drain.
-    may_stall: bool,
     /// For each partition, the latest record that has landed.
     newest: BTreeMap<u32, usize>,
 }
@@ -147,11 +151,11 @@ impl Judge for Checker {
                 self.imported.get(partition).map(|position| position.next),
             ),
             Fact::Landed(records) => self.landed(records),
-            Fact::Sent(records) => self
-                .sent
-                .numbers
-                .extend(records.payloads.iter().filter_map(|payload| self.ledger.find(payload))),
+            Fact::Sent(records) => self.sending(records),
             Fact::Doubted(records) if self.life.has_kafka_fault => {
+                self.life
+                    .doubted
+                    .extend(records.payloads.iter().filter_map(|it| self.ledger.find(it)));
                 self.mark(records, |record| record.allowed_landings += 1)
             }
             Fact::Acknowledged(records) => {
@@ -176,7 +180,7 @@ impl Judge for Checker {
                 self.ledger.excuse_hidden(*partition, *position)
             }
             Fact::Halted { partition, halt } => self.halted(*partition, halt),
-            Fact::Fault(fault) => self.fault(*fault),
+            Fact::Fault(fault) => self.life.has_kafka_fault |= fault.is_kafkas(),
             Fact::Panicked(message) => self.broken(Progress, format!("a task panicked: {message}")),
             Fact::Ended { unready } => self.ended(unready),
             _ => {}
@@ -193,9 +197,13 @@ impl Checker {
         }
     }
 
-    fn fault(&mut self, fault: Fault) {
-        self.life.has_kafka_fault |= fault.is_kafkas();
-        self.may_stall |= fault.is_kafkas()
-            || matches!(fault, Fault::DiskFull | Fault::DiskIoError | Fault::SlowDisk);
+    fn sending(&mut self, records: &Records) {
+        for payload in &records.payloads {
+            let Some(number) = self.ledger.find(payload) else { continue };
+            self.sent.numbers.insert(number);
+            if self.life.doubted.contains(&number) {
+                (self.life.has_kafka_fault, self.life.doubted) = (false, BTreeSet::new());
+            }
+        }
     }
 }

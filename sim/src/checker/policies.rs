@@ -2,6 +2,7 @@
 
 use booblik_relay::decide::event::{Cause, Halt, Loss, Rewind};
 
+use super::ledger::Record;
 use super::{Checker, Judge};
 use crate::guarantee::Guarantee::{BoundedDuplicates, NoLoss, Progress};
 
@@ -12,6 +13,8 @@ impl Checker {
             (record, Cause::Trimmed | Cause::Hole) => record.is_removed,
             (record, Cause::Corrupt) => record.is_corrupt,
             (record, Cause::TooLarge { .. }) => record.is_oversize,
+            (record, Cause::NoEnvelope) => record.is_no_envelope && self.setup.envelopes,
+            (record, Cause::Timestamp { .. }) => record.is_too_far_ahead,
             _ => false,
         };
         let at = |offset| {
@@ -70,14 +73,28 @@ impl Checker {
             Halt::Loss(loss) => {
                 (loss.offsets.start, !self.skips(loss) && self.causes(partition, loss).is_some())
             }
+            Halt::AllRefused(loss) => {
+                let is_bad = |it: &&Record| {
+                    it.partition == partition && (it.is_too_far_ahead || it.is_no_envelope)
+                };
+                let is_widespread =
+                    self.setup.envelopes && self.ledger.records.iter().filter(is_bad).count() > 10;
+                (
+                    loss.offsets.start,
+                    is_widespread
+                        && !self.setup.dead_letters
+                        && self.causes(partition, loss).is_some(),
+                )
+            }
             Halt::Rewind(Rewind { position, .. }) => {
                 (*position, !self.setup.replay_rewinds && self.was_rewound(partition, *position))
             }
         };
         self.life.halts.insert(partition, offset);
         // What was sent behind a refused record is given up, and sent again by the next life.
-        self.sent.windows +=
-            u64::from(matches!(halt, Halt::Loss(Loss { cause: Cause::TooLarge { .. }, .. })));
+        self.sent.windows += u64::from(
+            matches!(halt, Halt::Loss(loss) | Halt::AllRefused(loss) if matches!(loss.cause, Cause::TooLarge { .. } | Cause::Timestamp { .. })),
+        );
         if !has_cause {
             self.broken(Progress, format!("p{partition} halted without cause: {halt}"));
         }

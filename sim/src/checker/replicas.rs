@@ -8,7 +8,7 @@ use booblik_relay::decide::checkpoint::Positions;
 
 use super::{Checker, Judge, Life, Verdict};
 use crate::guarantee::Guarantee::{NoTruncatedReplay, OneWriter};
-use crate::history::{Fact, Fault, show};
+use crate::history::{Fact, show};
 use crate::plan::{Action, MAX_RELAYS};
 
 #[derive(Default)]
@@ -143,16 +143,12 @@ impl Judge for Replicas {
                 self.checker.landed(records);
                 self.checker.mark(records, |record| record.is_acknowledged = true);
             }
-            Fact::Torn(records) => {
-                self.checker.mark(records, |record| record.allowed_landings += 1)
-            }
+            Fact::Torn(records) => self.checker.mark(records, |record| {
+                (record.allowed_landings, record.is_torn) = (record.allowed_landings + 1, true)
+            }),
             &Fact::Step(Action::Pause { relay, ms }) => {
                 let woken_ms = self.woken_ms.entry(relay % MAX_RELAYS).or_default();
                 *woken_ms = (self.checker.verdict.now.1 + u64::from(ms)).max(*woken_ms);
-            }
-            Fact::Fault(fault) => {
-                self.checker.may_stall |= matches!(fault, Fault::Pause | Fault::SlowCommit);
-                self.checker.read(fact);
             }
             Fact::Ended { .. } => {
                 let halt =

@@ -11,6 +11,7 @@ use crate::guarantee::Guarantee::{
     BoundedDuplicates, ExactlyOnce, NoEarlyCheckpoint, NoInvention, NoLoss, NoSilentSkip,
     NoTruncatedReplay, OneWriter, Order,
 };
+use crate::history::Fault;
 
 /// Records of partition 0, from the log called `log`.
 fn records(log: char, offsets: Range<u64>) -> Records {

@@ -8,17 +8,27 @@ use booblik_relay::decide::checkpoint::Positions;
 
 use crate::broker::{Broker, Log, Oddity, Quirk};
 use crate::history::{Fact, Fault, Recorder, Records};
+use crate::message::Message;
 
 pub(crate) const TOPIC: &str = "orders";
 /// A payload starts with its own number, which makes it unique.
 pub(crate) const MIN_RECORD_BYTES: u8 = 8;
+pub(crate) const MIN_ENVELOPE_BYTES: u8 = ENVELOPE_BYTES + MIN_RECORD_BYTES;
+const ENVELOPE_BYTES: u8 = 24;
+/// The model of Kafka takes every other.
+pub(crate) const REFUSED_TIMESTAMP_MS: i64 = 7_200_000;
 const MAX_PARTITIONS: u8 = 8;
+
+pub(crate) fn has_refused_timestamp(payload: &[u8]) -> bool {
+    payload.get(4..12) == Some(&REFUSED_TIMESTAMP_MS.to_be_bytes())
+}
 
 pub(crate) struct Topic {
     pub(crate) broker: Broker,
     history: Recorder,
     partitions: u8,
     pub(crate) records: u32,
+    pub(crate) has_envelopes: bool,
     /// The partition whose watermark trails, and until when.
     trailing: Option<(u32, u64)>,
     /// For each partition, the offset up to which the history has what the relay wrote.
@@ -29,7 +39,15 @@ impl Topic {
     pub(crate) fn new(history: Recorder, partitions: u8, segment_bytes: u16) -> Self {
         let broker = Broker::new(segment_bytes.into(), None);
         broker.set_partitions(TOPIC, partitions.into());
-        Self { broker, history, partitions, records: 0, trailing: None, noted: BTreeMap::new() }
+        Self {
+            broker,
+            history,
+            partitions,
+            records: 0,
+            has_envelopes: false,
+            trailing: None,
+            noted: BTreeMap::new(),
+        }
     }
 
     pub(crate) fn partitions(&self) -> Range<u32> {
@@ -47,12 +65,29 @@ impl Topic {
 
     /// Returns the position after the last record, if there was one.
     pub(crate) fn append(&mut self, partition: u32, count: u8, bytes: u8) -> Option<Position> {
-        let bytes = bytes.max(MIN_RECORD_BYTES);
-        let payload = |number| format!("{number:.<0$}", usize::from(bytes)).into_bytes();
+        self.append_as(partition, count, bytes, self.has_envelopes.then_some(1))
+    }
+
+    /// With a timestamp, each record is an envelope.
+    pub(crate) fn append_as(
+        &mut self,
+        partition: u32,
+        count: u8,
+        bytes: u8,
+        timestamp_ms: Option<i64>,
+    ) -> Option<Position> {
+        let bytes =
+            bytes.saturating_sub(timestamp_ms.map_or(0, |_| ENVELOPE_BYTES)).max(MIN_RECORD_BYTES);
+        let payload = |number| {
+            let value = Some(format!("{number:.<0$}", usize::from(bytes)).into_bytes());
+            Message { timestamp_ms: timestamp_ms.unwrap_or(0), value, ..Message::default() }
+                .payload(timestamp_ms.is_some())
+        };
         let payloads: Vec<_> = (self.records..).take(count.into()).map(payload).collect();
         self.records += u32::from(count);
+        let last = payloads.last()?;
         let before =
-            Fingerprint::Record { size: bytes.into(), crc: crc32c::crc32c(payloads.last()?) };
+            Fingerprint::Record { size: last.len().try_into().ok()?, crc: crc32c::crc32c(last) };
         let offsets = self.log(partition, |log| log.append(&payloads))?;
         self.history.record(Fact::Appended(Records { partition, first: offsets.start, payloads }));
         Some(Position { next: offsets.end, before })

@@ -10,17 +10,14 @@ use std::future::pending;
 use std::rc::Rc;
 use std::time::Duration;
 
-use booblik_relay::decide::batch::Position;
-use booblik_relay::decide::bookmark;
+use booblik_relay::decide::bookmark::{self, Stamp};
 use booblik_relay::decide::checkpoint::Positions;
 use booblik_relay::decide::codec::Bounds;
-use booblik_relay::decide::gather::Gather;
-use booblik_relay::pipeline::ports::{
-    Group, Membership, Polled, ReadError, Reader, Revocation, Standing,
-};
+use booblik_relay::pipeline::ports::{Description, Group, Membership, Revocation, Standing};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::sleep;
 
+use super::reader::SimReader;
 use super::source::{Log, Source};
 use crate::history::{Fact, Fault, Recorder};
 use crate::plan::GroupFault;
@@ -40,20 +37,25 @@ struct Member {
     expires_ms: Option<u64>,
 }
 
+/// Each partition's offset and metadata.
+pub(crate) type Offsets = BTreeMap<u32, (u64, String)>;
+
 struct Commit {
     member: usize,
     generation: Option<u32>,
-    offsets: Positions,
+    offsets: Offsets,
     fault: Option<GroupFault>,
     due_ms: u64,
     reply: oneshot::Sender<Result<(), String>>,
 }
 
 pub(crate) struct Coordinator {
-    history: Recorder,
+    pub(super) history: Recorder,
     rng: fastrand::Rng,
     pub(crate) source: Source,
-    pub(crate) committed: Positions,
+    pub(crate) committed: Offsets,
+    /// A replica has left its start mark.
+    pub(crate) is_marked: bool,
     pub(crate) faults: Vec<GroupFault>,
     down_until_ms: u64,
     members: Vec<Member>,
@@ -61,7 +63,7 @@ pub(crate) struct Coordinator {
     pub(crate) is_rebalancing: bool,
     commits: Vec<Commit>,
     /// Something may have changed that a relay waits for.
-    has_news: bool,
+    pub(super) has_news: bool,
 }
 
 impl Coordinator {
@@ -77,8 +79,51 @@ impl Coordinator {
         self.members.iter().any(|it| matches!(it.news, Some((_, Revocation::Lost))))
     }
 
-    fn is_down(&self) -> bool {
+    pub(super) fn is_down(&self) -> bool {
         self.history.now_ms() < self.down_until_ms
+    }
+
+    /// `None` while the partition has no leader.
+    pub(super) fn log(&self, partition: u32) -> Option<Bounds> {
+        let log = self
+            .source
+            .logs
+            .get(&partition)
+            .filter(|it| it.leaderless_until_ms <= self.history.now_ms())?;
+        Some(Bounds { start: log.offsets.start, end: log.offsets.end })
+    }
+
+    /// A partition's offset, and whether it belongs to an earlier topic.
+    pub(crate) fn offset(&self, partition: u32) -> Option<(u64, bool)> {
+        let (next, note) = self.committed.get(&partition)?;
+        let topic_id = bookmark::read(*next, note).1.and_then(|stamp| stamp.topic_id);
+        Some((*next, topic_id.is_some_and(|id| id != self.source.topic_id)))
+    }
+
+    /// As after a week without members. Returns what was deleted.
+    pub(crate) fn delete_offsets(&mut self) -> Offsets {
+        self.members.iter_mut().for_each(|it| it.is_in_group = false);
+        self.history.fired(Fault::DeletedOffsets);
+        self.history.record(Fact::OffsetsLost);
+        std::mem::take(&mut self.committed)
+    }
+
+    pub(crate) fn store(&mut self, relay: Option<u8>, stored: Offsets) {
+        let partitions: Vec<_> = stored.keys().copied().collect();
+        self.committed.extend(stored);
+        let (mut offsets, mut stale) = (BTreeMap::new(), BTreeMap::new());
+        for (at, (next, is_stale)) in
+            partitions.into_iter().filter_map(|at| Some((at, self.offset(at)?)))
+        {
+            if is_stale { &mut stale } else { &mut offsets }.insert(at, next);
+        }
+        if !stale.is_empty() {
+            self.history.fired(Fault::StaleCommit);
+            self.history.record(Fact::CommittedStale(stale));
+        }
+        if !offsets.is_empty() {
+            self.history.record(Fact::Committed { relay, offsets });
+        }
     }
 
     pub(crate) fn expire(&mut self, relay: u8, ms: u16) {
@@ -90,7 +135,7 @@ impl Coordinator {
         }
     }
 
-    fn take_fault(&mut self, fits: fn(&GroupFault) -> bool) -> Option<GroupFault> {
+    pub(super) fn take_fault(&mut self, fits: fn(&GroupFault) -> bool) -> Option<GroupFault> {
         self.faults.iter().position(fits).map(|index| self.faults.remove(index))
     }
 
@@ -107,6 +152,10 @@ impl Coordinator {
                 (member.heard, self.has_news) = (member.heard.or(Some(how)), true);
             }
         }
+        self.has_news |= self.source.logs.values_mut().any(|it| {
+            (1..=now_ms).contains(&it.leaderless_until_ms)
+                && std::mem::take(&mut it.leaderless_until_ms) > 0
+        });
         if self.is_rebalancing {
             self.rebalance(now_ms);
         }
@@ -153,10 +202,8 @@ impl Coordinator {
             _ => (true, None),
         };
         fired.inspect(|&fault| self.history.fired(fault));
-        if is_stored && !offsets.is_empty() {
-            self.committed.extend(&offsets);
-            let offsets = offsets.iter().map(|(&at, position)| (at, position.next)).collect();
-            self.history.record(Fact::Committed { relay: Some(relay), offsets });
+        if is_stored {
+            self.store(Some(relay), offsets);
         }
         reply.send(fired.map_or(Ok(()), |fault| Err(fault.to_string()))).ok();
         self.has_news = true;
@@ -173,6 +220,7 @@ impl SimGroup {
             rng: fastrand::Rng::with_seed(seed),
             source,
             committed: BTreeMap::new(),
+            is_marked: false,
             faults: Vec::new(),
             down_until_ms: 0,
             members: Vec::new(),
@@ -211,7 +259,7 @@ impl SimGroup {
         }
     }
 
-    async fn until<T>(&self, mut look: impl FnMut(&mut Coordinator) -> Option<T>) -> T {
+    pub(super) async fn until<T>(&self, mut look: impl FnMut(&mut Coordinator) -> Option<T>) -> T {
         loop {
             let changed = self.0.1.notified();
             if let Some(found) = look(&mut self.0.0.borrow_mut()) {
@@ -221,9 +269,33 @@ impl SimGroup {
         }
     }
 
-    async fn travel(&self) {
+    pub(super) async fn travel(&self) {
         let ms = self.0.0.borrow_mut().rng.u64(1..20);
         sleep(Duration::from_millis(ms)).await;
+    }
+
+    /// For the contract with real Kafka: a group whose topic has two partitions, and changes to that topic.
+    pub fn of_topic(history: Recorder, seed: u64) -> Self {
+        let this = Self::of_state(history, seed);
+        this.change(|it| (0..2).for_each(|at| it.source.append(at, 0, 0)));
+        this
+    }
+
+    pub fn append(&self, count: u8) {
+        self.change(|it| it.source.append(0, count, 0));
+    }
+
+    pub fn retain(&self, offsets: u64) {
+        self.change(|it| it.source.retain(0, offsets));
+    }
+
+    /// Kafka deletes a group's offsets with their topic.
+    pub fn remake(&self, count: u8, bytes: usize) {
+        self.change(|it| (it.committed.clear(), it.source.remake(count, bytes)));
+    }
+
+    pub fn delete(&self) {
+        self.change(Coordinator::delete_offsets);
     }
 
     /// A client for one life of a relay.
@@ -245,6 +317,14 @@ impl Client {
         self.group.look(|it| it.members[self.member].relay)
     }
 
+    pub(super) fn mark(&self) {
+        self.group.change(|it| it.is_marked = true);
+    }
+
+    pub(super) fn is_marked(&self) -> bool {
+        self.group.look(|it| it.is_marked)
+    }
+
     /// The topic that is shared out has this many partitions from now on.
     pub(super) fn grow(&self, partitions: u32) {
         self.group.change(|it| {
@@ -252,6 +332,7 @@ impl Client {
             it.is_rebalancing = true;
         });
     }
+
     /// Gives up its share, and comes into the group or leaves it.
     fn begin_anew(&self, is_in_group: bool) {
         self.group.change(|it| {
@@ -291,18 +372,23 @@ impl Membership for Client {
 impl Group for Client {
     type Reader = SimReader;
 
-    async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String> {
+    async fn describe(&self) -> Result<Description, String> {
         self.group.travel().await;
         self.group.look(|it| {
-            let standings = it.source.logs.iter().map(|(&partition, log)| {
-                let log = Some(Bounds { start: log.offsets.start, end: log.offsets.end });
-                (partition, Standing { log, committed: it.committed.get(&partition).copied() })
-            });
-            (!it.is_down()).then(|| standings.collect()).ok_or("Kafka does not answer".to_owned())
+            let standing = |&at: &u32| {
+                let (committed, stamp) =
+                    it.committed.get(&at).map(|(next, note)| bookmark::read(*next, note)).unzip();
+                (at, Standing { log: it.log(at), committed, stamp: stamp.flatten() })
+            };
+            let (topic_id, partitions) =
+                (Some(it.source.topic_id), it.source.logs.keys().map(standing).collect());
+            (!it.is_down())
+                .then_some(Description { topic_id, partitions })
+                .ok_or("Kafka does not answer".to_owned())
         })
     }
 
-    async fn commit(&self, positions: &Positions) -> Result<(), String> {
+    async fn commit(&self, positions: &Positions, stamp: &Stamp) -> Result<(), String> {
         let (reply, answer) = oneshot::channel();
         self.group.change(|it| {
             let fault =
@@ -314,9 +400,10 @@ impl Group for Client {
             }
             let generation =
                 it.members[self.member].holds.as_ref().map(|(generation, _)| *generation);
-            let stored =
-                |position: Position| bookmark::position(position.next, &bookmark::note(position));
-            let offsets = positions.iter().map(|(&at, &position)| (at, stored(position))).collect();
+            let offsets = positions
+                .iter()
+                .map(|(&at, &it)| (at, (it.next, bookmark::note(it, stamp))))
+                .collect();
             it.commits.push(Commit {
                 member: self.member,
                 generation,
@@ -333,8 +420,7 @@ impl Group for Client {
     }
 
     fn read(&self, from: &BTreeMap<u32, u64>) -> SimReader {
-        let from = from.iter().map(|(&partition, &next)| (partition, (next, false))).collect();
-        SimReader { group: self.group.clone(), from, is_whole: self.is_whole }
+        SimReader::new(self.group.clone(), from, self.is_whole)
     }
 }
 
@@ -344,47 +430,5 @@ impl Drop for Client {
         if let Ok(mut it) = self.group.0.0.try_borrow_mut() {
             it.members[self.member].expires_ms = Some(it.history.now_ms() + SESSION_MS);
         }
-    }
-}
-
-pub struct SimReader {
-    group: SimGroup,
-    /// Each partition's next offset, and whether it has been reported as the end.
-    from: BTreeMap<u32, (u64, bool)>,
-    is_whole: bool,
-}
-
-impl Reader for SimReader {
-    async fn poll(&mut self) -> Result<Polled, ReadError> {
-        let Self { group, from, is_whole } = self;
-        group.travel().await;
-        let fetch = |it: &mut Coordinator| {
-            if it.is_down() {
-                return None;
-            }
-            if it.take_fault(|fault| *fault == GroupFault::FailedRead).is_some() {
-                it.history.fired(Fault::FailedRead);
-                return Some(Err(ReadError::Failed("a batch fails its checksum".to_owned())));
-            }
-            let log = |it: &Coordinator, at: &u32| it.source.logs[at].offsets.clone();
-            if from
-                .iter()
-                .any(|(at, (next, _))| !(log(it, at).start..=log(it, at).end).contains(next))
-            {
-                return Some(Err(ReadError::OutOfRange));
-            }
-            let (mut gather, mut ends) = (Gather::default(), Vec::new());
-            for (&partition, (next, has_ended)) in &mut *from {
-                let end = log(it, &partition).end;
-                if *next < end || !*has_ended {
-                    it.source.fetch(partition, next, *is_whole, &mut gather);
-                    *has_ended = *next == end;
-                    ends.extend(has_ended.then_some((partition, end)));
-                }
-            }
-            let batches = gather.batches();
-            (!batches.is_empty() || !ends.is_empty()).then_some(Ok(Polled { batches, ends }))
-        };
-        group.until(fetch).await
     }
 }

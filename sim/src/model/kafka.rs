@@ -12,16 +12,21 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::future::pending;
+use std::num::NonZero;
 use std::rc::Rc;
 use std::time::Duration;
 
 use booblik_relay::decide::batch::Batch;
 use booblik_relay::decide::delivery::{Failure, Report, Tally};
+use booblik_relay::decide::event::Cause;
+use booblik_relay::decide::proof::{self, Spans};
 use booblik_relay::pipeline::ports::{Producer, Sink};
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
-use super::booblik::MIN_RECORD_BYTES;
+use super::booblik::{
+    MIN_ENVELOPE_BYTES, MIN_RECORD_BYTES, REFUSED_TIMESTAMP_MS, has_refused_timestamp,
+};
 use super::transactions::{Transactions, Writer};
 use crate::history::{Fact, Fault, Recorder, Records};
 use crate::plan::KafkaFault;
@@ -32,12 +37,18 @@ const NO_OFFSET: Delivery = Ok(-1001);
 /// An idle partition forgets a producer. Kafka's `producer.id.expiration.ms` is a day by default.
 const FORGETS_MS: u64 = 20_000;
 
+/// Where a transaction's records go unless they are mirrored.
+const PARTITIONS: u32 = 3;
+
+/// The size of a producer's batch, and whether it has an invalid record.
+type ProducerBatch = Rc<Cell<(usize, bool)>>;
+
 /// A chunk on its way to Kafka, or its reports on their way back.
 struct Flight {
     producer: usize,
     records: Records,
-    /// For each record, the size of the producer's batch that holds it.
-    batches: Vec<Rc<Cell<usize>>>,
+    /// For each record, the producer's batch that holds it.
+    batches: Vec<ProducerBatch>,
     fault: Option<KafkaFault>,
     /// The partition does not know its producer, and so cannot tell if an earlier batch is missing.
     is_first: bool,
@@ -60,9 +71,10 @@ struct Client {
     /// When each partition was last sent to or reported on.
     used_ms: BTreeMap<u32, u64>,
     /// Each partition's last batch, while later records can still join it.
-    open: BTreeMap<u32, Rc<Cell<usize>>>,
+    open: BTreeMap<u32, ProducerBatch>,
     /// Partitions in which a record has failed, and how the first did.
     broken: BTreeMap<u32, Failure>,
+    spans: Spans,
     is_fatal: bool,
     is_silent: bool,
     is_gone: bool,
@@ -70,12 +82,14 @@ struct Client {
 
 impl Client {
     /// Puts a record into a batch. Batches pay no heed to chunks, and a timer can end one anywhere.
-    fn batch(&mut self, partition: u32, bytes: usize, rng: &mut fastrand::Rng) -> Rc<Cell<usize>> {
+    fn batch(&mut self, partition: u32, payload: &[u8], rng: &mut fastrand::Rng) -> ProducerBatch {
         let open = self.open.entry(partition).or_default();
-        if open.get() + bytes > self.batch_bytes || rng.u8(0..16) == 0 {
+        if open.get().0 + payload.len() > self.batch_bytes || rng.u8(0..16) == 0 {
             *open = Rc::default();
         }
-        open.update(|total| total + bytes);
+        open.update(|(total, is_invalid)| {
+            (total + payload.len(), is_invalid || has_refused_timestamp(payload))
+        });
         open.clone()
     }
 }
@@ -91,6 +105,10 @@ pub struct Cluster {
     /// The current outage has held something up.
     has_blocked: bool,
     pub size_limit: usize,
+    /// The limit is never below the smallest record, which is larger as an envelope.
+    pub(crate) has_envelopes: bool,
+    /// Bytes a second, and when what was sent so far will have been taken.
+    pub quota: Option<(NonZero<u16>, u64)>,
     pub transactions: Transactions,
 }
 
@@ -101,6 +119,7 @@ impl Cluster {
 
     pub(crate) fn heal(&mut self) {
         self.faults.clear();
+        self.quota = None;
         self.transactions.heal();
         self.go_down(0);
     }
@@ -151,7 +170,9 @@ impl Cluster {
     /// Writes what can be written, and decides each record's report.
     fn land(&mut self, flight: &Flight) -> Vec<Delivery> {
         let (Flight { records, fault, .. }, count) = (flight, flight.records.payloads.len());
-        let limit = self.size_limit.max(MIN_RECORD_BYTES.into());
+        let limit = self
+            .size_limit
+            .max(if self.has_envelopes { MIN_ENVELOPE_BYTES } else { MIN_RECORD_BYTES }.into());
         let client = &mut self.clients[flight.producer];
         client.open.remove(&records.partition);
         let mut fired = BTreeSet::new();
@@ -168,7 +189,8 @@ impl Cluster {
         }
         let (mut deliveries, mut written, mut oversize) = (Vec::new(), Vec::new(), Vec::new());
         for index in 0..count {
-            let is_too_large = flight.batches[index].get() > limit;
+            let (bytes, is_invalid) = flight.batches[index].get();
+            let is_too_large = bytes > limit;
             let ahead =
                 client.broken.get(&records.partition).filter(|_| self.mirror || self.rng.bool());
             let is_at = |at: u8| index.cmp(&(usize::from(at) % count));
@@ -179,6 +201,15 @@ impl Cluster {
                     (false, Err(Failure::TooLarge), Some(Fault::OversizeRecord))
                 }
                 _ if is_too_large => (false, Err(Failure::TooLarge), Some(Fault::OversizeBatch)),
+                _ if has_refused_timestamp(&records.payloads[index]) => {
+                    let cause = Cause::Timestamp {
+                        ms: REFUSED_TIMESTAMP_MS,
+                        now_ms: 0,
+                        max_ms: Some(1000),
+                    };
+                    (false, Err(Failure::Bad(cause)), Some(Fault::InvalidRecord))
+                }
+                _ if is_invalid => (false, Err(Failure::Bystander), None),
                 _ if ahead.is_some() => {
                     let refusal = ahead.filter(|failure| matches!(failure, Failure::Refused(_)));
                     (false, Err(refusal.cloned().unwrap_or(Failure::Abandoned)), None)
@@ -219,7 +250,14 @@ impl Cluster {
         facts.for_each(|fact| self.history.record(fact));
         for run in records.runs(written) {
             match client.writer {
-                Some(writer) => self.transactions.add(writer, run),
+                Some(writer) => {
+                    let partition =
+                        if self.mirror { run.partition } else { self.rng.u32(..PARTITIONS) };
+                    let (count, first) =
+                        (run.payloads.len() as u64, self.transactions.add(writer, partition, run));
+                    (first..first + count)
+                        .for_each(|at| proof::extend(&mut client.spans, partition, at));
+                }
                 None => self.history.record(Fact::Landed(run)),
             }
         }
@@ -297,6 +335,8 @@ impl SimKafka {
             down_until_ms: 0,
             has_blocked: false,
             size_limit: usize::MAX,
+            has_envelopes: false,
+            quota: None,
         })))
     }
 
@@ -331,6 +371,10 @@ pub struct SimProducer {
 }
 
 impl SimProducer {
+    pub(super) fn take_spans(&self) -> Spans {
+        std::mem::take(&mut self.kafka.0.borrow_mut().clients[self.number].spans)
+    }
+
     /// The client commits no transaction in which a record has failed.
     pub(super) fn has_failed(&self) -> bool {
         !self.kafka.0.borrow().clients[self.number].broken.is_empty()
@@ -345,11 +389,17 @@ impl Producer for SimProducer {
         let now_ms = cluster.history.now_ms();
         let is_idle =
             cluster.flights.iter().all(|flight| flight.lane() != (self.number, partition));
+        let mut due_ms = now_ms + cluster.rng.u64(0..20);
+        if let Some((rate, free_ms)) = &mut cluster.quota {
+            *free_ms = now_ms.max(*free_ms) + batch.payload_bytes() * 1000 / u64::from(rate.get());
+            due_ms = due_ms.max(*free_ms);
+            cluster.history.fired(Fault::Throttled);
+        }
         let client = &mut cluster.clients[self.number];
         let batches = records
             .payloads
             .iter()
-            .map(|payload| client.batch(partition, payload.len(), &mut cluster.rng))
+            .map(|payload| client.batch(partition, payload, &mut cluster.rng))
             .collect();
         cluster.flights.push(Flight {
             producer: self.number,
@@ -360,7 +410,7 @@ impl Producer for SimProducer {
                 .used_ms
                 .insert(partition, now_ms)
                 .is_none_or(|used_ms| is_idle && used_ms + FORGETS_MS <= now_ms),
-            due_ms: now_ms + cluster.rng.u64(0..20),
+            due_ms,
             deliveries: None,
             reply,
         });

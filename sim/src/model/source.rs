@@ -1,6 +1,6 @@
 //! The Kafka topic that is read: its committed records, and the offsets between them that hold none.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use booblik_relay::decide::bookmark;
@@ -16,6 +16,8 @@ pub(crate) struct Log {
     pub(crate) offsets: Range<u64>,
     /// Expired ones included.
     pub(crate) messages: BTreeMap<u64, Message>,
+    pub(crate) unreadable: BTreeSet<u64>,
+    pub(crate) leaderless_until_ms: u64,
 }
 
 pub(crate) struct Source {
@@ -24,6 +26,7 @@ pub(crate) struct Source {
     keys: u8,
     pub(crate) logs: BTreeMap<u32, Log>,
     pub(crate) records: u32,
+    pub(crate) topic_id: u128,
 }
 
 impl Source {
@@ -34,6 +37,7 @@ impl Source {
             keys,
             logs: BTreeMap::new(),
             records: 0,
+            topic_id: 1,
         }
     }
 
@@ -53,6 +57,23 @@ impl Source {
 
     pub(crate) fn append_valueless(&mut self, partition: u32) {
         self.produce(partition, 1, |source| source.rng.bool().then(Vec::new), 0);
+    }
+
+    pub(crate) fn append_unreadable(&mut self, partition: u32) {
+        self.append(partition, 1, 0);
+        let log = self.logs.entry(partition).or_default();
+        log.unreadable.insert(log.offsets.end - 1);
+        self.history.fired(Fault::DamagedBatch);
+        self.history.record(Fact::Unreadable { partition, offset: log.offsets.end - 1 });
+    }
+
+    pub(crate) fn remake(&mut self, count: u8, bytes: usize) {
+        self.history.fired(Fault::RemadeTopic);
+        self.history.record(Fact::Remade);
+        self.topic_id += 1;
+        for at in std::mem::take(&mut self.logs).into_keys() {
+            self.append(at, count, bytes);
+        }
     }
 
     pub(crate) fn leave_out(&mut self, partition: u32, count: u8) {
@@ -104,6 +125,7 @@ impl Source {
     }
 
     /// Gathers some records from `next` on, as the relay's reader does, and moves `next` past them.
+    /// It stops before one that is unreadable.
     pub(crate) fn fetch(
         &mut self,
         partition: u32,
@@ -112,7 +134,8 @@ impl Source {
         gather: &mut Gather,
     ) {
         let log = self.logs.entry(partition).or_default();
-        let mut unread = log.messages.range(*next..).map(|(_, message)| message);
+        let end = log.unreadable.range(*next..).next().copied().unwrap_or(log.offsets.end);
+        let mut unread = log.messages.range(*next..end).map(|(_, message)| message);
         for Message { offset, timestamp_ms, key, headers, value, .. } in
             unread.by_ref().take(self.rng.usize(1..30))
         {
@@ -129,6 +152,6 @@ impl Source {
             let crc = bookmark::checksum(*timestamp_ms, record.key, record.value);
             gather.push(partition, *offset, crc, |out| record.write(out));
         }
-        *next = unread.next().map_or(log.offsets.end, |message| message.offset);
+        *next = unread.next().map_or(end, |message| message.offset);
     }
 }

@@ -4,17 +4,22 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use booblik_relay::decide::batch::Batch;
+use booblik_relay::decide::bookmark::Stamp;
 use booblik_relay::decide::checkpoint::Positions;
 use booblik_relay::decide::codec::Bounds;
 use booblik_relay::decide::delivery::Report;
+use booblik_relay::decide::proof::Spans;
 use booblik_relay::pipeline::ports::{
-    Found, Group, Membership, Producer, Revocation, StateTopic, StoreError, Transactor,
+    Found, Group, Isolation, Membership, OpenTransaction, Page, Producer, ReadBackError,
+    Revocation, StateTopic, StoreError, Transactor,
 };
+use booblik_relay::pipeline::topic_store::POSITION;
 use tokio::time::sleep;
 
 use super::group::Client;
 use super::kafka::{SimKafka, SimProducer};
-use super::transactions::{Transactions, Writer};
+use super::marked_log::MarkedLog;
+use super::transactions::{Place, StateDamage, Transactions, Writer};
 use crate::history::{Fault, Recorder};
 use crate::plan::TransactionFault;
 
@@ -24,6 +29,7 @@ pub struct SimState {
     pub kafka: SimKafka,
     pub member: Client,
     pub history: Recorder,
+    pub may_read: bool,
     /// A killed process asks for no abort, though the simulator runs its destructors.
     pub is_alive: Rc<dyn Fn() -> bool>,
 }
@@ -35,6 +41,16 @@ impl SimKafka {
 }
 
 impl SimState {
+    async fn read<T>(&self, read: impl FnOnce(&mut Transactions) -> T) -> Result<T, String> {
+        sleep(TRAVEL).await;
+        self.fails(|it| *it == TransactionFault::FailedRead, Fault::FailedRead)?;
+        let cluster = &mut self.kafka.0.borrow_mut();
+        if cluster.blocks() {
+            return Err("Kafka does not answer".to_owned());
+        }
+        Ok(read(&mut cluster.transactions))
+    }
+
     fn fails(&self, fits: fn(&TransactionFault) -> bool, fault: Fault) -> Result<(), String> {
         let found = self.kafka.0.borrow_mut().transactions.take_fault(fits);
         found.map_or(Ok(()), |_| {
@@ -66,17 +82,22 @@ impl StateTopic for SimState {
     }
 
     async fn partitions(&self) -> Result<Option<u32>, StoreError> {
-        Ok(self.kafka.coordinator(|it| Some(it.partitions()).filter(|&count| count > 0)).await?)
+        Ok(self
+            .kafka
+            .coordinator(|it| Some(it.state_partitions).filter(|&count| count > 0))
+            .await?)
     }
 
     async fn extend(&self, partitions: u32, _: bool) -> Result<(), StoreError> {
-        self.kafka.coordinator(|it| it.grow(partitions)).await?;
+        self.kafka
+            .coordinator(|it| it.state_partitions = it.state_partitions.max(partitions))
+            .await?;
         self.member.grow(partitions);
         Ok(())
     }
 
     async fn confirm(&self, _: u32) -> Result<(), String> {
-        self.member.commit(&Positions::new()).await
+        self.member.commit(&Positions::new(), &Stamp::default()).await
     }
 
     async fn fence(&self, id: u32, batch_bytes: usize) -> Result<SimTransactor, String> {
@@ -98,17 +119,68 @@ impl StateTopic for SimState {
     }
 
     async fn bounds(&self, partition: u32) -> Result<Bounds, String> {
-        self.kafka.coordinator(|it| Bounds { start: 0, end: it.high_watermark(partition) }).await
+        let end = |it: &mut Transactions| match it.damage {
+            Some(StateDamage::Emptied) => 0,
+            Some(StateDamage::Garbled(at)) if at == partition => u64::MAX,
+            _ => it.logs.entry(Place::State(partition)).or_default().end,
+        };
+        Ok(Bounds { start: 0, end: self.kafka.coordinator(end).await? })
     }
 
-    async fn last(&self, partition: u32, key: &str, from: u64) -> Result<Found, String> {
-        sleep(TRAVEL).await;
-        self.fails(|it| *it == TransactionFault::FailedRead, Fault::FailedRead)?;
-        let cluster = &mut self.kafka.0.borrow_mut();
-        if cluster.blocks() {
-            return Err("Kafka does not answer".to_owned());
-        }
-        Ok(cluster.transactions.last(partition, key, from))
+    async fn last(
+        &self,
+        partition: u32,
+        key: &str,
+        from: u64,
+        isolation: Isolation,
+    ) -> Result<Found, String> {
+        self.read(|it| match it.damage {
+            Some(StateDamage::Garbled(at)) if at == partition && key == POSITION => {
+                Found { value: Some(b"garbage".into()), reached: u64::MAX }
+            }
+            Some(StateDamage::Garbled(at)) if at == partition => Found {
+                reached: u64::MAX,
+                ..it.logs.entry(Place::State(at)).or_default().last(key, from, isolation)
+            },
+            _ => it.logs.entry(Place::State(partition)).or_default().last(key, from, isolation),
+        })
+        .await
+    }
+
+    async fn mark(&self) -> Result<(), String> {
+        self.may_read.then_some(()).ok_or("not authorised")?;
+        self.confirm(0).await.map(|()| self.member.mark())
+    }
+
+    async fn is_marked(&self) -> Result<bool, String> {
+        self.kafka.ask().await.map(|()| self.member.is_marked())
+    }
+
+    async fn read_back(
+        &self,
+        partition: u32,
+        from: u64,
+        records: u64,
+        isolation: Isolation,
+    ) -> Result<Page, ReadBackError> {
+        // Few enough for a span to take several pages.
+        let most = 1 + usize::try_from(records / 4).unwrap_or(0);
+        let page = self.read(|it| {
+            it.logs.entry(Place::Destination(partition)).or_default().page(from, most, isolation)
+        });
+        let page = page.await.map_err(ReadBackError::Failed)?;
+        self.may_read.then_some(page).ok_or(ReadBackError::Forbidden)
+    }
+
+    async fn open_transactions(&self) -> Result<Vec<OpenTransaction>, String> {
+        let open = |(place, log): (&Place, &MarkedLog)| {
+            let (topic, partition) = match *place {
+                Place::Destination(partition) => ("destination", partition),
+                Place::State(partition) => ("state", partition),
+            };
+            Some(OpenTransaction { topic: topic.to_owned(), partition, offset: log.open()?.0 })
+        };
+        self.kafka.coordinator(|it| it.logs.iter().filter_map(open).collect()).await
     }
 }
 
@@ -134,6 +206,10 @@ impl Transactor for SimTransactor {
         self.kafka.coordinator(|it| it.write(self.writer, partition, key, value)).await??;
         sleep(TRAVEL).await;
         Ok(())
+    }
+
+    fn take_spans(&self) -> Spans {
+        self.producer.take_spans()
     }
 
     async fn commit(&self) -> Result<(), String> {

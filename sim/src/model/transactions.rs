@@ -1,4 +1,4 @@
-//! Kafka's transaction coordinator and the state topic's logs, under the protocol that librdkafka speaks.
+//! Kafka's transaction coordinator and the logs that it sends markers to, under the protocol that librdkafka speaks.
 //!
 //! An epoch changes only with a new producer or a timeout, and not with each transaction. So a
 //! request to end one names no transaction, and ends whichever is open when it arrives.
@@ -6,13 +6,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use booblik_relay::decide::batch::Position;
-use booblik_relay::decide::checkpoint;
-use booblik_relay::pipeline::ports::Found;
-use booblik_relay::pipeline::topic_store::START;
+use booblik_relay::decide::checkpoint::{self, Positions};
+use booblik_relay::decide::progress::Progress;
+use booblik_relay::decide::proof::Outcome;
+use booblik_relay::pipeline::topic_store::{POSITION, START};
 use tokio::sync::oneshot;
 
+use super::marked_log::{Body, MarkedLog};
 use crate::history::{Fact, Fault, Recorder, Records};
-use crate::plan::TransactionFault;
+use crate::plan::{MarkerFault, TransactionFault};
 use crate::process::route;
 
 /// Shorter than Kafka's, so that a run in which nobody fences stays short.
@@ -25,12 +27,18 @@ pub(super) struct Writer {
     pub(super) epoch: u32,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Place {
+    Destination(u32),
+    State(u32),
+}
+
+#[derive(Default)]
 struct Open {
-    relay: u8,
     since_ms: u64,
     records: Vec<Records>,
-    /// Its places in the state topic.
-    slots: Vec<(usize, usize)>,
+    places: BTreeSet<Place>,
+    is_torn: bool,
 }
 
 #[derive(Default)]
@@ -43,27 +51,11 @@ struct Id {
     ended: Option<(Outcome, bool)>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Outcome {
-    Commit,
-    Abort,
-}
-
-enum Slot {
-    /// It has no outcome until its marker is written.
-    Record {
-        key: String,
-        value: Vec<u8>,
-        outcome: Option<Outcome>,
-    },
-    Marker,
-}
-
 struct Markers {
     id: u32,
     due_ms: u64,
     outcome: Outcome,
-    slots: Vec<(usize, usize)>,
+    places: BTreeSet<Place>,
 }
 
 struct Request {
@@ -76,15 +68,25 @@ struct Request {
     reply: Option<oneshot::Sender<Result<(), String>>>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum StateDamage {
+    /// This partition's last position reads as garbage.
+    Garbled(u32),
+    Emptied,
+}
+
 pub struct Transactions {
     history: Recorder,
     rng: fastrand::Rng,
     pub faults: Vec<TransactionFault>,
     ids: BTreeMap<u32, Id>,
-    logs: Vec<Vec<Slot>>,
+    pub marker_faults: Vec<MarkerFault>,
+    pub(super) logs: BTreeMap<Place, MarkedLog>,
+    pub(super) state_partitions: u32,
+    pub(crate) damage: Option<StateDamage>,
     requests: Vec<Request>,
     markers: Vec<Markers>,
-    /// For each partition, what was last committed, by which replica and when.
+    /// For each partition, its proven position, from which replica and when.
     pub(crate) placed: BTreeMap<u32, (Position, u8, u64)>,
 }
 
@@ -95,7 +97,10 @@ impl Transactions {
             rng: fastrand::Rng::with_seed(seed),
             faults: Vec::new(),
             ids: BTreeMap::new(),
-            logs: Vec::new(),
+            marker_faults: Vec::new(),
+            logs: BTreeMap::new(),
+            state_partitions: 0,
+            damage: None,
             requests: Vec::new(),
             markers: Vec::new(),
             placed: BTreeMap::new(),
@@ -111,6 +116,7 @@ impl Transactions {
     /// No fault comes after this.
     pub(super) fn heal(&mut self) {
         self.faults.clear();
+        self.marker_faults.clear();
         self.requests.retain(|request| request.held_past.is_none());
     }
 
@@ -177,17 +183,89 @@ impl Transactions {
     fn open(&mut self, writer: Writer) -> &mut Open {
         self.write_markers(|markers| markers.id == writer.id);
         let (id, since_ms) = (self.ids.entry(writer.id).or_default(), self.history.now_ms());
+        // Its producer takes it for the rest of one that has ended early.
+        let is_torn = id.ended == Some((Outcome::Commit, false));
         (id.opened, id.ended) = (id.opened + u32::from(id.open.is_none()), None);
-        id.open.get_or_insert(Open {
-            relay: writer.relay,
-            since_ms,
-            records: Vec::new(),
-            slots: Vec::new(),
-        })
+        id.open.get_or_insert(Open { since_ms, is_torn, ..Open::default() })
     }
 
-    pub(super) fn add(&mut self, writer: Writer, records: Records) {
-        self.open(writer).records.push(records);
+    fn take_marker_fault(&mut self, fits: impl Fn(MarkerFault) -> bool) -> Option<MarkerFault> {
+        self.marker_faults
+            .iter()
+            .position(|&it| fits(it))
+            .map(|index| self.marker_faults.remove(index))
+    }
+
+    /// Returns the first offset that the records get in that partition of the destination.
+    pub(super) fn add(&mut self, writer: Writer, partition: u32, records: Records) -> u64 {
+        let (place, open) = (Place::Destination(partition), self.open(writer));
+        open.records.push(records.clone());
+        open.places.insert(place);
+        let first = self.logs.entry(place).or_default().append(writer.id, Body::Records(records));
+        if let Some(fault) = self.take_marker_fault(|it| {
+            matches!(it, MarkerFault::DelayedCommit | MarkerFault::DelayedAbort)
+        }) {
+            self.history.fired(Fault::DelayedMarker);
+            self.open(writer).is_torn = true;
+            self.mark_at_once(
+                place,
+                writer.id,
+                if fault == MarkerFault::DelayedCommit { Outcome::Commit } else { Outcome::Abort },
+            );
+        }
+        first
+    }
+
+    fn mark_at_once(&mut self, place: Place, id: u32, outcome: Outcome) {
+        self.decide(place, id, outcome);
+        self.logs.entry(place).or_default().mark(id, outcome);
+    }
+
+    /// As an operator does when the relay says so: aborts each transaction that the coordinator has forgotten.
+    pub(crate) fn abort_hanging(&mut self) {
+        let is_known = |place: &Place, id: u32| {
+            let open = self.ids[&id].open.iter().map(|it| &it.places);
+            open.chain(self.markers.iter().filter(|it| it.id == id).map(|it| &it.places))
+                .any(|it| it.contains(place))
+        };
+        let open = self.logs.iter().filter_map(|(&place, log)| Some((place, log.open()?.1)));
+        for (place, id) in open.filter(|(place, id)| !is_known(place, *id)).collect::<Vec<_>>() {
+            self.history.fired(Fault::HangingTransaction);
+            self.mark_at_once(place, id, Outcome::Abort);
+        }
+    }
+
+    /// Records what a marker will make of the records that it ends.
+    fn decide(&mut self, place: Place, id: u32, outcome: Outcome) {
+        let mut stored = BTreeMap::new();
+        for body in self.logs.entry(place).or_default().decide(id) {
+            match body {
+                Body::Records(records) if outcome == Outcome::Commit => {
+                    self.history.record(Fact::Landed(records.clone()))
+                }
+                Body::Records(records) => self.history.record(Fact::Aborted(records.clone())),
+                // Format 2 has been in force since it was written.
+                Body::State { relay, key, value } if outcome == Outcome::Commit => {
+                    stored.insert(
+                        key != START,
+                        checkpoint::decode(value, &route()).ok().map(|it| (*relay, it)),
+                    );
+                }
+                _ => {}
+            }
+        }
+        for (is_position, found) in stored {
+            if let Some((relay, positions)) = found {
+                self.place(relay, !is_position, positions);
+            }
+        }
+    }
+
+    fn place(&mut self, relay: u8, is_start: bool, positions: Positions) {
+        let now_ms = self.history.now_ms();
+        self.placed
+            .extend(positions.iter().map(|(&at, &position)| (at, (position, relay, now_ms))));
+        self.history.record(Fact::Placed { relay, is_start, positions });
     }
 
     pub(super) fn write(
@@ -198,11 +276,19 @@ impl Transactions {
         value: &str,
     ) -> Result<(), String> {
         self.is_current(writer)?;
-        self.open(writer);
-        let log = self.logs.get_mut(partition as usize).ok_or("no such partition")?;
-        log.push(Slot::Record { key: key.to_owned(), value: value.into(), outcome: None });
-        let slot = (partition as usize, log.len() - 1);
-        self.open(writer).slots.push(slot);
+        (partition < self.state_partitions).then_some(()).ok_or("no such partition")?;
+        let (place, relay) = (Place::State(partition), writer.relay);
+        self.open(writer).places.insert(place);
+        self.logs
+            .entry(place)
+            .or_default()
+            .append(writer.id, Body::State { relay, key: key.to_owned(), value: value.into() });
+        if let Ok(Progress { proven, trusts_commit: false, .. }) =
+            Progress::decode(value.as_bytes(), &route(), partition)
+            && key == POSITION
+        {
+            self.place(relay, false, [(partition, proven)].into());
+        }
         Ok(())
     }
 
@@ -274,7 +360,7 @@ impl Transactions {
             if let Some(open) = open
                 && held_past.is_some()
                 && fault == Some(TransactionFault::RepeatedCommit)
-                && open.slots.is_empty()
+                && !open.places.iter().any(|it| matches!(it, Place::State(_)))
             {
                 self.history.fired(Fault::TornTransaction);
                 open.records.iter().for_each(|it| self.history.record(Fact::Torn(it.clone())));
@@ -292,68 +378,39 @@ impl Transactions {
     fn end(&mut self, number: u32, outcome: Outcome, is_known: bool) {
         let id = self.ids.entry(number).or_default();
         id.ended = Some((outcome, is_known));
-        let Some(Open { relay, records, slots, .. }) = id.open.take() else { return };
-        let (is_commit, now_ms) = (outcome == Outcome::Commit, self.history.now_ms());
-        let fact = if is_commit { Fact::Landed } else { Fact::Aborted };
-        records.into_iter().map(fact).for_each(|fact| self.history.record(fact));
-        for &(partition, offset) in slots.iter().filter(|_| is_commit) {
-            if let Slot::Record { key, value, .. } = &self.logs[partition][offset]
-                && let Ok(positions) = checkpoint::decode(value, &route())
-            {
-                self.placed.extend(
-                    positions.iter().map(|(&at, &position)| (at, (position, relay, now_ms))),
-                );
-                self.history.record(Fact::Placed { relay, is_start: key == START, positions });
-            }
+        let Some(Open { records, mut places, mut is_torn, .. }) = id.open.take() else { return };
+        let spoils = |fault, place: &Place| match place {
+            Place::Destination(_) => fault == MarkerFault::Dropped,
+            Place::State(_) => fault == MarkerFault::DroppedInState,
+        };
+        if let Some(fault) =
+            self.take_marker_fault(|fault| places.iter().any(|it| spoils(fault, it)))
+        {
+            self.history.fired(Fault::DroppedMarker);
+            let candidates: Vec<_> =
+                places.iter().copied().filter(|it| spoils(fault, it)).collect();
+            places.remove(&candidates[self.rng.usize(..candidates.len())]);
+            is_torn |= fault == MarkerFault::Dropped;
         }
-        let mut due_ms = now_ms + self.rng.u64(0..30);
+        records.into_iter().filter(|_| is_torn).for_each(|it| self.history.record(Fact::Torn(it)));
+        for &place in &places {
+            self.decide(place, number, outcome);
+        }
+        let mut due_ms = self.history.now_ms() + self.rng.u64(0..30);
         if let Some(TransactionFault::SlowMarkers { ms }) =
             self.take_fault(|it| matches!(it, TransactionFault::SlowMarkers { .. }))
         {
             self.history.fired(Fault::SlowMarkers);
             due_ms += u64::from(ms);
         }
-        self.markers.push(Markers { id: number, due_ms, outcome, slots });
+        self.markers.push(Markers { id: number, due_ms, outcome, places });
     }
 
     fn write_markers(&mut self, is_due: impl Fn(&Markers) -> bool) {
-        for Markers { outcome: decided, slots, .. } in self.markers.extract_if(.., |it| is_due(it))
-        {
-            for &(partition, offset) in &slots {
-                if let Slot::Record { outcome, .. } = &mut self.logs[partition][offset] {
-                    *outcome = Some(decided);
-                }
-            }
-            for partition in slots.iter().map(|slot| slot.0).collect::<BTreeSet<_>>() {
-                self.logs[partition].push(Slot::Marker);
+        for Markers { id, outcome, places, .. } in self.markers.extract_if(.., |it| is_due(it)) {
+            for place in places {
+                self.logs.entry(place).or_default().mark(id, outcome);
             }
         }
-    }
-
-    pub(super) fn partitions(&self) -> u32 {
-        self.logs.len().try_into().unwrap_or(u32::MAX)
-    }
-
-    pub(super) fn grow(&mut self, partitions: u32) {
-        self.logs.resize_with(self.logs.len().max(partitions as usize), Vec::new);
-    }
-
-    pub(super) fn high_watermark(&self, partition: u32) -> u64 {
-        self.logs.get(partition as usize).map_or(0, |log| log.len() as u64)
-    }
-
-    pub(super) fn last(&self, partition: u32, wanted: &str, from: u64) -> Found {
-        let log = self.logs.get(partition as usize).into_iter().flatten();
-        let mut found = Found::default();
-        for slot in log.take_while(|slot| !matches!(slot, Slot::Record { outcome: None, .. })) {
-            if let Slot::Record { key, value, outcome: Some(Outcome::Commit) } = slot
-                && key == wanted
-                && found.reached >= from
-            {
-                found.value = Some(value.clone());
-            }
-            found.reached += 1;
-        }
-        found
     }
 }

@@ -5,7 +5,7 @@ use super::stage::{Stage, is_due};
 use crate::history::Fault;
 use crate::model::disk::Failing;
 use crate::model::group::SimGroup;
-use crate::plan::{Action, MAX_RELAYS, Plan};
+use crate::plan::{Action, Crash, MAX_RELAYS, Plan};
 use crate::process::{End, Process};
 
 const HOSTS: [&str; MAX_RELAYS as usize] = ["relay-0", "relay-1", "relay-2"];
@@ -14,6 +14,7 @@ pub(super) struct Relay {
     pub(super) process: Process,
     /// When it last started.
     pub(super) booted_ms: Option<u64>,
+    ended_ms: u64,
     /// When it comes back, if it is down.
     pub(super) up_ms: Option<u64>,
     /// How long it stays down after the stop it has been asked for.
@@ -45,7 +46,7 @@ impl<'a> Fleet<'a> {
     ) -> Self {
         let relay = |number| {
             let process = Process { member: Some((group.clone(), number)), ..process() };
-            Relay { process, booted_ms: None, up_ms: Some(0), stop_down_ms: None }
+            Relay { process, booted_ms: None, ended_ms: 0, up_ms: Some(0), stop_down_ms: None }
         };
         Self { plan, relays: (0..MAX_RELAYS).map(relay).collect(), group, scale: 1 }
     }
@@ -58,6 +59,26 @@ impl<'a> Fleet<'a> {
     pub(super) fn set_scale(&mut self, scale: usize) {
         self.scale = scale;
         self.relays[scale..].iter_mut().for_each(|relay| relay.stop(0));
+    }
+
+    pub(super) fn kill_all(&self) {
+        for Relay { process, .. } in self.running() {
+            if process.state.borrow().life.end.is_none() {
+                process.crash(None, &Crash::default());
+            }
+        }
+    }
+
+    /// Whether a relay has just refused to run.
+    pub(super) fn has_refused(&self) -> bool {
+        let now_ms = self.first().history.now_ms();
+        self.relays.iter().any(|it| {
+            it.ended_ms == now_ms
+                && matches!(
+                    it.process.state.borrow().life.end,
+                    Some(End::Exited { is_refusal: true })
+                )
+        })
     }
 
     pub(super) fn running(&self) -> impl Iterator<Item = &Relay> {
@@ -126,6 +147,7 @@ impl<'a> Fleet<'a> {
                 Some(End::Exited { .. }) => relay.stop_down_ms.unwrap_or(RERUN_MS),
             };
             stage.sim.crash(host);
+            relay.ended_ms = relay.process.history.now_ms();
             (relay.up_ms, relay.stop_down_ms) = (Some(now_ms + down_ms), None);
         }
         Ok(())

@@ -7,7 +7,7 @@ use booblik_relay::decide::batch::{Fingerprint, Position};
 use super::RECORD_BYTES;
 use super::stage::Stage;
 use crate::history::{Fact, Recorder};
-use crate::model::booblik::{TOPIC, Topic};
+use crate::model::booblik::{REFUSED_TIMESTAMP_MS, TOPIC, Topic};
 use crate::model::kafka::SimKafka;
 use crate::plan::{Action, Setup};
 
@@ -20,6 +20,7 @@ pub(super) fn source(
     history: &Recorder,
 ) -> (Topic, Option<BTreeMap<String, Vec<u8>>>) {
     let mut topic = Topic::new(history.clone(), setup.partitions, setup.segment_bytes);
+    topic.has_envelopes = setup.envelopes;
     for partition in topic.partitions() {
         topic.append(partition, setup.backlog, RECORD_BYTES);
     }
@@ -64,6 +65,13 @@ impl Stage<'_> {
             Action::Kafka(fault) => kafka.0.borrow_mut().faults.push_back(fault),
             Action::Outage { ms } => kafka.0.borrow_mut().go_down(ms),
             Action::SizeLimit { bytes } => kafka.0.borrow_mut().size_limit = bytes.into(),
+            Action::Quota { bytes_per_second } => {
+                kafka.0.borrow_mut().quota = Some((bytes_per_second, 0))
+            }
+            Action::RefusedRecords { partition, count, plain } if self.topic.has_envelopes => {
+                let timestamp_ms = (!plain).then_some(REFUSED_TIMESTAMP_MS);
+                self.topic.append_as(self.topic.pick(partition), count, RECORD_BYTES, timestamp_ms);
+            }
             _ => self.apply(action),
         }
     }

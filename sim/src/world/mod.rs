@@ -10,10 +10,11 @@ mod stage;
 mod to_booblik;
 mod to_kafka;
 
+use std::num::NonZero;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::history::{Entry, Fact, Recorder};
-use crate::plan::{Action, Plan};
+use crate::plan::{Action, Plan, Setup};
 use crate::process::{Passage, Process};
 
 /// Time for the last step's fault to strike before it is healed.
@@ -80,9 +81,15 @@ trait World: Sized {
     }
 
     /// The time to catch up includes the plan's own length, because the relay's patience with a
-    /// silent producer grows with the time already lost to them.
-    fn catch_up_deadline_ms(&self, records: u32) -> u64 {
-        2 * self.process().history.now_ms() + 90_000 + 300 * u64::from(records)
+    /// silent producer grows with the time already lost to them. A rate limit adds the time that it
+    /// gives the largest records, twice over for repeats.
+    fn catch_up_deadline_ms(&self, setup: &Setup, records: u32) -> u64 {
+        let each_ms = |amount: u64, rate: Option<NonZero<u16>>| {
+            rate.map_or(0, |it| 2000 * amount / u64::from(it.get()))
+        };
+        let limited_ms = each_ms(1, setup.max_records_per_second)
+            + each_ms(setup.segment_bytes.into(), setup.max_bytes_per_second);
+        2 * self.process().history.now_ms() + 90_000 + (300 + limited_ms) * (u64::from(records) + 8)
     }
 
     /// Returns whether `is_done` came first.

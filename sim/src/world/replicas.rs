@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use booblik_relay::decide::batch::Position;
+use booblik_relay::decide::event::Part;
 
 use super::World;
 use super::fleet::Fleet;
@@ -12,6 +13,7 @@ use crate::history::{Fact, Fault, Recorder};
 use crate::model::group::{SESSION_MS, SimGroup};
 use crate::model::kafka::SimKafka;
 use crate::model::network::Network;
+use crate::model::transactions::StateDamage;
 use crate::plan::{Action, Crash, MAX_RELAYS, Plan};
 use crate::process::Process;
 
@@ -55,21 +57,22 @@ impl<'a> Replicas<'a> {
     /// Whether each partition's position stands where its last writer has halted, or else at an end.
     fn has_reached(&self, is_end: impl Fn(u32, Position) -> bool) -> bool {
         let placed = &self.kafka.0.borrow().transactions.placed;
-        self.stage.topic.partitions().all(|partition| {
-            placed.get(&partition).is_some_and(|&(position, relay, at_ms)| {
-                let state = self.fleet.relays[usize::from(relay)].process.state.borrow();
-                // Before a replay, the position may pass a halted offset in the earlier log.
-                let setup = &self.plan.setup;
-                let may_move = setup.replay_rewinds
-                    && !setup.until_caught_up
-                    && self.history.now_ms() < at_ms + QUIET_MS;
-                let halt = state.life.halts.get(&partition);
-                halt.map_or_else(
-                    || is_end(partition, position),
-                    |&offset| position.next == offset && !may_move,
-                )
+        self.kafka.0.borrow().transactions.damage.is_none()
+            && self.stage.topic.partitions().all(|partition| {
+                placed.get(&partition).is_some_and(|&(position, relay, at_ms)| {
+                    let state = self.fleet.relays[usize::from(relay)].process.state.borrow();
+                    // Before a replay, the position may pass a halted offset in the earlier log.
+                    let setup = &self.plan.setup;
+                    let may_move = setup.replay_rewinds
+                        && !setup.until_caught_up
+                        && self.history.now_ms() < at_ms + QUIET_MS;
+                    let halt = state.life.halts.get(&partition);
+                    halt.map_or_else(
+                        || is_end(partition, position),
+                        |&offset| position.next == offset && !may_move,
+                    )
+                })
             })
-        })
     }
 
     fn is_at_rest(&self, since_ms: u64) -> bool {
@@ -108,6 +111,23 @@ impl World for Replicas<'_> {
                     .inspect(|process| process.crash(None, &Crash { down_ms, ..Crash::default() }));
             }
             Action::Transaction(fault) => self.kafka.0.borrow_mut().transactions.faults.push(fault),
+            Action::Marker(fault) if !self.plan.setup.write_only => {
+                self.kafka.0.borrow_mut().transactions.marker_faults.push(fault)
+            }
+            // Without a start mark, an emptied topic is a first start.
+            Action::DamageState { partition, emptied }
+                if !emptied || self.fleet.group.look(|it| it.is_marked) =>
+            {
+                self.fleet.kill_all();
+                let damage = if emptied {
+                    StateDamage::Emptied
+                } else {
+                    StateDamage::Garbled(self.stage.topic.pick(partition))
+                };
+                self.kafka.0.borrow_mut().transactions.damage = Some(damage);
+                self.history.fired(Fault::DamagedState);
+                self.history.record(Fact::Damaged(true));
+            }
             _ => self.stage.apply_towards(&self.kafka, action),
         }
     }
@@ -129,7 +149,23 @@ impl World for Replicas<'_> {
             }
         }
         self.kafka.0.borrow_mut().tick();
-        self.fleet.tick(&mut self.stage)
+        self.fleet.tick(&mut self.stage)?;
+
+        // The operator does what the relay asks for.
+        if self.fleet.has_refused()
+            && self.kafka.0.borrow_mut().transactions.damage.take().is_some()
+        {
+            self.fleet.kill_all();
+            self.history.record(Fact::Damaged(false));
+        }
+        if self
+            .fleet
+            .running()
+            .any(|it| it.process.state.borrow().life.status.is_troubled(Part::Hanging))
+        {
+            self.kafka.0.borrow_mut().transactions.abort_hanging();
+        }
+        Ok(())
     }
 
     /// As for one relay: the ends must be reached unaided, and then one more record relayed.
@@ -138,7 +174,7 @@ impl World for Replicas<'_> {
         self.stage.heal();
         self.fleet.heal();
         self.fleet.running().for_each(|relay| relay.process.resume());
-        let deadline_ms = self.catch_up_deadline_ms(self.stage.topic.records);
+        let deadline_ms = self.catch_up_deadline_ms(&self.plan.setup, self.stage.topic.records);
         if self.tick_until(deadline_ms, |world| {
             world.has_reached(|at, it| it.next == world.stage.topic.end(at))
         })? {

@@ -11,7 +11,8 @@ use super::stage::Stage;
 use super::{NEVER, RECORD_BYTES, World};
 use crate::history::{Fact, Fault, Recorder};
 use crate::model::booblik::Topic;
-use crate::model::group::{Coordinator, SimGroup};
+use crate::model::disk::SimDisk;
+use crate::model::group::{Coordinator, Offsets, SimGroup};
 use crate::model::network::Network;
 use crate::model::source::Source;
 use crate::plan::{self, Action, Plan};
@@ -27,6 +28,8 @@ pub(super) struct ToBooblik<'a> {
     history: Recorder,
     group: SimGroup,
     fleet: Fleet<'a>,
+    /// The group's offsets as they were before they were deleted.
+    backup: Offsets,
 }
 
 impl<'a> ToBooblik<'a> {
@@ -41,16 +44,25 @@ impl<'a> ToBooblik<'a> {
         let group = SimGroup::new(history.clone(), seeds.u64(..), source);
         if let Some(next) = setup.imported.map(u64::from) {
             let positions: Positions = partitions.map(|at| (at, Position::bare(next))).collect();
-            group.change(|it| it.committed.clone_from(&positions));
+            group.change(|it| {
+                it.committed.extend(positions.keys().map(|&at| (at, (next, String::new()))))
+            });
             history.record(Fact::Inherited(positions));
         }
 
         let network = Network { faults: Rc::default(), history: history.clone() };
-        let fleet = Fleet::new(plan, group.clone(), || {
-            Process::new(plan, network.clone(), &mut seeds, None)
+        let marks = SimDisk::new(history.clone(), plan.seed, None);
+        let fleet = Fleet::new(plan, group.clone(), || Process {
+            marks: marks.clone(),
+            ..Process::new(plan, network.clone(), &mut seeds, None)
         });
         let stage = Stage::new(topic, network, seeds.u64(..));
-        Self { plan, stage, history: history.clone(), group, fleet }
+        Self { plan, stage, history: history.clone(), group, fleet, backup: Offsets::new() }
+    }
+
+    /// Without a start mark, a group that has no offsets is a new one.
+    fn is_marked(&self) -> bool {
+        self.fleet.first().marks.durable_files().keys().any(|name| name.ends_with("started"))
     }
 
     fn source(&self, partition: u8, change: impl FnOnce(&mut Source, u32)) {
@@ -68,9 +80,10 @@ impl<'a> ToBooblik<'a> {
         };
         self.group.look(|it| {
             it.source.logs.iter().all(|(&partition, log)| {
-                it.committed.get(&partition).is_some_and(|&Position { next, .. }| {
+                it.offset(partition).is_some_and(|(next, is_stale)| {
                     let unrelayed = log.messages.range(next..).next().map_or(NEVER, |(&at, _)| at);
-                    halt(partition).map_or(next == log.offsets.end, |offset| offset <= unrelayed)
+                    halt(partition)
+                        .map_or(next == log.offsets.end && !is_stale, |offset| offset <= unrelayed)
                 })
             })
         })
@@ -128,19 +141,41 @@ impl World for ToBooblik<'_> {
                 self.stage.restart_booblik(0);
                 self.history.record(Fact::Listed(self.stage.topic.add_partition() + 1));
             }
+            Action::Leaderless { partition, ms } => self.source(partition, |it, at| {
+                self.history.fired(Fault::Leaderless);
+                it.logs.entry(at).or_default().leaderless_until_ms =
+                    self.history.now_ms() + u64::from(ms);
+            }),
+            Action::DamagedBatch { partition } => self.source(partition, Source::append_unreadable),
+            Action::DeleteOffsets if self.is_marked() => {
+                self.fleet.kill_all();
+                self.backup.extend(self.group.change(Coordinator::delete_offsets));
+            }
+            Action::RemakeTopic { append } if self.is_marked() => {
+                self.stage.topic.note_writes();
+                self.backup.clear();
+                self.group.remake(append, usual);
+            }
             _ => self.stage.apply(action),
         }
     }
 
     fn tick(&mut self) -> Result<(), String> {
-        self.fleet.tick(&mut self.stage).map(|()| self.stage.topic.note_writes())
+        self.fleet.tick(&mut self.stage)?;
+        self.stage.topic.note_writes();
+        if self.fleet.has_refused() {
+            self.fleet.kill_all();
+            self.group.change(|it| it.store(None, std::mem::take(&mut self.backup)));
+        }
+        Ok(())
     }
 
     fn finish(&mut self) -> Result<(), String> {
         self.stage.topic.broker.set_force_time(FORCE_TIME);
         self.stage.heal();
         self.fleet.heal();
-        let deadline_ms = self.catch_up_deadline_ms(self.group.look(|it| it.source.records));
+        let deadline_ms =
+            self.catch_up_deadline_ms(&self.plan.setup, self.group.look(|it| it.source.records));
         self.tick_until(deadline_ms, |world| {
             world.has_caught_up() && world.fleet.unready().is_empty()
         })?;

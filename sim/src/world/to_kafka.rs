@@ -166,7 +166,7 @@ impl World for ToKafka<'_> {
     /// more, which shows that the ends it stands at are those of the current logs.
     fn finish(&mut self) -> Result<(), String> {
         self.heal();
-        let deadline_ms = self.catch_up_deadline_ms(self.stage.topic.records);
+        let deadline_ms = self.catch_up_deadline_ms(&self.plan.setup, self.stage.topic.records);
         let mut is_done = self.tick_until(deadline_ms, |world| {
             world.has_reached(|partition, saved| saved.next == world.stage.topic.end(partition))
         })?;

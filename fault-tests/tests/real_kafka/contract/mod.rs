@@ -2,6 +2,7 @@
 //! the relay's `Sink` port, and every real outcome must be one that some seed of the model gives.
 
 mod cases;
+mod group;
 mod sides;
 mod transactions;
 
@@ -39,8 +40,8 @@ fn letters(report: Option<&Report>, count: usize) -> String {
         None => '?',
         Some(None) => 'a',
         Some(Some(Failure::TooLarge | Failure::Bad(_))) => 'T',
-        Some(Some(Failure::Refused(_))) => 'R',
-        Some(Some(Failure::Abandoned)) => '-',
+        Some(Some(Failure::Refused(_) | Failure::Invalid { .. })) => 'R',
+        Some(Some(Failure::Abandoned | Failure::Bystander)) => '-',
         Some(Some(Failure::Unconfirmed)) => 'U',
     };
     (0..count as u64).map(letter).collect()

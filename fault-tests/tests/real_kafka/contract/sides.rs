@@ -129,7 +129,7 @@ impl<'a> Real<'a> {
             if case.mirror { "mirror" } else { "kafka" }
         );
         let sink = app::ports(&usage::read(flags.split(' ').map(Into::into)).1).sink;
-        let runtime = Builder::new_current_thread().enable_time().build().unwrap();
+        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
         Self { upset: case.upset, kafka, topic, sink, held, runtime }
     }
 }

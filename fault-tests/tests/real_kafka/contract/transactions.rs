@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use booblik_relay::edge::{app, usage};
-use booblik_relay::pipeline::ports::{Producer, StateTopic, Transactor};
+use booblik_relay::pipeline::ports::{Isolation, Producer, StateTopic, Transactor};
 use booblik_sim::history::{Fact, Recorder};
 use booblik_sim::model::group::SimGroup;
 use booblik_sim::model::kafka::SimKafka;
@@ -85,7 +85,7 @@ async fn read(client: &impl StateTopic) -> String {
     for pause_ms in [0, 100, 400, 1500, 4000] {
         sleep(Duration::from_millis(pause_ms)).await;
         let end = client.bounds(0).await.unwrap().end;
-        let found = client.last(0, "key", 0).await.unwrap();
+        let found = client.last(0, "key", 0, Isolation::ReadCommitted).await.unwrap();
         word = found.value.map_or("none".to_owned(), |it| String::from_utf8(it).unwrap());
         if found.reached >= end {
             return word;
@@ -174,6 +174,7 @@ fn on_model(script: &str, seed: u64) -> String {
         kafka: kafka.clone(),
         member: group.client(relay, false),
         history: history.clone(),
+        may_read: true,
         is_alive: Rc::new(|| true),
     });
     let plan = |fault| kafka.0.borrow_mut().transactions.faults.extend(fault);
@@ -219,7 +220,7 @@ fn every_real_outcome_of_a_transaction_is_one_that_the_model_can_give() {
             }
         };
         let words = Builder::new_current_thread()
-            .enable_time()
+            .enable_all()
             .build()
             .unwrap()
             .block_on(play(script, clients, plan));

@@ -1,6 +1,7 @@
 //! `RELAY_STATE=kafka`. What a `read_committed` consumer gets must equal what booblik has.
 
 mod handover;
+mod markers;
 mod outages;
 mod policies;
 mod state;
@@ -29,7 +30,7 @@ impl Scene {
         command
     }
 
-    fn replica_command(&self) -> Command {
+    pub(crate) fn replica_command(&self) -> Command {
         self.replica_of(self.shipped_command())
     }
 
@@ -39,7 +40,7 @@ impl Scene {
 
     /// Runs a command of the relay, and expects its exit status.
     #[track_caller]
-    fn tool(&self, arguments: &str, status: i32) -> String {
+    pub(crate) fn tool(&self, arguments: &str, status: i32) -> String {
         output(self.replica_command().args(arguments.split(' ')), status)
     }
 
@@ -68,7 +69,7 @@ impl Scene {
 
     /// Lets them catch up, and stops them. Every record must then be there once. Returns how many were aborted.
     #[track_caller]
-    fn finish(&self, replicas: impl IntoIterator<Item = Relay>) -> usize {
+    pub(crate) fn finish(&self, replicas: impl IntoIterator<Item = Relay>) -> usize {
         let (replicas, ends) = (Vec::from_iter(replicas), self.ends());
         reach(&replicas, &ends);
         for replica in &replicas {

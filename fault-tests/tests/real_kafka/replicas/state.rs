@@ -1,5 +1,9 @@
 //! The state topic, and the commands that read and change it.
 
+use std::sync::{Arc, Mutex};
+
+use booblik_relay::decide::batch::{Fingerprint, Position};
+use booblik_relay::decide::checkpoint;
 use booblik_sim::message::Message;
 use booblik_sim::read_back::read_messages;
 use fault_tests::{Relay, assert_says, output, produce};
@@ -9,9 +13,12 @@ use rustix::process::Signal;
 
 use super::{COMPACT, DEADLINE, reach};
 use crate::scene::Scene;
-use crate::shared_kafka;
+use crate::{own_kafka, proxy, shared_kafka};
 
-const V1: &str = include_str!("../../fixtures/v1.state-topic.json");
+const SAMPLES: [&str; 2] = [
+    include_str!("../../fixtures/v1.state-topic.json"),
+    include_str!("../../fixtures/v2.state-topic.json"),
+];
 
 fn put(scene: &Scene, topic: &str, records: &[(u32, String, Option<String>)]) {
     let message = |(partition, key, value): &(u32, String, Option<String>)| Message {
@@ -40,7 +47,7 @@ fn a_checkpoint_is_taken_over_once_and_the_commands_then_use_the_state_topic() {
     old.catches_up();
     let checked = with_file("check", 0);
     assert_says(&checked, &["the checkpoint will be taken over"]);
-    assert_says(&checked, &["note", "KAFKA-20734"]);
+    assert_says(&checked, &["ok", "can read its records back"]);
     assert_says(&checked, &["will make the topic", &scene.state_topic()]);
     assert_says(&with_file("--until-caught-up", 1), &["another relay holds"]);
     old.stop();
@@ -112,16 +119,22 @@ fn a_state_topic_that_could_expire_or_cannot_be_read_is_refused() {
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn the_sample_of_each_state_topic_version_opens_whole() {
     let scene = Scene::without_topic(shared_kafka(), true);
-    let (name, records): (String, Vec<_>) = serde_json::from_str(V1).unwrap();
-    scene.kafka.create_topic(&name, 3, COMPACT).unwrap();
-    put(&scene, &name, &records);
-    // booblik has no such topic, which leaves out the ends and sets the status.
-    let shown =
-        scene.tool("offsets show --json --booblik-topic orders --kafka-topic orders-copy", 1);
-    let shown: serde_json::Value = serde_json::from_str(shown.lines().next().unwrap()).unwrap();
-    let positions =
-        shown["partitions"].as_array().unwrap().iter().map(|it| it["position"].as_u64());
-    assert_eq!(positions.collect::<Vec<_>>(), [Some(1200), Some(0), Some(12)]);
+    let samples = SAMPLES.map(|it| serde_json::from_str::<(String, Vec<_>)>(it).unwrap());
+    scene.kafka.create_topic(&samples[0].0, 3, COMPACT).unwrap();
+    // The second goes on where the first ends, as after an upgrade.
+    for ((name, records), expected) in samples.into_iter().zip([[1200, 0, 12], [1300, 5, 12]]) {
+        put(&scene, &name, &records);
+        // booblik has no such topic, which leaves out the ends and sets the status.
+        let shown =
+            scene.tool("offsets show --json --booblik-topic orders --kafka-topic orders-copy", 1);
+        let shown: serde_json::Value = serde_json::from_str(shown.lines().next().unwrap()).unwrap();
+        let positions = shown["partitions"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|it| it["position"].as_u64().unwrap());
+        assert_eq!(positions.collect::<Vec<_>>(), expected);
+    }
 }
 
 #[test]
@@ -165,10 +178,16 @@ fn a_position_behind_an_open_transaction_is_waited_for() {
     first.checkpoints(&[10; 3]);
     first.signal(Signal::TERM);
     first.exits(0);
+    // In format 1, as the first release wrote it. Format 2 counts without its commit, and is never hidden.
+    let position = checkpoint::encode(
+        &scene.route(),
+        &[(1, Position { next: 10, before: Fingerprint::Unknown })].into(),
+    );
+    put(&scene, &scene.state_topic(), &[(1, "position".to_owned(), Some(position))]);
 
     let advice = format!("abort --topic {} --partition 1 --start-offset ", scene.state_topic());
     std::thread::scope(|scope| {
-        for command in ["check", "verify", "offsets set 1=10 --yes"] {
+        for command in ["check", "verify"] {
             let (scene, advice) = (&scene, &advice);
             scope.spawn(move || assert_says(&scene.tool(command, 1), &[advice]));
         }
@@ -188,7 +207,10 @@ fn verify_says_where_an_open_transaction_holds_it_up() {
     put(&scene, &scene.topic, &vec![(2, String::new(), None); 7]);
     let stranger = scene.transactor(&scene.topic);
     produce(&stranger, &scene.topic, &[Message { partition: 2, ..Message::default() }]);
-    assert_says(&scene.tool("verify", 1), &["partition:offset 2:7;", "can lose records"]);
+    assert_says(
+        &scene.tool("verify", 1),
+        &["partition:offset 2:7;", "whose /ready gives the remedy"],
+    );
 }
 
 #[test]
@@ -200,4 +222,64 @@ fn a_start_that_was_stored_without_the_files_is_not_followed_in_silence() {
     std::fs::write(scene.state.path().join("in-2.offset"), "4").unwrap();
     let said = output(scene.replica_command().env("STATE_DIR", scene.state.path()), 1);
     assert_says(&said, &["partition 2 at 4", "began it at 10", "offsets set"]);
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn damaged_files_beside_a_start_that_was_stored_without_them_are_refused_too() {
+    let scene = Scene::new(shared_kafka(), true, &[]);
+    scene.append_to_all(100, 0);
+    scene.tool("offsets set 0=latest --start latest --yes", 0);
+    std::fs::write(scene.state.path().join("in.checkpoint"), "booblik-relay checkpoint 1\nbooblik")
+        .unwrap();
+    let said = output(scene.replica_command().env("STATE_DIR", scene.state.path()), 1);
+    assert_says(&said, &["in.checkpoint is damaged", "offsets set"]);
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn a_state_topic_that_is_deleted_while_no_replica_runs_is_refused_until_every_position_is_set() {
+    let scene = Scene::new(shared_kafka(), true, &[]);
+    scene.append_to_all(100, 0);
+    scene.tool("--until-caught-up", 0);
+    scene.kafka.delete_topic(&scene.state_topic()).unwrap();
+    for command in ["check", "--until-caught-up"] {
+        assert_says(&scene.tool(command, 1), &["has run before", "offsets set"]);
+    }
+    assert_says(&scene.tool("offsets set 0=100 --yes", 1), &["name all 3 partitions"]);
+    scene.tool("offsets set 0=100 1=100 2=100 --yes", 0);
+    scene.append_to_all(10, 0);
+    scene.finish([scene.replica()]);
+}
+
+/// The proxy misspells the setting, so that the broker refuses it as such a service does.
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn the_state_topic_is_made_without_a_setting_that_the_service_forbids_and_no_request_is_too_large()
+{
+    let scene = Scene::new(own_kafka(1), true, &[]);
+    scene.kafka.start_coordinators().unwrap();
+    let (node, seen) = (&scene.kafka.nodes[0], Arc::new(Mutex::new((0, 0))));
+    let shared = seen.clone();
+    proxy::serve(node, move |request| {
+        let (refused, largest) = &mut *shared.lock().unwrap();
+        *largest = request.len().max(*largest);
+        if let Some(at) = request.windows(13).position(|it| it == b"segment.bytes") {
+            (request[at], *refused) = (b'x', *refused + 1);
+        }
+    });
+    scene.append_to_all(3000, 1000);
+    scene.append_sized(1, &[48_000, 60_000, 10]);
+    let flags = format!(
+        "--until-caught-up --provenance-headers -X max.request.size=50000 --kafka-bootstrap 127.0.0.1:{}",
+        node.proxy_port
+    );
+    assert_says(
+        &scene.tool(&flags, 1),
+        &["halted partition=1", "offsets 3001 to 3001", "max.request.size"],
+    );
+    scene.tool(&format!("{flags} --on-bad-record skip"), 0);
+    let (refused, largest) = *seen.lock().unwrap();
+    assert!(refused == 1 && (48_000..=50_000).contains(&largest), "{refused} {largest}");
+    assert_eq!(scene.arrivals().len(), 9002);
 }

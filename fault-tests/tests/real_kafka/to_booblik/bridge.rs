@@ -116,11 +116,17 @@ impl Bridge {
     }
 
     pub(super) fn restart_booblik(&self, meanwhile: impl FnOnce()) {
-        self.record(Fact::Fault(Fault::BooblikRestart));
         let mut server = self.server.lock().unwrap();
         *server = None;
+        self.meets(Fault::BooblikRestart);
         meanwhile();
         *server = Some(Server::start(self.broker.clone(), ("127.0.0.1", self.port)).unwrap());
+    }
+
+    /// What a fault may repeat depends on what was committed when it struck.
+    pub(super) fn meets(&self, fault: Fault) {
+        self.note();
+        self.record(Fact::Fault(fault));
     }
 
     pub(super) fn record(&self, fact: Fact) {
@@ -144,13 +150,20 @@ impl Bridge {
         ));
     }
 
-    /// Deletes the topic, makes it again with `count` new records, and gives the group its old offsets.
+    /// Deletes the topic, and makes it again with `count` new records, whose values it returns.
+    pub(super) fn remake(&self, count: u32) -> Vec<Vec<u8>> {
+        self.kafka.delete_topic(&self.topic).unwrap();
+        self.kafka.create_topic(&self.topic, PARTITIONS as usize, KEEP).unwrap();
+        let messages = self.messages(count);
+        produce(&self.new_producer(&[]), &self.topic, &messages);
+        messages.into_iter().filter_map(|it| it.value).collect()
+    }
+
+    /// The same, and gives the group its old offsets.
     pub(super) fn replace_log(&self, count: u32) {
         let offsets =
             self.observer.committed_offsets(self.list([Offset::Invalid; _]), WAIT).unwrap();
-        self.kafka.delete_topic(&self.topic).unwrap();
-        self.kafka.create_topic(&self.topic, PARTITIONS as usize, KEEP).unwrap();
-        produce(&self.new_producer(&[]), &self.topic, &self.messages(count));
+        self.remake(count);
         until(|| "a commit".to_owned(), || self.observer.commit(&offsets, CommitMode::Sync).ok());
     }
 
@@ -256,8 +269,8 @@ impl Bridge {
 
     pub(super) fn kill(&self, relay: Relay) {
         drop(relay);
-        self.record(Fact::Crashed(None));
         self.note();
+        self.record(Fact::Crashed(None));
     }
 
     pub(super) fn stop(&self, relay: Relay) -> String {

@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use booblik_relay::decide::event::Release;
 use booblik_sim::bugs::Bug;
 use booblik_sim::edges::Edge;
 use booblik_sim::guarantee::Guarantee;
-use booblik_sim::history::{Fact, Fault};
+use booblik_sim::history::Fault;
 use fault_tests::{Relay, assert_says, produce, until};
 use rustix::process::Signal;
 
@@ -14,7 +13,7 @@ use super::bridge::{Bridge, KEEP};
 use crate::{own_kafka, shared_kafka};
 
 /// Waits until the relays hold all three partitions between them, and each holds one at least.
-fn share(relays: &[&Relay]) {
+pub(super) fn share(relays: &[&Relay]) {
     let held = || relays.iter().map(|relay| relay.positions().len()).collect::<Vec<_>>();
     let is_shared = |held: &Vec<_>| held.iter().sum::<usize>() == 3 && !held.contains(&0);
     until(|| format!("shares in {:?}", held()), || Some(held()).filter(is_shared));
@@ -97,13 +96,12 @@ fn a_relay_that_is_paused_past_its_session_cannot_move_the_position_when_it_wake
     let paused = bridge.start("");
     paused.relays(500);
     paused.signal(Signal::STOP);
-    bridge.record(Fact::Fault(Fault::SessionExpired));
+    bridge.meets(Fault::SessionExpired);
     bridge.broker.set_force_time(Duration::ZERO);
     bridge.catch_up("", 0);
 
     paused.signal(Signal::CONT);
     paused.logs("did not hear from this relay in time");
-    bridge.record(Fact::Released(Release::Lost));
     share(&[&paused]);
     assert_eq!(bridge.committed(), [10_000; 3]);
     assert_eq!(paused.positions(), [10_000; 3]);
@@ -136,18 +134,16 @@ fn kafka_is_killed_and_restarted_and_then_frozen_and_thawed() {
     let bridge = Bridge::new(own_kafka(1), &[]);
     let (relay, node) = (bridge.start(""), &bridge.kafka.nodes[0]);
     bridge.broker.set_force_time(Duration::from_millis(100));
-    bridge.record(Fact::Fault(Fault::Outage));
     for is_killed in [true, false] {
         bridge.produce(12_000);
         relay.relays(1000);
+        // Either outage can outlast the relay's session.
+        bridge.meets(Fault::SessionExpired);
         if is_killed { node.kill() } else { node.freeze() }.unwrap();
         relay.becomes_unready("kafka: ");
         if is_killed { node.revive() } else { node.thaw() }.unwrap();
         bridge.catches_up(&relay);
         relay.becomes_ready();
-    }
-    for _ in relay.log().matches("WARN partitions released") {
-        bridge.record(Fact::Released(Release::Lost));
     }
     bridge.finish(relay);
 }

@@ -13,7 +13,7 @@ fn span(chunk: &Chunk) -> Range<u64> {
 }
 
 fn spans<Hold>(window: &mut Window<Hold>) -> Vec<(u32, Range<u64>)> {
-    std::iter::from_fn(|| window.next_chunk())
+    std::iter::from_fn(|| window.next_chunk(usize::MAX))
         .map(|chunk| (chunk.partition, span(&chunk)))
         .collect()
 }
@@ -33,7 +33,7 @@ fn flowing(max_records: u64, partitions: u32, end: u64, hold: &Rc<()>) -> Window
         window.open(partition, Position::bare(0));
         window.push(partition, records(0..end), hold.clone());
     }
-    for first in std::iter::from_fn(|| window.next_chunk()).collect::<Vec<_>>() {
+    for first in std::iter::from_fn(|| window.next_chunk(usize::MAX)).collect::<Vec<_>>() {
         assert_eq!(span(&first), 0..1);
         window.settle(&first);
     }
@@ -44,7 +44,7 @@ fn flowing(max_records: u64, partitions: u32, end: u64, hold: &Rc<()>) -> Window
 #[test]
 fn when_record_4_of_10_fails_the_position_stays_at_4_and_only_it_is_sent_again() {
     let mut window = flowing(100, 1, 10, &Rc::default());
-    let mut front = window.next_chunk().unwrap();
+    let mut front = window.next_chunk(usize::MAX).unwrap();
     let back = front.split_off(3).unwrap().split_off(1).unwrap();
     window.settle(&back);
     assert_eq!(position(&window), None);
@@ -52,7 +52,7 @@ fn when_record_4_of_10_fails_the_position_stays_at_4_and_only_it_is_sent_again()
     assert_eq!(position(&window), Some(4));
 
     window.resend();
-    let again = window.next_chunk().unwrap();
+    let again = window.next_chunk(usize::MAX).unwrap();
     assert_eq!(span(&again), 4..5);
     window.settle(&again);
     assert_eq!((position(&window), spans(&mut window)), (Some(10), vec![]));
@@ -61,7 +61,7 @@ fn when_record_4_of_10_fails_the_position_stays_at_4_and_only_it_is_sent_again()
 #[test]
 fn partitions_take_turns_until_the_limit_and_only_a_save_lifts_it() {
     let mut window = flowing(7, 2, 100, &Rc::default());
-    let chunk = window.next_chunk().unwrap();
+    let chunk = window.next_chunk(usize::MAX).unwrap();
     assert_eq!(spans(&mut window), [(1, 1..3), (0, 3..5), (1, 3..4)]);
     window.settle(&chunk);
     assert_eq!((spans(&mut window), window.sent_records()), (vec![], 7));
@@ -74,7 +74,7 @@ fn a_full_window_can_be_sent_again_and_starts_with_one_record() {
     let mut window = flowing(8, 1, 100, &Rc::default());
     assert_eq!(spans(&mut window).len(), 4);
     window.resend();
-    let first = window.next_chunk().unwrap();
+    let first = window.next_chunk(usize::MAX).unwrap();
     assert_eq!((span(&first), spans(&mut window)), (1..2, vec![]));
     window.settle(&first);
     assert_eq!(spans(&mut window), [(0, 2..3), (0, 3..5), (0, 5..7), (0, 7..9)]);
@@ -84,7 +84,8 @@ fn a_full_window_can_be_sent_again_and_starts_with_one_record() {
 fn memory_is_held_until_a_save_covers_the_whole_batch() {
     let hold = Rc::default();
     let mut window = flowing(8, 1, 5, &hold);
-    let (front, back) = (window.next_chunk().unwrap(), window.next_chunk().unwrap());
+    let (front, back) =
+        (window.next_chunk(usize::MAX).unwrap(), window.next_chunk(usize::MAX).unwrap());
     window.settle(&front);
     let earlier = window.snapshot().unwrap();
     window.settle(&back);
@@ -99,7 +100,8 @@ fn a_jump_waits_for_the_records_before_it_and_may_go_back() {
     let mut window = flowing(100, 1, 5, &Rc::default());
     window.jump(0, Position::bare(0), Rc::default());
     window.push(0, records(0..2), Rc::default());
-    let (old, new) = (window.next_chunk().unwrap(), window.next_chunk().unwrap());
+    let (old, new) =
+        (window.next_chunk(usize::MAX).unwrap(), window.next_chunk(usize::MAX).unwrap());
     assert_eq!(position(&window), None);
     window.settle(&old);
     assert_eq!(position(&window), Some(0));
@@ -110,7 +112,7 @@ fn a_jump_waits_for_the_records_before_it_and_may_go_back() {
 #[test]
 fn a_halt_keeps_what_precedes_it_and_frees_the_rest() {
     let mut window = flowing(100, 1, 10, &Rc::default());
-    let mut front = window.next_chunk().unwrap();
+    let mut front = window.next_chunk(usize::MAX).unwrap();
     let mut bad = front.split_off(2).unwrap();
     let back = bad.split_off(1).unwrap();
     assert!(window.halt(&bad));
@@ -127,7 +129,7 @@ fn a_halt_keeps_what_precedes_it_and_frees_the_rest() {
 fn closing_forgets_only_what_was_never_sent() {
     let mut window = flowing(8, 1, 10, &Rc::default());
     window.jump(0, Position::bare(50), Rc::default());
-    let sent = window.next_chunk().unwrap();
+    let sent = window.next_chunk(usize::MAX).unwrap();
     window.close();
     assert_eq!((spans(&mut window), window.is_empty()), (vec![], false));
     window.settle(&sent);
@@ -139,7 +141,7 @@ fn when_the_first_record_is_skipped_the_next_goes_alone() {
     let mut window = Window::new(100);
     window.open(0, Position::bare(0));
     window.push(0, records(0..5), ());
-    let first = window.next_chunk().unwrap();
+    let first = window.next_chunk(usize::MAX).unwrap();
     window.skip(&first);
     assert_eq!((position(&window), spans(&mut window)), (Some(1), vec![(0, 1..2)]));
 }

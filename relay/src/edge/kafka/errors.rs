@@ -5,16 +5,27 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::types::RDKafkaRespErr;
 
 use crate::decide::delivery::Failure;
 
+/// An error code of the wire protocol. librdkafka has the same numbers, and a text for each.
+pub(super) fn code(number: i16) -> RDKafkaErrorCode {
+    RDKafkaRespErr::try_from(i32::from(number)).map_or(RDKafkaErrorCode::Unknown, Into::into)
+}
+
 pub(super) fn failure(error: &KafkaError, topic: &str) -> Failure {
     use RDKafkaErrorCode::{
-        Fatal, MessageBatchTooLarge, MessageSizeTooLarge, PurgeInflight, PurgeQueue,
+        Fatal, InvalidDifferentRecord, InvalidRecord, InvalidTimestamp, MessageBatchTooLarge,
+        MessageSizeTooLarge, PurgeInflight, PurgeQueue,
     };
     match error.rdkafka_error_code() {
         Some(MessageSizeTooLarge | MessageBatchTooLarge) => Failure::TooLarge,
         Some(PurgeQueue | PurgeInflight | Fatal) => Failure::Abandoned,
+        Some(InvalidDifferentRecord) => Failure::Bystander,
+        Some(code @ (InvalidRecord | InvalidTimestamp)) => {
+            Failure::Invalid { is_timestamp: code == InvalidTimestamp }
+        }
         Some(code) => Failure::Refused(explain(code, topic)),
         None => Failure::Refused(error.to_string()),
     }
@@ -25,12 +36,6 @@ pub(super) fn explain(code: RDKafkaErrorCode, topic: &str) -> String {
     let remedy = match code {
         Code::UnknownTopicOrPartition | Code::UnknownTopic | Code::UnknownPartition => {
             "create the topic, or correct KAFKA_TOPIC"
-        }
-        Code::InvalidRecord => {
-            "a compacted topic refuses records without a key, and booblik's have none unless an envelope gives one: set cleanup.policy=delete"
-        }
-        Code::InvalidTimestamp => {
-            "an envelope's timestamp is too far from now: raise the topic's message.timestamp.before.max.ms or message.timestamp.after.max.ms"
         }
         Code::GroupAuthorizationFailed => "allow the relay to read the group KAFKA_GROUP",
         Code::InconsistentGroupProtocol => {

@@ -1,6 +1,6 @@
 //! A member of the consumer group, which fetches nothing.
 //!
-//! Records come through [`KafkaReader`], a client outside the group. So the member can be polled all
+//! Records come through [`KafkaReader`], which is outside the group. So the member can be polled all
 //! the time, and stays in the group through an outage of booblik, while the reader stands still.
 
 use std::cell::RefCell;
@@ -19,16 +19,16 @@ use rdkafka::types::RDKafkaRespErr;
 use tokio::sync::{RwLock, watch};
 use tokio::task::spawn_blocking;
 
-use super::KafkaOptions;
 use super::errors::{explain_error, is_about_a_connection};
-use super::offsets::{at, commit, list, logs, standings};
+use super::offsets::{self, Offsets};
 use super::reader::{KafkaReader, Reading};
+use super::{Brokers, KafkaOptions};
 use crate::decide::audit::Logs;
+use crate::decide::bookmark::{self, Stamp, TopicId, is_other_topic};
 use crate::decide::checkpoint::Positions;
-use crate::decide::codec::{Bounds, MAX_PARTITIONS};
+use crate::decide::event::Release;
 use crate::decide::route::Direction;
-use crate::pipeline::member::leaderless;
-use crate::pipeline::ports::{Group, Membership, Revocation, Standing};
+use crate::pipeline::ports::{Description, Group, Isolation, Membership, Revocation, Standing};
 use crate::pipeline::settings::Settings;
 
 const POLL: Duration = Duration::from_millis(100);
@@ -94,7 +94,7 @@ struct Member {
 impl Member {
     fn start(config: &ClientConfig, topic: String) -> Result<Self, String> {
         let (state, states) = watch::channel(State::New);
-        let client = config.create_with_context(Context::new(state));
+        let client = config.create_with_context(Context { own: state });
         let client =
             Arc::new(client.map_err(|error| format!("cannot start Kafka's client: {error}"))?);
         let member = Self { client: Arc::downgrade(&client), states, committing: Arc::default() };
@@ -138,71 +138,51 @@ fn attend(client: &Client, topic: &str) {
 
 pub struct KafkaGroup {
     options: KafkaOptions,
-    reading: Reading,
+    pub(super) reading: Reading,
+    /// How the group shares out the partitions.
+    assignors: &'static str,
     member: RefCell<Option<Rc<Member>>>,
 }
 
 impl KafkaGroup {
     pub fn new(options: KafkaOptions, settings: &Settings) -> Self {
-        let mut config = options.config();
-        config
-            .set("group.id", &options.group)
-            // Java's consumers offer `range` too, so the original relay can be in the same group.
-            .set("partition.assignment.strategy", "range,roundrobin")
-            .set("enable.auto.commit", "false")
-            .set("enable.auto.offset.store", "false");
         let reading = Reading {
-            config,
+            brokers: Rc::new(Brokers::new(&options)),
             client: options.client.clone(),
             topic: settings.route.kafka_topic.clone(),
             is_whole: settings.envelope,
             // In a destination, another producer's open transaction must not hide the relay's records.
             isolation: match settings.direction {
-                Direction::BooblikToKafka if !settings.exactly_once => "read_uncommitted",
-                _ => "read_committed",
+                Direction::BooblikToKafka if !settings.exactly_once => Isolation::ReadUncommitted,
+                _ => Isolation::ReadCommitted,
             },
             poll_bytes: settings.fetch_bytes(),
         };
-        Self { options, reading, member: RefCell::default() }
+        // Java's consumers offer `range` too, so the original relay can be in the same group.
+        Self { options, reading, assignors: "range,roundrobin", member: RefCell::default() }
     }
 
     /// The group that shares out a state topic, and has its name.
     pub(super) fn of_state(options: KafkaOptions, settings: &Settings, name: &str) -> Self {
         let mut group = Self::new(KafkaOptions { group: name.to_owned(), ..options }, settings);
         name.clone_into(&mut group.reading.topic);
-        // Only the first partitions may be in use, and a reader waits once more to see an end.
-        group
-            .reading
-            .config
-            .set("partition.assignment.strategy", "roundrobin")
-            .set("fetch.wait.max.ms", "10");
-        group
-    }
-
-    pub(super) async fn bounds(&self, partition: u32) -> Result<Bounds, String> {
-        let topic = self.reading.topic.clone();
-        let ask = move |client: &Client| {
-            let found = logs(client, &topic, partition..partition + 1);
-            let found = found.map_err(|error| explain_error(&error, &topic))?;
-            found
-                .get(&partition)
-                .copied()
-                .ok_or_else(|| format!("topic {topic}: {}", leaderless(partition)))
-        };
-        self.member()?.call(ask).await
+        // Only the first partitions may be in use.
+        Self { assignors: "roundrobin", ..group }
     }
 
     fn member(&self) -> Result<Rc<Member>, String> {
         if let Some(member) = self.member.borrow().clone() {
             return Ok(member);
         }
-        let mut config = self.reading.config.clone();
+        let mut config = self.options.config();
         config
+            .set("group.id", &self.options.group)
+            .set("partition.assignment.strategy", self.assignors)
+            .set("enable.auto.commit", "false")
+            .set("enable.auto.offset.store", "false")
             .set("session.timeout.ms", "10000")
             .set("heartbeat.interval.ms", "1000")
-            .set("topic.metadata.refresh.interval.ms", "10000")
-            // It asks only for the logs' ends, and an open transaction must not look like a rewind.
-            .set("isolation.level", "read_uncommitted");
+            .set("topic.metadata.refresh.interval.ms", "10000");
         let member = Rc::new(Member::start(
             self.options.client.apply(&mut config),
             self.reading.topic.clone(),
@@ -210,22 +190,46 @@ impl KafkaGroup {
         Ok(self.member.borrow_mut().insert(member).clone())
     }
 
-    /// Each partition that has a leader, and how many there are in all. It needs no right to the group.
-    pub async fn logs(&self) -> Result<(Logs, u32), String> {
-        let (options, topic) = (self.options.clone(), self.reading.topic.clone());
+    pub fn brokers(&self) -> &Brokers {
+        &self.reading.brokers
+    }
+
+    /// The topic's id, each partition that has a leader, and how many there are in all. It needs no right to the group.
+    pub async fn logs(&self) -> Result<(TopicId, Logs, u32), String> {
+        let topic = self.brokers().topic(&self.reading.topic).await?;
+        Ok((topic.id, self.brokers().logs(&topic).await?, topic.partitions))
+    }
+
+    /// The group's offsets in the first `partitions` of any topic.
+    pub(super) async fn committed(&self, topic: &str, partitions: u32) -> Result<Offsets, String> {
+        let topic = topic.to_owned();
         let ask = move |client: &Client| {
-            let count = options.partitions(client.client(), &topic)?.count;
-            if count > MAX_PARTITIONS {
-                return Err(format!(
-                    "topic {topic} has {count} partitions; the relay reads at most {MAX_PARTITIONS}"
-                ));
-            }
-            Ok((
-                logs(client, &topic, 0..count).map_err(|error| explain_error(&error, &topic))?,
-                count,
-            ))
+            offsets::committed(client, &topic, partitions).map_err(|error| {
+                match error.rdkafka_error_code() {
+                    Some(RDKafkaErrorCode::OperationTimedOut) => NO_COORDINATOR.to_owned(),
+                    _ => explain_error(&error, &topic),
+                }
+            })
         };
         self.member()?.call(ask).await
+    }
+
+    pub(super) async fn store(&self, topic: &str, offsets: Offsets) -> Result<(), String> {
+        let (member, topic, group) = (self.member()?, topic.to_owned(), self.options.group.clone());
+        let committing = member.committing.clone().read_owned().await;
+        let ask = move |client: &Client| {
+            let _committing = committing;
+            let Err(error) = offsets::commit(client, &topic, &offsets) else { return Ok(()) };
+            let is_outsider = *client.context().own.borrow() == State::New
+                && error.rdkafka_error_code() == Some(RDKafkaErrorCode::UnknownMemberId);
+            Err(match is_outsider.then(|| offsets::members(client, &group)).flatten() {
+                Some(members) => format!(
+                    "cannot commit: another consumer owns the group's partitions, and Kafka takes no change while the group {group:?} has any member, whatever it reads: {members}; stop every member first, and after a kill wait 10 s"
+                ),
+                None => format!("cannot commit: {}", explain_error(&error, &topic)),
+            })
+        };
+        member.call(ask).await
     }
 }
 
@@ -279,33 +283,27 @@ impl Membership for KafkaGroup {
 impl Group for KafkaGroup {
     type Reader = KafkaReader;
 
-    async fn describe(&self) -> Result<BTreeMap<u32, Standing>, String> {
-        let ((logs, count), topic) = (self.logs().await?, self.reading.topic.clone());
-        let ask = move |client: &Client| {
-            standings(client, &topic, &logs, count).map_err(|error| {
-                match error.rdkafka_error_code() {
-                    Some(RDKafkaErrorCode::OperationTimedOut) => NO_COORDINATOR.to_owned(),
-                    _ => explain_error(&error, &topic),
-                }
-            })
+    async fn describe(&self) -> Result<Description, String> {
+        let (name, (topic_id, logs, count)) = (&self.reading.topic, self.logs().await?);
+        let committed = self.committed(name, count).await?;
+        // The three answers must be about one topic.
+        if is_other_topic(topic_id, self.brokers().topic(name).await?.id) {
+            return Err(Release::Forgotten.to_string());
+        }
+        let standing = |at| {
+            let (committed, stamp) =
+                committed.get(&at).map(|(next, note)| bookmark::read(*next, note)).unzip();
+            (at, Standing { log: logs.get(&at).copied(), committed, stamp: stamp.flatten() })
         };
-        self.member()?.call(ask).await
+        Ok(Description { topic_id, partitions: (0..count).map(standing).collect() })
     }
 
-    async fn commit(&self, positions: &Positions) -> Result<(), String> {
-        let (member, topic) = (self.member()?, self.reading.topic.clone());
-        let committing = member.committing.clone().read_owned().await;
-        let positions = positions.clone();
-        let ask = move |client: &Client| {
-            let _committing = committing;
-            let result = commit(client, &topic, &positions);
-            result.map_err(|error| format!("cannot commit: {}", explain_error(&error, &topic)))
-        };
-        member.call(ask).await
+    async fn commit(&self, positions: &Positions, stamp: &Stamp) -> Result<(), String> {
+        let offsets = positions.iter().map(|(&at, &it)| (at, (it.next, bookmark::note(it, stamp))));
+        self.store(&self.reading.topic, offsets.collect()).await
     }
 
     fn read(&self, from: &BTreeMap<u32, u64>) -> KafkaReader {
-        let from = from.iter().map(|(&partition, &next)| (partition, at(next)));
-        KafkaReader::start(self.reading.clone(), list(&self.reading.topic, from))
+        KafkaReader::start(self.reading.clone(), from)
     }
 }

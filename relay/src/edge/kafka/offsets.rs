@@ -1,90 +1,73 @@
-//! A topic's offsets and a group's, asked for and stored with blocking calls.
+//! A group's offsets and members, asked for and stored with blocking calls.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
 use rdkafka::error::KafkaResult;
-use rdkafka::topic_partition_list::TopicPartitionListElem;
+use rdkafka::groups::GroupInfo;
 use rdkafka::{Offset, TopicPartitionList};
 
 use super::DEADLINE;
 use super::errors::if_utf8;
-use crate::decide::audit::Logs;
-use crate::decide::bookmark;
-use crate::decide::checkpoint::Positions;
-use crate::decide::codec::Bounds;
-use crate::pipeline::ports::Standing;
 
-pub(super) fn at(offset: u64) -> Offset {
-    Offset::Offset(offset.cast_signed())
-}
+/// Each partition's offset, and the metadata beside it.
+pub(super) type Offsets = BTreeMap<u32, (u64, String)>;
 
-pub(super) fn list(
+/// So that a message stays a line.
+const SHOWN_MEMBERS: usize = 3;
+
+pub(super) fn committed(
+    client: &BaseConsumer<impl ConsumerContext>,
     topic: &str,
-    offsets: impl IntoIterator<Item = (u32, Offset)>,
-) -> KafkaResult<TopicPartitionList> {
+    partitions: u32,
+) -> KafkaResult<Offsets> {
     let mut list = TopicPartitionList::new();
-    for (partition, offset) in offsets {
-        list.add_partition(topic, partition.cast_signed()).set_offset(offset)?;
-    }
-    Ok(list)
-}
-
-fn number(entry: &TopicPartitionListElem) -> Option<u64> {
-    u64::try_from(entry.offset().to_raw()?).ok()
-}
-
-/// It leaves out a partition that has no leader. rdkafka's `fetch_watermarks` is no substitute: when
-/// one of its two requests fails, it can give the other's answer for both.
-pub(super) fn logs(
-    client: &BaseConsumer<impl ConsumerContext>,
-    topic: &str,
-    partitions: Range<u32>,
-) -> KafkaResult<Logs> {
-    let offsets = |which| -> KafkaResult<BTreeMap<_, _>> {
-        let answer = client
-            .offsets_for_times(list(topic, partitions.clone().map(|at| (at, which)))?, DEADLINE)?;
-        let known = answer.elements().into_iter().filter(|it| it.error().is_ok());
-        Ok(known.filter_map(|it| Some((it.partition().cast_unsigned(), number(&it)?))).collect())
-    };
-    let (starts, ends) = (offsets(Offset::Beginning)?, offsets(Offset::End)?);
-    Ok(starts
-        .into_iter()
-        .filter_map(|(at, start)| Some((at, Bounds { start, end: *ends.get(&at)? })))
-        .collect())
-}
-
-pub(super) fn standings(
-    client: &BaseConsumer<impl ConsumerContext>,
-    topic: &str,
-    logs: &Logs,
-    count: u32,
-) -> KafkaResult<BTreeMap<u32, Standing>> {
-    let committed = client
-        .committed_offsets(list(topic, (0..count).map(|at| (at, Offset::Invalid)))?, DEADLINE)?;
-    let standing = |it: &TopicPartitionListElem| {
+    list.add_partition_range(topic, 0, partitions.cast_signed() - 1);
+    let mut offsets = Offsets::new();
+    for entry in client.committed_offsets(list, DEADLINE)?.elements() {
         // An offset that could not be read must not pass for none.
-        it.error()?;
-        let position =
-            |next| bookmark::position(next, if_utf8(|| it.metadata()).unwrap_or_default());
-        let partition = it.partition().cast_unsigned();
-        Ok((
-            partition,
-            Standing { log: logs.get(&partition).copied(), committed: number(it).map(position) },
-        ))
-    };
-    committed.elements().iter().map(standing).collect()
+        entry.error()?;
+        if let Offset::Offset(next @ 0..) = entry.offset() {
+            let note = if_utf8(|| entry.metadata()).unwrap_or_default().to_owned();
+            offsets.insert(entry.partition().cast_unsigned(), (next.cast_unsigned(), note));
+        }
+    }
+    Ok(offsets)
 }
 
 pub(super) fn commit(
     client: &BaseConsumer<impl ConsumerContext>,
     topic: &str,
-    positions: &Positions,
+    offsets: &Offsets,
 ) -> KafkaResult<()> {
-    let list = list(topic, positions.iter().map(|(&partition, it)| (partition, at(it.next))))?;
-    for (mut entry, &position) in list.elements().into_iter().zip(positions.values()) {
-        entry.set_metadata(bookmark::note(position));
+    let mut list = TopicPartitionList::new();
+    for (partition, (next, note)) in offsets {
+        let mut entry = list.add_partition(topic, partition.cast_signed());
+        entry.set_offset(Offset::Offset(next.cast_signed()))?;
+        entry.set_metadata(note);
     }
     client.commit(&list, CommitMode::Sync)
+}
+
+/// Who is in a group, in words: each member's client, its host and the first topic that it reads.
+pub(super) fn members(client: &BaseConsumer<impl ConsumerContext>, group: &str) -> Option<String> {
+    let list = client.fetch_group_list(Some(group), DEADLINE).ok()?;
+    let describe = || {
+        let members = list.groups().iter().flat_map(GroupInfo::members).take(SHOWN_MEMBERS);
+        let each = members.map(|it| {
+            // A subscription starts with its version and the number of its topics.
+            let topic = it.metadata().and_then(|bytes| {
+                let (length, rest) = bytes.get(6..)?.split_first_chunk()?;
+                rest.get(..u16::from_be_bytes(*length).into())
+            });
+            let topic = String::from_utf8_lossy(topic.unwrap_or_default());
+            format!(
+                "{:?} on {}, which reads {topic:?}",
+                it.client_id(),
+                it.client_host().trim_start_matches('/')
+            )
+        });
+        each.collect::<Vec<_>>().join(", and ")
+    };
+    if_utf8(describe).filter(|text| !text.is_empty())
 }

@@ -4,12 +4,15 @@
 //! so it is never called.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use rdkafka::config::ClientConfig;
 use rdkafka::error::RDKafkaErrorCode;
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::metadata::{MetadataPartition, MetadataTopic};
 use rdkafka::producer::{Producer as _, PurgeConfig};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::spawn_blocking;
@@ -17,17 +20,23 @@ use tokio::time::Instant;
 
 use super::errors::explain;
 use super::queue::{Open, Outgoing, Queue};
-use super::{DEADLINE, KafkaOptions, Partitions, headers};
+use super::{Brokers, DEADLINE, KafkaOptions, refusals};
 use crate::decide::batch::{Batch, MAX_RECORD_BYTES};
 use crate::decide::content::Content;
 use crate::decide::delivery::{Failure, Report};
 use crate::decide::envelope::{Envelope, PROVENANCE};
+use crate::decide::event::Cause;
 use crate::decide::route::Route;
 use crate::decide::spread::Spread;
 use crate::pipeline::ports::{Producer, Sink};
 use crate::pipeline::settings::Settings;
 
-const FATAL_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+const TICK: Duration = Duration::from_millis(100);
+/// After this many ticks without a report, sending is paused but for a moment in every few ticks.
+const QUIET_TICKS: u32 = 3;
+const PAUSED_TICKS: u32 = 10;
+/// More than a request needs beside its records, and a record beside its content and its headers' framing.
+const REQUEST_OVERHEAD_BYTES: usize = 1024;
 /// Closing a client takes a while on a thread of its own. This many may exist at once.
 pub(super) const MAX_CLIENTS: usize = 3;
 
@@ -37,6 +46,7 @@ pub struct KafkaSink {
     content: Content,
     config: ClientConfig,
     slots: Arc<Semaphore>,
+    pub(super) brokers: Rc<Brokers>,
 }
 
 impl KafkaSink {
@@ -66,6 +76,7 @@ impl KafkaSink {
             config.set("max.in.flight", "1");
         }
         Self {
+            brokers: Rc::new(Brokers::new(&options)),
             options,
             route: settings.route.clone(),
             content: settings.content(),
@@ -75,10 +86,12 @@ impl KafkaSink {
     }
 
     pub fn config(&self, batch_bytes: usize) -> ClientConfig {
-        self.options
-            .client
-            .apply(self.config.clone().set("batch.size", batch_bytes.to_string()))
-            .clone()
+        let (mut config, client) = (self.config.clone(), &self.options.client);
+        let room = client.max_request_bytes.map(|max_bytes| max_bytes - REQUEST_OVERHEAD_BYTES);
+        let batch_bytes =
+            [client.batch_bytes, room].into_iter().flatten().fold(batch_bytes, usize::min);
+        client.apply(config.set("batch.size", batch_bytes.to_string()));
+        config
     }
 
     pub(super) async fn start(
@@ -88,6 +101,8 @@ impl KafkaSink {
     ) -> Result<KafkaProducer, String> {
         let slot = slots.acquire_owned().await.map_err(|error| error.to_string())?;
         let (options, route, content) = (self.options.clone(), self.route.clone(), self.content);
+        // This says more about a broker that refuses the relay than librdkafka does.
+        self.brokers.find_topic(&route.kafka_topic).await?.ok();
         let connect = move || {
             let queue = Queue::new(&config, &route.kafka_topic)
                 .map_err(|error| format!("cannot start Kafka's client: {error}"))?;
@@ -95,22 +110,25 @@ impl KafkaSink {
             let client = Arc::new(Client { queue, options, route, is_transactional, _slot: slot });
             // A second answer comes from a broker that librdkafka will keep, and makes it ask for its
             // producer id at once. Otherwise the first record waits 500 ms for that.
-            let partitions = client.partitions().and_then(|_| client.partitions())?;
+            let (count, led) = client.partitions().and_then(|_| client.partitions())?;
             let ((keeper, released), kept) = (mpsc::channel(), client.clone());
             thread::Builder::new()
-                .spawn(move || kept.keep(&released))
+                .spawn(move || kept.keep(&released, count))
                 .map_err(|error| format!("cannot start a thread: {error}"))?;
-            Ok(KafkaProducer {
-                client,
-                content,
-                mirrored: partitions.count,
-                led: RefCell::new(partitions.led),
-                spread: RefCell::new(Spread::new(fastrand::u64(..))),
-                began: Instant::now(),
-                _keeper: keeper,
-            })
+            Ok::<_, String>((client, count, led, keeper))
         };
-        spawn_blocking(connect).await.map_err(|error| error.to_string())?
+        let (client, mirrored, led, keeper) =
+            spawn_blocking(connect).await.map_err(|error| error.to_string())??;
+        Ok(KafkaProducer {
+            client,
+            brokers: self.brokers.clone(),
+            content,
+            mirrored,
+            led: RefCell::new(led),
+            spread: RefCell::new(Spread::new(fastrand::u64(..))),
+            began: Instant::now(),
+            _keeper: keeper,
+        })
     }
 }
 
@@ -134,11 +152,25 @@ impl Client {
     /// Looks after the client until it is released. On a fatal error or a failed transaction librdkafka
     /// purges its queue once, but a batch that was in flight can be queued again after that, never to be
     /// sent or reported.
-    fn keep(&self, released: &mpsc::Receiver<()>) {
-        while released.recv_timeout(FATAL_CHECK_INTERVAL) == Err(mpsc::RecvTimeoutError::Timeout) {
+    ///
+    /// librdkafka also spins a core while a partition has records queued behind a request that is not
+    /// answered, unless the partition is paused. The short breaks in the pause are for its retries.
+    fn keep(&self, released: &mpsc::Receiver<()>, partitions: u32) {
+        let (mut last, mut quiet_ticks) = (None, 0);
+        while released.recv_timeout(TICK) == Err(mpsc::RecvTimeoutError::Timeout) {
             let is_doomed = self.is_transactional && self.queue.has_failed();
             if is_doomed || self.queue.producer().client().fatal_error().is_some() {
                 self.queue.producer().purge(PurgeConfig::default().queue().non_blocking());
+            }
+            let (progress, was_paused) = (self.queue.progress(), quiet_ticks >= QUIET_TICKS);
+            let is_quiet = progress.is_some() && progress == last;
+            (last, quiet_ticks) = (progress, if is_quiet { quiet_ticks + 1 } else { 0 });
+            let is_due = quiet_ticks % PAUSED_TICKS == QUIET_TICKS;
+            if was_paused && (is_due || !is_quiet) {
+                self.queue.set_paused(partitions, false);
+            }
+            if is_due {
+                self.queue.set_paused(partitions, true);
             }
         }
         if self.is_transactional {
@@ -157,13 +189,25 @@ impl Client {
         }
     }
 
-    fn partitions(&self) -> Result<Partitions, String> {
-        self.options.partitions(self.queue.producer().client(), &self.route.kafka_topic)
+    /// How many partitions librdkafka knows the topic to have, and those with a leader. It blocks.
+    fn partitions(&self) -> Result<(u32, Vec<i32>), String> {
+        let name = &self.route.kafka_topic;
+        let metadata = self.queue.producer().client().fetch_metadata(Some(name), DEADLINE).map_err(|error| {
+            format!("Kafka answers the relay, but not its producer, which is probably throttled ({error}); check the quotas")
+        })?;
+        let found = metadata.topics().first();
+        let code = found.and_then(MetadataTopic::error).map(RDKafkaErrorCode::from);
+        let (None, Some(all @ [_, ..])) = (code, found.map(MetadataTopic::partitions)) else {
+            return Err(explain(code.unwrap_or(RDKafkaErrorCode::UnknownTopicOrPartition), name));
+        };
+        let led = all.iter().filter(|it| it.leader() >= 0).map(MetadataPartition::id);
+        Ok((u32::try_from(all.len()).map_err(|error| error.to_string())?, led.collect()))
     }
 }
 
 pub struct KafkaProducer {
     pub(super) client: Arc<Client>,
+    brokers: Rc<Brokers>,
     content: Content,
     /// The topic's partition count when the producer was made. A later one would change the order.
     mirrored: u32,
@@ -185,6 +229,19 @@ impl KafkaProducer {
         let spread = if self.client.options.mirror { None } else { spread() };
         spread.unwrap_or((partition % self.mirrored).cast_signed())
     }
+
+    /// The first record that does not fit into a request by itself, under `max.request.size`.
+    fn oversize(&self, batch: &Batch) -> Option<(usize, Failure)> {
+        let Client { options, route, .. } = &*self.client;
+        let provenance =
+            if options.provenance_headers { route.booblik_topic.len() + 100 } else { 0 };
+        let room =
+            (options.client.max_request_bytes? - REQUEST_OVERHEAD_BYTES).saturating_sub(provenance);
+        // An envelope's framing is no shorter than Kafka's.
+        let (index, (_, record)) =
+            batch.records().enumerate().find(|(_, (_, record))| record.len() > room)?;
+        Some((index, Failure::Bad(Cause::OverRequestSize { bytes: record.len() })))
+    }
 }
 
 impl Producer for KafkaProducer {
@@ -197,7 +254,10 @@ impl Producer for KafkaProducer {
             let offset = options.provenance_headers.then(|| offset.to_string());
             let texts = offset.iter().flat_map(|offset| [&route.booblik_topic, &source, offset]);
             let provenance = PROVENANCE.into_iter().zip(texts.map(|text| Some(text.as_bytes())));
-            let headers = headers::write(record.headers.iter().copied().chain(provenance));
+            let insert = |all: Option<OwnedHeaders>, (key, value)| {
+                Some(all.unwrap_or_default().insert(Header { key, value }))
+            };
+            let headers = record.headers.iter().copied().chain(provenance).fold(None, insert);
             Outgoing {
                 is_placed_by_key: record.key.is_some() && !options.mirror,
                 key: record.key,
@@ -210,21 +270,30 @@ impl Producer for KafkaProducer {
             }
         };
         let is_plain = self.content == Content::Values && !options.provenance_headers;
-        let report =
-            queue.send(self.destination(partition, &batch), &batch, (!is_plain).then_some(open));
+        let report = queue.send(
+            self.destination(partition, &batch),
+            &batch,
+            (!is_plain).then_some(open),
+            self.oversize(&batch),
+        );
         let count = batch.count();
         async move {
             let abandoned = |_| (0..count).map(|index| (index, Failure::Abandoned)).collect();
             let mut report = report.await.unwrap_or_else(abandoned);
+            if report.values().any(|failure| matches!(failure, Failure::Invalid { .. })) {
+                let rules = self.brokers.rules(&route.kafka_topic).await;
+                refusals::explain(&mut report, &batch, self.content, rules, &route.kafka_topic);
+            }
             self.client.add_fatal_cause(&mut report);
             report
         }
     }
 
     async fn check(&self) -> Result<(), String> {
+        self.brokers.find_topic(&self.client.route.kafka_topic).await?.ok();
         let client = self.client.clone();
         let partitions = spawn_blocking(move || client.partitions()).await;
-        self.led.replace(partitions.map_err(|error| error.to_string())??.led);
+        self.led.replace(partitions.map_err(|error| error.to_string())??.1);
         Ok(())
     }
 }

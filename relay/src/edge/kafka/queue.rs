@@ -14,8 +14,10 @@ use std::ffi::{CString, c_int};
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use rdkafka::TopicPartitionList;
 use rdkafka::bindings::{
-    rd_kafka_message_t, rd_kafka_produce_batch, rd_kafka_topic_destroy, rd_kafka_topic_new,
+    rd_kafka_flush, rd_kafka_message_t, rd_kafka_pause_partitions, rd_kafka_produce_batch,
+    rd_kafka_resume_partitions, rd_kafka_topic_destroy, rd_kafka_topic_new,
 };
 use rdkafka::config::ClientConfig;
 use rdkafka::error::{KafkaError, KafkaResult};
@@ -30,6 +32,7 @@ use super::context::Context;
 use super::errors::failure;
 use crate::decide::batch::Batch;
 use crate::decide::delivery::{Failure, Report, Tally};
+use crate::decide::proof::{self, Spans};
 
 /// Records in one call, so that their descriptors stay in the processor's cache.
 const SLICE: usize = 512;
@@ -54,7 +57,9 @@ pub(super) struct Queue {
 
 impl Queue {
     pub(super) fn new(config: &ClientConfig, topic: &str) -> KafkaResult<Self> {
-        let producer = config.create_with_context(Reports::default())?;
+        let traced = config.get("transactional.id").map(|_| Spans::new());
+        let own = Mutex::new(Awaited { traced, ..Awaited::default() });
+        let producer = config.create_with_context(Reports { own })?;
         Ok(Self { producer, topic: topic.to_owned(), c_topic: CString::new(topic)? })
     }
 
@@ -68,17 +73,50 @@ impl Queue {
         self.producer.context().lock().has_failed
     }
 
-    /// Queues the batch for a partition. Records that need to be opened go one by one.
+    /// Where the records are that were acknowledged since the last call. Only a transactional producer notes that.
+    pub(super) fn take_spans(&self) -> Spans {
+        self.producer.context().lock().traced.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    /// How many records have been reported on, if any is still awaited.
+    pub(super) fn progress(&self) -> Option<usize> {
+        let awaited = self.producer.context().lock();
+        (!awaited.by_first_ticket.is_empty()).then_some(awaited.reported)
+    }
+
+    /// Keeps librdkafka from sending to the topic, or lets it again for at least a few milliseconds.
+    #[expect(unsafe_code, reason = "rdkafka offers these calls only to consumers")]
+    pub(super) fn set_paused(&self, partitions: u32, is_paused: bool) {
+        let mut list = TopicPartitionList::new();
+        list.add_partition_range(&self.topic, 0, partitions.cast_signed() - 1);
+        let client = self.producer.client().native_ptr();
+        // SAFETY: the client and the list outlive the calls, which keep neither.
+        unsafe {
+            if is_paused {
+                rd_kafka_pause_partitions(client, list.ptr());
+            } else {
+                rd_kafka_resume_partitions(client, list.ptr());
+                // Only this wakes the brokers' threads. Its result means nothing.
+                rd_kafka_flush(client, 5);
+            }
+        }
+    }
+
+    /// Queues the batch for a partition. Records that need to be opened go one by one. `oversize`
+    /// is the first record that no request has room for, by its place in the batch.
     pub(super) fn send(
         &self,
         partition: i32,
         batch: &Batch,
         open: Option<Open>,
+        oversize: Option<(usize, Failure)>,
     ) -> oneshot::Receiver<Report> {
         let reports = self.producer.context();
         let (first_ticket, report, mut has_failed) =
             reports.lock().expect(batch.count(), Some(batch.clone()));
-        let mut records = (first_ticket..).zip(batch.records()).peekable();
+        let fitting = oversize.as_ref().map_or(usize::MAX, |(index, _)| *index);
+        let mut all = (first_ticket..).zip(batch.records());
+        let mut records = all.by_ref().take(fitting).peekable();
         // Gapless mode does not cover a record that never got into the queue, so nothing may follow one.
         while !has_failed && records.peek().is_some() {
             let refused = match open {
@@ -105,6 +143,10 @@ impl Queue {
         for (ticket, _) in records {
             reports.lock().add(ticket, Err(Failure::Abandoned));
         }
+        let mut oversize = oversize.map(|(_, failure)| failure);
+        for (ticket, _) in all {
+            reports.lock().add(ticket, Err(oversize.take().unwrap_or(Failure::Abandoned)));
+        }
         report
     }
 
@@ -126,7 +168,7 @@ impl Queue {
     }
 
     /// Queues records of an awaited batch in place, and returns those that were refused. A refusal
-    /// takes all records behind it too, since the producer's size limit is above booblik's.
+    /// takes all records behind it too, since none is too large for the producer.
     #[expect(unsafe_code, reason = "it gains over half, end to end; see docs/performance.md")]
     fn lend<'a>(
         &self,
@@ -176,6 +218,8 @@ pub(super) type Reports = Context<Mutex<Awaited>>;
 pub(super) struct Awaited {
     by_first_ticket: BTreeMap<usize, (Tally, oneshot::Sender<Report>, Option<Batch>)>,
     tickets: usize,
+    reported: usize,
+    traced: Option<Spans>,
     has_failed: bool,
 }
 
@@ -198,10 +242,22 @@ impl Awaited {
         (first, receiver, self.has_failed)
     }
 
-    fn add(&mut self, ticket: usize, delivery: Result<i64, Failure>) {
+    /// A delivery is the record's partition and offset.
+    fn add(&mut self, ticket: usize, delivery: Result<(i32, i64), Failure>) {
         self.has_failed |= delivery.is_err();
-        if let Some((&first, (tally, ..))) = self.by_first_ticket.range_mut(..=ticket).next_back()
-            && let Some(report) = tally.add((ticket - first) as u64, delivery)
+        self.reported += 1;
+        let Some((&first, (tally, _, batch))) =
+            self.by_first_ticket.range_mut(..=ticket).next_back()
+        else {
+            return;
+        };
+        // A record of the state topic comes without a batch.
+        if let (Some(spans), Some(_), &Ok((partition, offset @ 0..))) =
+            (&mut self.traced, batch, &delivery)
+        {
+            proof::extend(spans, partition.cast_unsigned(), offset.cast_unsigned());
+        }
+        if let Some(report) = tally.add((ticket - first) as u64, delivery.map(|(_, offset)| offset))
             && let Some((_, sender, _)) = self.by_first_ticket.remove(&first)
         {
             // Nobody listens once the producer has been given up.
@@ -215,7 +271,7 @@ impl ProducerContext for Reports {
 
     fn delivery(&self, result: &DeliveryResult<'_>, ticket: usize) {
         let delivery = match result {
-            Ok(message) => Ok(message.offset()),
+            Ok(message) => Ok((message.partition(), message.offset())),
             Err((error, message)) => Err(failure(error, message.topic())),
         };
         self.lock().add(ticket, delivery);

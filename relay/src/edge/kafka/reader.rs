@@ -1,165 +1,383 @@
-//! Reads committed records from given offsets, on a thread that waits while the pipeline does.
+//! Reads a topic from given offsets.
+//!
+//! Each broker has at most one fetch on its way, and the next is sent only when the last reply is used
+//! up. So a reader holds one compressed reply for each broker and one unpacked batch, however long it
+//! is not polled. A partition that fails is tried again by itself, while the others flow.
 
-use std::collections::BTreeSet;
-use std::thread;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::rc::Rc;
 use std::time::Duration;
 
-use rdkafka::TopicPartitionList;
-use rdkafka::config::ClientConfig;
-use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
-use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
-use rdkafka::message::{BorrowedMessage, Message};
-use tokio::sync::mpsc;
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use kafka_protocol::messages::fetch_response::PartitionData;
+use rdkafka::error::RDKafkaErrorCode as Code;
+use tokio::time::sleep;
 
-use super::errors::{explain_error, is_about_a_connection};
-use super::{ClientSettings, headers};
-use crate::decide::bookmark;
-use crate::decide::envelope::{Envelope, NO_TIMESTAMP};
+use super::ClientSettings;
+use super::errors::{code, explain};
+use super::wire::{self, Address, Brokers, Fetch, Topic, Wanted, WireError};
+use crate::decide::bookmark::{self, is_other_topic};
+use crate::decide::envelope::Envelope;
+use crate::decide::event::{Cause, Loss};
 use crate::decide::gather::Gather;
-use crate::pipeline::ports::{Polled, ReadError, Reader};
+use crate::decide::proof::Outcome;
+use crate::decide::record_batch::{Batches, Record};
+use crate::pipeline::ports::{Isolation, Polled, ReadError, Reader};
 
-/// How soon an idle thread notices that its reader is gone.
-const POLL: Duration = Duration::from_millis(250);
-
-type Polls = mpsc::Sender<Result<Polled, ReadError>>;
-
-type Context = super::context::Context<()>;
-
-impl ConsumerContext for Context {}
+/// Reads of a damaged batch before the damage is blamed on the log.
+const STRIKES: u32 = 3;
+/// Failures in a row before they are reported. One or two are usual when a leader moves.
+const QUIET_FAILURES: u32 = 8;
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+/// For the replies of all brokers together.
+const REPLIES_BYTES: i32 = 32 << 20;
 
 #[derive(Clone)]
 pub(super) struct Reading {
-    pub(super) config: ClientConfig,
+    pub(super) brokers: Rc<Brokers>,
     pub(super) client: ClientSettings,
     pub(super) topic: String,
     /// Whether headers are kept.
     pub(super) is_whole: bool,
-    pub(super) isolation: &'static str,
+    pub(super) isolation: Isolation,
     pub(super) poll_bytes: usize,
 }
 
-pub struct KafkaReader(mpsc::Receiver<Result<Polled, ReadError>>);
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Idle,
+    Fetching,
+    /// It has failed, and waits for new metadata.
+    Failed,
+}
 
-impl KafkaReader {
-    pub(super) fn start(reading: Reading, from: KafkaResult<TopicPartitionList>) -> Self {
-        let (polls, receiver) = mpsc::channel(1);
-        let read = move || {
-            let failed = |error| ReadError::Failed(explain_error(&error, &reading.topic));
-            let client = from.and_then(|from| reading.connect(&from)).map_err(failed);
-            let result = client.and_then(|client| {
-                reading.run(&client, &polls).map_err(|error| match error.rdkafka_error_code() {
-                    Some(RDKafkaErrorCode::AutoOffsetReset) => ReadError::OutOfRange,
-                    _ => ReadError::Failed(format!(
-                        "{} ({})",
-                        explain_error(&error, &reading.topic),
-                        client.context().last_error().unwrap_or_default().1
-                    )),
-                })
-            });
-            result.map_err(|error| polls.blocking_send(Err(error))).ok();
-        };
-        // Without a thread the channel closes, and the first poll says so.
-        thread::Builder::new().spawn(read).ok();
-        Self(receiver)
-    }
+struct Cursor {
+    wanted: Wanted,
+    state: State,
+    /// The replica that its leader has sent the reader to.
+    nearer: Option<Address>,
+    /// The end that was last reported.
+    end: Option<u64>,
+    has_answer: bool,
+    /// It was in a fetch whose reply was too large. Fetching it alone shows whether it was the cause.
+    is_suspect: bool,
+    failures: u32,
+    strikes: u32,
+}
+
+enum Answer {
+    Topic(Result<Result<Topic, Code>, String>),
+    Fetched(Address, Vec<u32>, Result<Vec<PartitionData>, WireError>),
+}
+
+pub struct KafkaReader {
+    reading: Reading,
+    topic: Option<Rc<Topic>>,
+    cursors: BTreeMap<u32, Cursor>,
+    answers: FuturesUnordered<LocalBoxFuture<'static, Answer>>,
+    busy: BTreeSet<Address>,
+    is_refreshing: bool,
+    /// What is left of the last reply: a partition, where its readable log ends, and its batches.
+    fetched: VecDeque<(u32, u64, Batches)>,
+    /// What the next poll returns, beside records.
+    news: Polled,
 }
 
 impl Reader for KafkaReader {
     async fn poll(&mut self) -> Result<Polled, ReadError> {
-        let gone = || Err(ReadError::Failed("cannot keep a thread for Kafka's client".to_owned()));
-        self.0.recv().await.unwrap_or_else(gone)
+        loop {
+            let mut gather = Gather::default();
+            while gather.bytes() < self.reading.poll_bytes && self.unpack_one(&mut gather) {}
+            let Polled { ends, failures, unreadable, .. } = &self.news;
+            if gather.bytes() + ends.len() + failures.len() + unreadable.len() > 0 {
+                let (topic_id, batches) =
+                    (self.topic.as_ref().and_then(|it| it.id), gather.batches());
+                return Ok(Polled { topic_id, batches, ..std::mem::take(&mut self.news) });
+            }
+            self.ask();
+            match self.answers.next().await {
+                Some(Answer::Topic(found)) => self.take_topic(found)?,
+                Some(Answer::Fetched(broker, asked, answer)) => {
+                    self.take_reply(&broker, &asked, answer)?
+                }
+                None => std::future::pending().await,
+            }
+        }
+    }
+}
+
+impl KafkaReader {
+    pub(super) fn start(reading: Reading, from: &BTreeMap<u32, u64>) -> Self {
+        let cursor = |(&partition, &offset)| {
+            let wanted = Wanted { partition, offset, last_epoch: -1 };
+            let state = State::Failed;
+            (
+                partition,
+                Cursor {
+                    wanted,
+                    state,
+                    nearer: None,
+                    end: None,
+                    has_answer: false,
+                    is_suspect: false,
+                    failures: 0,
+                    strikes: 0,
+                },
+            )
+        };
+        let mut this = Self {
+            reading,
+            topic: None,
+            cursors: from.iter().map(cursor).collect(),
+            answers: FuturesUnordered::new(),
+            busy: BTreeSet::new(),
+            is_refreshing: false,
+            fetched: VecDeque::new(),
+            news: Polled::default(),
+        };
+        this.refresh(Duration::ZERO);
+        this
+    }
+
+    fn refresh(&mut self, pause: Duration) {
+        if !std::mem::replace(&mut self.is_refreshing, true) {
+            let (brokers, name) = (self.reading.brokers.clone(), self.reading.topic.clone());
+            let ask = async move {
+                sleep(pause).await;
+                Answer::Topic(brokers.find_topic(&name).await)
+            };
+            self.answers.push(ask.boxed_local());
+        }
+    }
+
+    fn take_topic(&mut self, found: Result<Result<Topic, Code>, String>) -> Result<(), ReadError> {
+        self.is_refreshing = false;
+        match (found, &self.topic) {
+            (Ok(Ok(new)), Some(old)) if is_other_topic(new.id, old.id) => {
+                return Err(ReadError::OutOfRange);
+            }
+            (Ok(Ok(new)), _) => self.topic = Some(new.into()),
+            (Ok(Err(code)), _) => {
+                return Err(ReadError::Failed(explain(code, &self.reading.topic)));
+            }
+            (Err(reason), None) => return Err(ReadError::Failed(reason)),
+            (Err(_), Some(_)) => {}
+        }
+        for cursor in self.cursors.values_mut().filter(|it| it.state == State::Failed) {
+            cursor.state = State::Idle;
+        }
+        Ok(())
+    }
+
+    fn fail(&mut self, partition: u32, reason: impl FnOnce() -> String) {
+        let Some(cursor) = self.cursors.get_mut(&partition) else { return };
+        // Its end is reported again, which shows that it has recovered.
+        (cursor.state, cursor.nearer, cursor.end, cursor.has_answer) =
+            (State::Failed, None, None, false);
+        cursor.failures += 1;
+        if cursor.failures.is_multiple_of(QUIET_FAILURES) {
+            self.news.failures.push((partition, reason()));
+        }
+        self.refresh(RETRY_PAUSE);
+    }
+
+    /// Sends a fetch to each broker that has none, for its partitions that are not in one.
+    fn ask(&mut self) {
+        let Some(topic) = self.topic.clone() else { return };
+        let mut by_broker = BTreeMap::<_, Vec<_>>::new();
+        for (&at, cursor) in self.cursors.iter().filter(|(_, it)| it.state == State::Idle) {
+            let broker = cursor.nearer.as_ref().or(topic.leaders.get(&at));
+            by_broker.entry(broker.cloned()).or_default().push(cursor.wanted);
+        }
+        for Wanted { partition, .. } in by_broker.remove(&None).unwrap_or_default() {
+            self.fail(partition, || "it has no leader; check Kafka's brokers".to_owned());
+        }
+        let Reading { brokers, client, isolation, .. } = &self.reading;
+        let share = REPLIES_BYTES
+            / i32::try_from(by_broker.len() + self.busy.len()).unwrap_or(i32::MAX).max(1);
+        for (broker, mut wanted) in by_broker {
+            let Some(broker) = broker.filter(|it| self.busy.insert(it.clone())) else { continue };
+            // A broker fills its reply in the order of the request, and no partition may starve.
+            fastrand::shuffle(&mut wanted);
+            if let Some(&suspect) = wanted
+                .iter()
+                .find(|it| self.cursors.get(&it.partition).is_some_and(|it| it.is_suspect))
+            {
+                wanted = vec![suspect];
+            }
+            let asked: Vec<_> = wanted.iter().map(|it| it.partition).collect();
+            let mut may_wait = true;
+            for at in &asked {
+                self.cursors.entry(*at).and_modify(|it| {
+                    (it.state, may_wait) =
+                        (State::Fetching, may_wait && it.has_answer && !it.is_suspect)
+                });
+            }
+            let fetch = Fetch {
+                wanted,
+                isolation: *isolation,
+                wait_ms: if may_wait {
+                    client.number("fetch.wait.max.ms", 500).clamp(10, 5000)
+                } else {
+                    0
+                },
+                min_bytes: client.number("fetch.min.bytes", 1).max(1),
+                max_bytes: client
+                    .number("fetch.max.bytes", share.min(2 << 20))
+                    .min(client.number("receive.message.max.bytes", 100_000_000)),
+                partition_bytes: client.number("max.partition.fetch.bytes", 1 << 20),
+                rack: client.value("client.rack").unwrap_or_default().to_owned(),
+            };
+            let (brokers, topic) = (brokers.clone(), topic.clone());
+            let ask = async move {
+                let answer = brokers.fetch(&broker, &topic, &fetch).await;
+                Answer::Fetched(broker, asked, answer)
+            };
+            self.answers.push(ask.boxed_local());
+        }
+    }
+
+    fn take_reply(
+        &mut self,
+        broker: &Address,
+        asked: &[u32],
+        answer: Result<Vec<PartitionData>, WireError>,
+    ) -> Result<(), ReadError> {
+        self.busy.remove(broker);
+        let by_partition = |it: PartitionData| (it.partition_index.cast_unsigned(), it);
+        let mut answer =
+            answer.map(|all| all.into_iter().map(by_partition).collect::<BTreeMap<_, _>>());
+        for &partition in asked {
+            let Some(cursor) = self.cursors.get_mut(&partition) else { continue };
+            cursor.state = State::Idle;
+            match &mut answer {
+                // A throttled reply has no partitions.
+                Ok(all) => all
+                    .remove(&partition)
+                    .map_or(Ok(()), |data| self.take_partition(partition, data))?,
+                Err(WireError::Oversized(_)) if asked.len() == 1 => {
+                    let max_bytes = self.reading.client.max_batch_bytes();
+                    self.give_up(partition, None, Cause::BatchOverLimit { max_bytes });
+                }
+                Err(WireError::Oversized(_)) => cursor.is_suspect = true,
+                Err(error) => self.fail(partition, || format!("its leader {broker} {error}")),
+            }
+        }
+        Ok(())
+    }
+
+    fn take_partition(&mut self, partition: u32, data: PartitionData) -> Result<(), ReadError> {
+        let Reading { brokers, topic, isolation, .. } = &self.reading;
+        let Some(cursor) = self.cursors.get_mut(&partition) else { return Ok(()) };
+        let has_diverged = data.diverging_epoch.end_offset >= 0;
+        match code(data.error_code) {
+            // A follower may only be behind.
+            _ if cursor.nearer.is_some() && (data.error_code != 0 || has_diverged) => {
+                cursor.nearer = None
+            }
+            Code::NoError if has_diverged => return Err(ReadError::OutOfRange),
+            Code::OffsetOutOfRange => return Err(ReadError::OutOfRange),
+            Code::NoError if data.preferred_read_replica.0 >= 0 => {
+                cursor.nearer = brokers.node(data.preferred_read_replica.0)
+            }
+            Code::NoError => {
+                let is_stable =
+                    *isolation == Isolation::ReadCommitted && data.last_stable_offset >= 0;
+                let end = if is_stable { data.last_stable_offset } else { data.high_watermark };
+                (cursor.has_answer, cursor.is_suspect, cursor.failures) = (true, false, 0);
+                let batches = wire::batches(data, cursor.wanted.offset, *isolation);
+                self.fetched.push_back((partition, end.max(0).cast_unsigned(), batches));
+            }
+            code @ Code::TopicAuthorizationFailed => {
+                return Err(ReadError::Failed(explain(code, topic)));
+            }
+            // The broker itself cannot make sense of its log there.
+            Code::InvalidMessage => self.strike(partition, None),
+            code => {
+                let reason = explain(code, topic);
+                self.fail(partition, || reason);
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes the next batch of the last reply. Returns false if there is none.
+    fn unpack_one(&mut self, gather: &mut Gather) -> bool {
+        let Some((partition, end, mut batches)) = self.fetched.pop_front() else { return false };
+        let Some(cursor) = self.cursors.get_mut(&partition) else { return true };
+        let (next, reading) = (&mut cursor.wanted.offset, &self.reading);
+        let batch = match batches.next() {
+            Some(Ok(batch)) => batch,
+            Some(Err(loss)) => {
+                self.strike(partition, Some(loss.offsets.end));
+                return true;
+            }
+            None => {
+                if *next >= end && cursor.end.replace(*next) != Some(*next) {
+                    self.news.ends.push((partition, *next));
+                }
+                return true;
+            }
+        };
+        let mut add = |record: Record| {
+            if record.offset >= *next {
+                *next = record.offset + 1;
+                reading.add(partition, &record, gather);
+            }
+        };
+        let is_relayed = !batch.head.is_marker && batch.head.outcome != Some(Outcome::Abort);
+        let read = if is_relayed {
+            batch.records(reading.client.max_batch_bytes(), &mut add)
+        } else {
+            Ok(())
+        };
+        let end_of_batch = batch.head.offsets.end;
+        match read {
+            Ok(()) => {
+                (*next, cursor.wanted.last_epoch, cursor.strikes) =
+                    (end_of_batch, batch.leader_epoch, 0);
+                self.fetched.push_front((partition, end, batches));
+            }
+            // Its checksum is right, so reading it again would change nothing.
+            Err(cause) => self.give_up(partition, Some(end_of_batch), cause),
+        }
+        true
+    }
+
+    fn strike(&mut self, partition: u32, end: Option<u64>) {
+        let Some(cursor) = self.cursors.get_mut(&partition) else { return };
+        cursor.strikes += 1;
+        if cursor.strikes < STRIKES {
+            self.fail(partition, || Cause::Unreadable.to_string());
+        } else {
+            self.give_up(partition, end, Cause::Unreadable);
+        }
+    }
+
+    /// Without an `end`, only the next offset is known to be affected.
+    fn give_up(&mut self, partition: u32, end: Option<u64>, cause: Cause) {
+        if let Some(Cursor { wanted: Wanted { offset, .. }, .. }) = self.cursors.remove(&partition)
+        {
+            let offsets = offset..end.unwrap_or(0).max(offset + 1);
+            self.news.unreadable.push((partition, Loss { offsets, cause }));
+        }
     }
 }
 
 impl Reading {
-    fn connect(&self, from: &TopicPartitionList) -> KafkaResult<BaseConsumer<Context>> {
-        let mut config = self.config.clone();
-        config
-            .set("isolation.level", self.isolation)
-            .set("auto.offset.reset", "error")
-            .set("check.crcs", "true")
-            .set("enable.partition.eof", "true")
-            // It stops fetching once it holds this much, of which keys and headers
-            // count only by their number, and looks again this often.
-            .set("queued.max.messages.kbytes", "4096")
-            .set("queued.min.messages", "4000")
-            .set("fetch.queue.backoff.ms", "5")
-            .set("fetch.max.bytes", (2 << 20).to_string());
-        let client: BaseConsumer<Context> =
-            self.client.apply(&mut config).create_with_context(Context::default())?;
-        client.assign(from).map(|()| client)
-    }
-
-    fn run(&self, client: &BaseConsumer<Context>, polls: &Polls) -> KafkaResult<()> {
-        while !polls.is_closed() {
-            let (mut gather, mut ended) = (Gather::default(), BTreeSet::new());
-            let result = self.gather(client, &mut gather, &mut ended);
-            // After an error the client's position may lie beyond records that it has dropped.
-            let ends = if result.is_ok() { ends(client, &ended)? } else { Vec::new() };
-            if gather.bytes() > 0 || !ends.is_empty() {
-                polls.blocking_send(Ok(Polled { batches: gather.batches(), ends })).ok();
+    fn add(&self, partition: u32, record: &Record, gather: &mut Gather) {
+        let Record { offset, timestamp_ms, key, value, .. } = *record;
+        let bare = Envelope { timestamp_ms, key, headers: Vec::new(), value };
+        let headers = record.headers.iter().filter(|_| self.is_whole);
+        let headers =
+            headers.map(|&(name, value)| Some((str::from_utf8(name).ok()?, value))).collect();
+        gather.push(partition, offset, bookmark::checksum(timestamp_ms, key, value), |out| {
+            match headers {
+                Some(headers) => Envelope { headers, ..bare }.write(out),
+                None => bare.write_incomplete(out),
             }
-            result?;
-        }
-        Ok(())
+        });
     }
-
-    /// Waits for one record, and takes those that are there already.
-    fn gather(
-        &self,
-        client: &BaseConsumer<Context>,
-        gather: &mut Gather,
-        ended: &mut BTreeSet<i32>,
-    ) -> KafkaResult<()> {
-        let mut wait = POLL;
-        while gather.bytes() < self.poll_bytes
-            && let Some(polled) = client.poll(std::mem::take(&mut wait))
-        {
-            match polled {
-                Ok(record) => {
-                    ended.remove(&record.partition());
-                    let (partition, offset) = (record.partition(), record.offset());
-                    let timestamp_ms = record.timestamp().to_millis().unwrap_or(NO_TIMESTAMP);
-                    let crc = bookmark::checksum(timestamp_ms, record.key(), record.payload());
-                    gather.push(partition.cast_unsigned(), offset.cast_unsigned(), crc, |out| {
-                        self.wrap(&record, timestamp_ms, out)
-                    });
-                }
-                Err(KafkaError::PartitionEOF(partition)) => drop(ended.insert(partition)),
-                Err(error) if is_about_a_connection(&error) => {}
-                // librdkafka asks for a group's coordinator, which a reader has no use for.
-                Err(KafkaError::MessageConsumption(RDKafkaErrorCode::GroupAuthorizationFailed)) => {
-                }
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(())
-    }
-
-    fn wrap(&self, record: &BorrowedMessage<'_>, timestamp_ms: i64, out: &mut Vec<u8>) {
-        let bare = Envelope {
-            timestamp_ms,
-            key: record.key(),
-            headers: Vec::new(),
-            value: record.payload(),
-        };
-        match self.is_whole.then(|| record.headers()).flatten().map(headers::read) {
-            None => bare.write(out),
-            Some(Some(headers)) => Envelope { headers, ..bare }.write(out),
-            Some(None) => bare.write_incomplete(out),
-        }
-    }
-}
-
-/// The client's position is after the last record or transaction marker that was polled, if any was.
-fn ends(client: &BaseConsumer<Context>, ended: &BTreeSet<i32>) -> KafkaResult<Vec<(u32, u64)>> {
-    if ended.is_empty() {
-        return Ok(Vec::new());
-    }
-    let positions = client.position()?;
-    let positions = positions.elements();
-    let ends = positions.iter().filter(|it| ended.contains(&it.partition())).map(|it| {
-        (it.partition().cast_unsigned(), it.offset().to_raw().unwrap_or(0).max(0).cast_unsigned())
-    });
-    Ok(ends.collect())
 }

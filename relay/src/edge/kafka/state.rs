@@ -16,23 +16,30 @@ use tokio::time::timeout;
 use super::errors::explain;
 use super::producer::MAX_CLIENTS;
 use super::queue::Queue;
+use super::read_back::ReadBack;
+use super::reader::{KafkaReader, Reading};
 use super::{KafkaGroup, KafkaOptions, KafkaProducer, KafkaSink};
-use crate::decide::batch::{Batch, Position};
+use crate::decide::batch::Batch;
 use crate::decide::codec::Bounds;
 use crate::decide::delivery::{Failure, Report};
 use crate::decide::envelope::Envelope;
+use crate::decide::proof::Spans;
+use crate::pipeline::group_offsets::leaderless;
 use crate::pipeline::ports::{
-    Found, Group, Membership, Polled, Producer, ReadError, Reader, Revocation, StateTopic,
-    StoreError, Transactor,
+    Found, Group, Isolation, Membership, OpenTransaction, Page, Polled, Producer, ReadBackError,
+    ReadError, Reader, Revocation, StateTopic, StoreError, Transactor,
 };
 use crate::pipeline::settings::Settings;
 
-/// Within the pipeline's own deadline, so that librdkafka gets to name the cause.
-const CALL_DEADLINE: Duration = Duration::from_secs(8);
+/// Within the pipeline's own deadlines, so that librdkafka gets to name the cause.
+const FENCE_DEADLINE: Duration = Duration::from_secs(8);
+const COMMIT_DEADLINE: Duration = Duration::from_secs(30);
 /// A long run of markers and aborted records is read without a word.
 const SILENCE: Duration = Duration::from_secs(30);
-/// Each is a client with threads and buffers.
+/// Each takes a connection and a reply.
 const MAX_READERS: usize = 8;
+/// The metadata of the start mark, which is the group's offset 0 in the destination's partition 0.
+const MARK: &str = "booblik-relay started 1";
 
 pub struct KafkaState {
     name: String,
@@ -42,13 +49,16 @@ pub struct KafkaState {
     sink: KafkaSink,
     slots: RefCell<BTreeMap<u32, Arc<Semaphore>>>,
     readers: Semaphore,
+    read_back: ReadBack,
 }
 
 impl KafkaState {
     pub fn new(options: KafkaOptions, settings: &Settings, name: String) -> Self {
+        let sink = KafkaSink::new(options.clone(), settings);
         Self {
             group: KafkaGroup::of_state(options.clone(), settings, &name),
-            sink: KafkaSink::new(options.clone(), settings),
+            read_back: ReadBack::new(sink.brokers.clone(), settings.route.kafka_topic.clone()),
+            sink,
             destination: settings.route.kafka_topic.clone(),
             name,
             options,
@@ -90,16 +100,23 @@ impl StateTopic for KafkaState {
     }
 
     async fn partitions(&self) -> Result<Option<u32>, StoreError> {
-        self.options.state_partitions(&self.name).await
+        self.group.brokers().state_partitions(&self.name).await
     }
 
     async fn extend(&self, partitions: u32, is_new: bool) -> Result<(), StoreError> {
-        self.options.extend_state(&self.name, partitions, is_new.then_some(&self.destination)).await
+        // A new one gets as many replicas as the destination has. The brokers' default is often one.
+        let replicas = if is_new {
+            Some(self.sink.brokers.topic(&self.destination).await?.replicas)
+        } else {
+            None
+        };
+        self.options.extend_state(&self.name, partitions, replicas).await
     }
 
     /// A commit is the one request whose answer depends on the generation. Nobody reads its offset.
     async fn confirm(&self, partition: u32) -> Result<(), String> {
-        let committed = self.group.commit(&[(partition, Position::bare(0))].into()).await;
+        let committed =
+            self.group.store(&self.name, [(partition, (0, String::new()))].into()).await;
         committed.map_err(|reason| {
             self.reword(&reason).replace("cannot commit", "cannot own the partition")
         })
@@ -114,25 +131,86 @@ impl StateTopic for KafkaState {
             producer: self.sink.start(config, slots).await?,
             topic: self.name.clone(),
         };
-        producer.call("fence", |queue| queue.producer().init_transactions(CALL_DEADLINE)).await?;
+        producer.call("fence", |queue| queue.producer().init_transactions(FENCE_DEADLINE)).await?;
         Ok(producer)
     }
 
     async fn bounds(&self, partition: u32) -> Result<Bounds, String> {
-        self.group.bounds(partition).await.map_err(|reason| self.reword(&reason))
+        let brokers = self.group.brokers();
+        let topic = brokers.topic(&self.name).await.map_err(|reason| self.reword(&reason))?;
+        let log = brokers.logs(&topic.only(partition)).await?.remove(&partition);
+        log.ok_or_else(|| format!("topic {}: {}", self.name, leaderless(partition)))
     }
 
-    async fn last(&self, partition: u32, key: &str, from: u64) -> Result<Found, String> {
+    async fn mark(&self) -> Result<(), String> {
+        let mark = [(0, (0, MARK.to_owned()))].into();
+        self.group
+            .store(&self.destination, mark)
+            .await
+            .map_err(|reason| reason.replace("KAFKA_GROUP", &self.name))
+    }
+
+    async fn is_marked(&self) -> Result<bool, String> {
+        let offsets = self.group.committed(&self.destination, 1).await;
+        Ok(!offsets.map_err(|reason| reason.replace("KAFKA_GROUP", &self.name))?.is_empty())
+    }
+
+    async fn read_back(
+        &self,
+        partition: u32,
+        from: u64,
+        records: u64,
+        isolation: Isolation,
+    ) -> Result<Page, ReadBackError> {
+        self.read_back.page(partition, from, records, isolation).await
+    }
+
+    async fn open_transactions(&self) -> Result<Vec<OpenTransaction>, String> {
+        let (brokers, mut open) = (self.group.brokers(), Vec::new());
+        for name in [&self.destination, &self.name] {
+            let topic = brokers.topic(name).await?;
+            let stable = brokers.ends(&topic, Isolation::ReadCommitted).await;
+            let ends = brokers.ends(&topic, Isolation::ReadUncommitted).await;
+            let held = stable
+                .into_iter()
+                .filter(|(at, offset)| ends.get(at).is_some_and(|end| offset < end));
+            open.extend(held.map(|(partition, offset)| OpenTransaction {
+                topic: name.clone(),
+                partition,
+                offset,
+            }));
+        }
+        Ok(open)
+    }
+
+    async fn last(
+        &self,
+        partition: u32,
+        key: &str,
+        from: u64,
+        isolation: Isolation,
+    ) -> Result<Found, String> {
         let _permit = self.readers.acquire().await;
-        let (mut reader, mut value) = (self.group.read(&[(partition, from)].into()), None);
+        let read = |from| {
+            KafkaReader::start(
+                Reading { isolation, ..self.group.reading.clone() },
+                &[(partition, from)].into(),
+            )
+        };
+        let (mut reader, mut value) = (read(from), None);
         loop {
             let reason = match timeout(SILENCE, reader.poll()).await {
-                Ok(Ok(Polled { batches, ends })) => {
+                Ok(Ok(Polled { mut failures, .. })) if !failures.is_empty() => failures.remove(0).1,
+                Ok(Ok(Polled { batches, ends, unreadable, .. })) => {
                     let records = batches.iter().flat_map(|(_, batch)| batch.records());
                     let own = records
                         .filter_map(|(_, it)| Envelope::read(it))
                         .filter(|it| it.key == Some(key.as_bytes()));
                     value = own.last().map(|it| it.value.unwrap_or_default().to_vec()).or(value);
+                    // A damaged batch may have held the last value, and only a later record makes up for it.
+                    if let Some((_, loss)) = unreadable.first() {
+                        (reader, value) = (read(loss.offsets.end), Some(Vec::new()));
+                    }
                     match ends.first() {
                         Some(&(_, reached)) => return Ok(Found { value, reached }),
                         None => continue,
@@ -190,13 +268,17 @@ impl Transactor for KafkaTransactor {
             .map_or(Ok(()), |failure| Err(format!("cannot write the {key}: {failure}")))
     }
 
+    fn take_spans(&self) -> Spans {
+        self.producer.client.queue.take_spans()
+    }
+
     async fn commit(&self) -> Result<(), String> {
         let commit = |queue: &Queue| {
             // The last report is still being served, and rdkafka would wait 100 ms to see it done.
             for _ in (0..100).take_while(|_| queue.producer().in_flight_count() > 0) {
                 thread::sleep(Duration::from_micros(100));
             }
-            queue.producer().commit_transaction(CALL_DEADLINE)
+            queue.producer().commit_transaction(COMMIT_DEADLINE)
         };
         self.call("commit", commit).await
     }

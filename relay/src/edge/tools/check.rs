@@ -7,17 +7,21 @@ use rustix::fs::{Access, access};
 use serde_json::json;
 use tokio::time::timeout;
 
+use super::halts::Obstacle;
 use super::peers::{Broker, Peers};
 use super::print;
 use super::scan::SILENCE;
 use crate::decide::audit::Logs;
-use crate::decide::event::{Halt, Origin};
+use crate::decide::batch::{Fingerprint, Position};
+use crate::decide::event::{Origin, Warning};
 use crate::edge::cli::Cli;
 use crate::edge::disk::RealDisk;
 use crate::edge::kafka::KafkaState;
 use crate::edge::usage::Output;
-use crate::pipeline::ports::{Disk, Group, ReadError, Reader, StateTopic};
-use crate::pipeline::settings::{OnBadRecord, OnGap, OnRewind};
+use crate::pipeline::ports::{
+    Disk, Group, Isolation, ReadBackError, ReadError, Reader, StateTopic,
+};
+use crate::pipeline::settings::{OnBadRecord, Start};
 use crate::pipeline::topic_store::{Reach, partition_count};
 
 #[derive(Default)]
@@ -42,7 +46,7 @@ pub(in crate::edge) async fn check(cli: &Cli, output: Output) -> bool {
         "settings",
         Ok(format!("{direction}, over {}", kafka.client.protocol().to_uppercase())),
     );
-    for warning in cli.idle_settings().into_iter().chain(kafka.client.warning()) {
+    for warning in cli.idle_settings().into_iter().chain(kafka.client.warnings()) {
         lines.note("settings", warning.to_owned());
     }
     if !kafka.client.ignored.is_empty() {
@@ -67,8 +71,8 @@ pub(in crate::edge) async fn check(cli: &Cli, output: Output) -> bool {
     match (&kafka_logs, peers.source) {
         (Ok(logs), Broker::Kafka) => lines.add("reading", read(&peers, logs).await),
         (Ok(_), Broker::Booblik) => {
-            if !peers.settings.envelope && peers.is_compacted().await {
-                lines.add("writing", Err("a compacted topic refuses records without a key; set cleanup.policy=delete".to_owned()));
+            if !peers.settings.envelope && peers.rules().await.is_compacted {
+                lines.add("writing", Err("a compacted topic refuses records without a key; relay into a topic that is not compacted".to_owned()));
             } else {
                 lines.note(
                     "writing",
@@ -85,7 +89,12 @@ pub(in crate::edge) async fn check(cli: &Cli, output: Output) -> bool {
                 .await
         }
         None if peers.source == Broker::Booblik => lines.add("state", writable(&cli.state_dir)),
-        _ => {}
+        None => {
+            if let Err(reason) = writable(&cli.state_dir) {
+                lines.note("state", Warning::Unmarked(reason).to_string());
+            }
+        }
+        Some(_) => {}
     }
     if peers.settings.on_bad_record == OnBadRecord::DeadLetter {
         lines.add("dead letters", writable(&cli.letters_dir()));
@@ -122,7 +131,13 @@ async fn read(peers: &Peers<'_>, logs: &Logs) -> Result<String, String> {
 }
 
 async fn state_topic(topic: &KafkaState, wanted: u32, lines: &mut Lines) {
-    lines.note("transactions", "Kafka 4.3.0 to 4.4.0 can lose committed records when a partition has no leader (KAFKA-20734), and the relay cannot ask for the version".to_owned());
+    match topic.read_back(0, 0, 1, Isolation::ReadCommitted).await {
+        Err(ReadBackError::Forbidden) => lines.note("transactions", Warning::WriteOnly.to_string()),
+        Err(ReadBackError::Failed(reason)) => lines.add("transactions", Err(reason)),
+        Ok(_) | Err(ReadBackError::Gone) => {
+            lines.add("transactions", Ok("the relay can read its records back".to_owned()))
+        }
+    }
     let name = topic.name();
     match topic.partitions().await {
         Err(error) => lines.add("state", Err(error.to_string())),
@@ -147,7 +162,7 @@ fn writable(dir: &Path) -> Result<String, String> {
     if !nearest.is_dir() {
         return Err(format!("{} is no directory; set STATE_DIR", nearest.display()));
     }
-    let user = RealDisk.user();
+    let user = RealDisk::default().user();
     access(nearest, Access::WRITE_OK | Access::EXEC_OK).map_err(|error| {
         format!(
             "{user} cannot write to {}: {error}; allow that, or set STATE_DIR",
@@ -158,7 +173,7 @@ fn writable(dir: &Path) -> Result<String, String> {
 }
 
 async fn positions(peers: &Peers<'_>, lines: &mut Lines) {
-    let (positions, origin) = match peers.positions(Reach::TrueEnd).await {
+    let (mut positions, origin) = match peers.positions(Reach::TrueEnd).await {
         Ok(found) => found,
         Err(error) => return lines.add("positions", Err(error.to_string())),
     };
@@ -170,20 +185,26 @@ async fn positions(peers: &Peers<'_>, lines: &mut Lines) {
         Origin::Imported => "the original relay's .offset files will be taken over",
         Origin::FirstStart => "none is stored, so RELAY_START applies",
     };
-    lines.add("positions", Ok(whence.to_owned()));
-    // The ends are read after the positions, which a running relay may be moving. A broker that
-    // does not answer has its line already.
-    let obstacles = async { peers.obstacles(&positions, &peers.logs(peers.source).await?).await };
-    for (partition, halt) in obstacles.await.unwrap_or_default() {
-        let halts = match halt {
-            Halt::Loss(_) => peers.settings.on_gap == OnGap::Halt,
-            Halt::Rewind(_) => peers.settings.on_rewind == OnRewind::Halt,
-        };
-        let what = format!("partition {partition}");
-        if halts {
-            lines.add(&what, Err(format!("{halt}; {}", halt.remedy(partition))));
-        } else {
-            lines.note(&what, format!("{halt}; the policy will apply"));
+    let mut start = peers.settings.start;
+    match peers.earlier_start().await {
+        Ok(Some(warning)) if origin == Origin::FirstStart => {
+            start = Start::Earliest;
+            lines.note("positions", warning.to_string());
         }
+        _ => lines.add("positions", Ok(whence.to_owned())),
+    }
+    // A broker that does not answer has its line already.
+    let Ok(logs) = peers.logs(peers.source).await else { return };
+    if origin == Origin::FirstStart && start == Start::Earliest {
+        positions
+            .extend(logs.iter().map(|(&at, log)| {
+                (at, Position { next: log.start, before: Fingerprint::Unknown })
+            }));
+    }
+    for (partition, Obstacle { text, halts }) in
+        peers.obstacles(&positions, &logs).await.unwrap_or_default()
+    {
+        let what = format!("partition {partition}");
+        if halts { lines.add(&what, Err(text)) } else { lines.note(&what, text) }
     }
 }

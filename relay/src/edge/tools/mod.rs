@@ -2,6 +2,7 @@
 //! They return whether all is well, and print their results to standard output.
 
 mod check;
+mod halts;
 mod offsets;
 mod peers;
 mod scan;
@@ -9,9 +10,29 @@ mod verify;
 
 use std::io::{self, Write};
 
+use serde_json::json;
+
 pub(super) use self::check::check;
 pub(super) use self::offsets::offsets;
 pub(super) use self::verify::verify;
+
+use super::cli::Cli;
+use super::http;
+use super::usage::Output;
+
+/// For a container's health check, where there is no other client.
+pub(super) async fn health(cli: &Cli, output: Output) -> Result<bool, String> {
+    http::ask(cli, "/health").await?;
+    if output.json {
+        print(json!({"ok": true}));
+    }
+    Ok(true)
+}
+
+/// Under `--json`, the one object of a command that could not finish.
+pub(super) fn print_failure(reason: &str) {
+    print(json!({"ok": false, "error": reason}));
+}
 
 /// A reader that has seen enough, such as `head`, is no error.
 fn print(line: impl std::fmt::Display) {

@@ -35,22 +35,28 @@ async fn show(peers: &Peers<'_>, output: Output) -> Result<bool, String> {
         peers.positions(Reach::Visible).await.map_err(|error| error.to_string())?;
     let source = async {
         let logs = peers.logs(peers.source).await?;
-        Ok::<_, String>((BTreeMap::from_iter(peers.obstacles(&positions, &logs).await?), logs))
+        Ok::<_, String>((peers.obstacles(&positions, &logs).await?, logs))
     };
-    let source = source.await;
-    let (obstacles, logs) = source.clone().unwrap_or_default();
+    let ((obstacles, logs), error) = match source.await {
+        Ok(found) => (found, None),
+        Err(reason) => (Default::default(), Some(reason)),
+    };
     let partitions: BTreeSet<_> = positions.keys().chain(logs.keys()).collect();
     let rows = partitions.into_iter().map(|partition| {
         let (position, log) = (positions.get(partition).map(|it| it.next), logs.get(partition));
         let lag = position.zip(log).and_then(|(position, log)| log.end.checked_sub(position));
         let numbers = [position, log.map(|it| it.start), log.map(|it| it.end), lag];
-        (partition, numbers, obstacles.get(partition).map(ToString::to_string))
+        (partition, numbers, obstacles.get(partition).map(|it| it.text.clone()))
     });
     if output.json {
         let rows = rows.map(|(partition, [position, start, end, lag], problem)| {
             json!({"partition": partition, "position": position, "start": start, "end": end, "lag": lag, "problem": problem})
         });
-        print(json!({"partitions": rows.collect::<Vec<_>>()}));
+        let mut all = json!({"partitions": rows.collect::<Vec<_>>()});
+        if let Some(reason) = &error {
+            all["error"] = json!(reason);
+        }
+        print(all);
     } else {
         let rows = rows.map(|(partition, numbers, problem)| {
             let [position, start, end, lag] = numbers.map(cell);
@@ -58,7 +64,7 @@ async fn show(peers: &Peers<'_>, output: Output) -> Result<bool, String> {
         });
         print_table(["partition", "position", "start", "end", "lag", ""], rows);
     }
-    source.map(|_| true)
+    Ok(error.inspect(|reason| tracing::error!(reason, "failed")).is_none())
 }
 
 /// `all_to` is for the partitions that have no target of their own.
@@ -71,7 +77,10 @@ async fn change(
     let mut store = app::ports(peers.cli).store;
     // Loading takes the lock, and keeps it until the save. Kafka refuses a change while its group has members.
     let stored = if how.yes && peers.source == Broker::Booblik && !peers.settings.exactly_once {
-        store.load().await
+        match store.load().await {
+            Ok(found @ (_, Origin::FirstStart)) => peers.earlier_start().await.map(|_| found),
+            found => found,
+        }
     } else {
         peers.positions(Reach::Visible).await
     };
@@ -80,13 +89,20 @@ async fn change(
         Err(StoreError::Damaged(_)) => (Positions::new(), None),
         Err(error) => return Err(error.to_string()),
     };
-    let logs = peers.logs(peers.source).await?;
+    // In this order, so that offsets of a topic that is made again meanwhile are not stamped as its own.
+    let (topic_id, logs) = (peers.topic_id().await?, peers.logs(peers.source).await?);
     // A partition that was left without a position would be taken for a new one, and read whole.
-    let rest = all_to.or((origin == Some(Origin::FirstStart)).then_some(peers.settings.start));
+    let is_first = origin == Some(Origin::FirstStart);
+    let is_owed_whole = is_first && matches!(peers.earlier_start().await, Ok(Some(_)));
+    let rest = all_to.or(is_first.then_some(if is_owed_whole {
+        Start::Earliest
+    } else {
+        peers.settings.start
+    }));
     let moves = plan(&logs, targets, rest)?;
     if origin.is_none() && moves.len() < logs.len() {
         return Err(format!(
-            "the stored positions are damaged, so name all {} partitions, or use `offsets reset`",
+            "the stored positions are damaged, lost or another route's, so name all {} partitions, or use `offsets reset`",
             logs.len()
         ));
     }
@@ -95,7 +111,11 @@ async fn change(
         let new = positions_at(peers, &moves).await?;
         let all: Positions = old.clone().into_iter().chain(new.clone()).collect();
         let saved = if peers.source == Broker::Kafka {
-            peers.kafka.commit(&new).await.map_err(StoreError::from)
+            peers
+                .kafka
+                .commit(&new, &peers.settings.stamp(topic_id))
+                .await
+                .map_err(StoreError::from)
         } else if let Some(topic) = peers.store() {
             // What was not named goes by the start, unless a replica has moved it meanwhile.
             let is_named = |at| all_to.is_some() || targets.iter().any(|&(named, _)| named == at);

@@ -3,19 +3,19 @@
 use tokio::net::TcpStream;
 
 use crate::decide::audit::Logs;
-use crate::decide::batch::Position;
+use crate::decide::bookmark::{TopicId, is_other_topic};
 use crate::decide::checkpoint::Positions;
-use crate::decide::codec::Bounds;
-use crate::decide::continuity::{Break, Look};
-use crate::decide::event::{Cause, Halt, Loss, Origin, Rewind};
+use crate::decide::event::{Origin, Warning};
 use crate::decide::route::Direction;
+use crate::decide::topic_rules::TopicRules;
 use crate::edge::app;
 use crate::edge::cli::Cli;
 use crate::edge::kafka::{KafkaGroup, KafkaState};
 use crate::pipeline::client::Client;
-use crate::pipeline::member::leaderless;
-use crate::pipeline::ports::{Group, StoreError};
+use crate::pipeline::group_offsets::leaderless;
+use crate::pipeline::ports::{Group, StartMark, StateTopic, StoreError};
 use crate::pipeline::settings::Settings;
+use crate::pipeline::start_mark::judge_lost_position;
 use crate::pipeline::topic_store::{Reach, TopicStore};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,74 +58,61 @@ impl<'a> Peers<'a> {
     }
 
     pub(super) async fn logs(&self, broker: Broker) -> Result<Logs, String> {
-        let logs = if broker == Broker::Booblik {
-            self.booblik().await?.describe().await.map_err(|error| error.to_string())?
-        } else {
-            let (logs, count) = self.kafka.logs().await?;
-            if let Some(partition) = (0..count).find(|partition| !logs.contains_key(partition)) {
-                return Err(leaderless(partition));
-            }
-            logs
-        };
-        // Retention can move a start past an end that was read before it.
-        Ok(logs
-            .into_iter()
-            .map(|(at, log)| (at, Bounds { end: log.end.max(log.start), ..log }))
-            .collect())
+        if broker == Broker::Booblik {
+            return self.booblik().await?.describe().await.map_err(|error| error.to_string());
+        }
+        let (_, logs, count) = self.kafka.logs().await?;
+        let unled = (0..count).find(|partition| !logs.contains_key(partition));
+        unled.map_or(Ok(logs), |partition| Err(leaderless(partition)))
     }
 
-    /// Whether the destination is a compacted Kafka topic, as far as the relay may ask.
-    pub(super) async fn is_compacted(&self) -> bool {
-        let policy =
-            async || self.cli.kafka().cleanup_policy(&self.settings.route.kafka_topic).await;
-        self.destination == Broker::Kafka && policy().await.is_some_and(|it| it.contains("compact"))
+    /// Those of the destination, if it is Kafka and as far as the relay may ask.
+    pub(super) async fn rules(&self) -> TopicRules {
+        if self.destination == Broker::Booblik {
+            return TopicRules::default();
+        }
+        self.kafka.brokers().rules(&self.settings.route.kafka_topic).await
     }
 
-    /// It takes no lock and joins no group.
+    /// It takes no lock and joins no group. Positions that are lost, or another route's, count as damaged.
     pub(super) async fn positions(&self, reach: Reach) -> Result<(Positions, Origin), StoreError> {
         if let Some(store) = self.store()
             && let Some(positions) = store.peek(reach).await?
         {
             return Ok((positions, Origin::StateTopic));
         }
-        if self.source == Broker::Booblik {
-            return app::ports(self.cli).store.peek().await;
+        let found = if self.source == Broker::Booblik {
+            app::ports(self.cli).store.peek().await?
+        } else {
+            let found = self.kafka.describe().await?;
+            found.check_route(&self.settings)?;
+            let own = found
+                .partitions
+                .keys()
+                .filter_map(|&at| Some((at, found.position(&self.settings, at)?)));
+            let positions: Positions = own.collect();
+            let origin = if positions.is_empty() { Origin::FirstStart } else { Origin::Group };
+            (positions, origin)
+        };
+        if found.1 == Origin::FirstStart || self.settings.exactly_once {
+            self.earlier_start().await?;
         }
-        let found = self.kafka.describe().await.map_err(StoreError::Unavailable)?;
-        let positions: Positions =
-            found.into_iter().filter_map(|(at, it)| Some((at, it.committed?))).collect();
-        let origin = if positions.is_empty() { Origin::FirstStart } else { Origin::Group };
-        Ok((positions, origin))
+        Ok(found)
     }
 
-    /// The gap or the rewind that the relay would meet at each position. In Kafka only the log's ends are looked at.
-    pub(super) async fn obstacles(
-        &self,
-        positions: &Positions,
-        logs: &Logs,
-    ) -> Result<Vec<(u32, Halt)>, String> {
-        let is_kafkas = self.source == Broker::Kafka;
-        let mut booblik = if is_kafkas { None } else { Some(self.booblik().await?) };
-        let mut obstacles = Vec::new();
-        for (&partition, &position @ Position { next, .. }) in positions {
-            let Some(&log) = logs.get(&partition) else { continue };
-            let before = match &mut booblik {
-                Some(client) => {
-                    client.fingerprint(partition, next).await.map_err(|it| it.to_string())?
-                }
-                None => position.before,
-            };
-            let look = Look { in_range: (log.start..=log.end).contains(&next), before };
-            let cause = if is_kafkas { Cause::Expired } else { Cause::Trimmed };
-            let halt = match look.diagnose(position, log) {
-                Break::Rewound => {
-                    Halt::Rewind(Rewind { position: next, log: log.start..log.end, is_kafkas })
-                }
-                Break::Trimmed => Halt::Loss(Loss { offsets: next..log.start, cause }),
-                Break::Hole => continue,
-            };
-            obstacles.push((partition, halt));
+    /// For a route without positions: what the relay would say if it has started before, or its refusal.
+    pub(super) async fn earlier_start(&self) -> Result<Option<Warning>, StoreError> {
+        let marked = app::ports(self.cli).mark.read().await;
+        if is_other_topic(marked.flatten(), self.topic_id().await?) {
+            return Ok(Some(Warning::Replaced));
         }
-        Ok(obstacles)
+        let is_marked =
+            marked.is_some() || self.settings.exactly_once && self.state.is_marked().await?;
+        is_marked.then(|| judge_lost_position(&self.settings)).transpose()
+    }
+
+    /// That of the source, if it is Kafka.
+    pub(super) async fn topic_id(&self) -> Result<TopicId, String> {
+        Ok(if self.source == Broker::Kafka { self.kafka.logs().await?.0 } else { None })
     }
 }

@@ -12,6 +12,7 @@ use crate::decide::audit::Finding;
 use crate::decide::batch::{Batch, HEADER_BYTES, Tail};
 use crate::decide::codec::{Fetch, ReplyError};
 use crate::decide::envelope::{Envelope, PROVENANCE};
+use crate::decide::event::Cause;
 use crate::edge::log::PROGRESS;
 use crate::pipeline::audit::{Ranges, Scan, Seen, Side};
 use crate::pipeline::client::{Client, ClientError};
@@ -43,7 +44,7 @@ impl Scan for Peers<'_> {
 fn held_up(unread: &Ranges) -> String {
     let places = unread.iter().take(10).map(|(at, range)| format!("{at}:{}", range.start));
     format!(
-        "Kafka sent nothing for 30 s at partition:offset {}; a killed replica's transaction holds readers up until a replica takes over, or for a minute. If it lasts, Kafka has failed to end it; aborting it can lose records, so verify again after that",
+        "Kafka sent nothing for 30 s at partition:offset {}; a killed replica's transaction holds readers up until a replica takes over, or for a minute. If it lasts, Kafka has failed to end it; start a replica, whose /ready gives the remedy",
         places.collect::<Vec<_>>().join(" ")
     )
 }
@@ -56,19 +57,20 @@ impl Peers<'_> {
             // A reader would go on through the partitions that are done, so it is replaced once it does.
             let mut in_vain = 0;
             while !ranges.is_empty() && in_vain < 8 * FETCH_BYTES {
-                let Polled { batches, ends } = match timeout(SILENCE, reader.poll()).await {
-                    Ok(Ok(polled)) => polled,
-                    Ok(Err(ReadError::Failed(reason))) => return Err(reason),
-                    Ok(Err(ReadError::OutOfRange)) => {
-                        return Err(
-                            "Kafka's retention overtook the reading; run it again".to_owned()
-                        );
-                    }
-                    Err(_) if self.settings.exactly_once => return Err(held_up(ranges)),
-                    Err(_) => {
-                        return Err("Kafka sent nothing for 30 s; check its brokers".to_owned());
-                    }
-                };
+                let Polled { batches, ends, failures, unreadable, .. } =
+                    match timeout(SILENCE, reader.poll()).await {
+                        Ok(Ok(polled)) => polled,
+                        Ok(Err(ReadError::Failed(reason))) => return Err(reason),
+                        Ok(Err(ReadError::OutOfRange)) => {
+                            return Err(
+                                "Kafka's retention overtook the reading; run it again".to_owned()
+                            );
+                        }
+                        Err(_) if self.settings.exactly_once => return Err(held_up(ranges)),
+                        Err(_) => {
+                            return Err("Kafka sent nothing for 30 s; check its brokers".to_owned());
+                        }
+                    };
                 for (partition, batch) in batches {
                     let Some(range) = ranges.get_mut(&partition) else {
                         in_vain += batch.bytes();
@@ -83,6 +85,26 @@ impl Peers<'_> {
                     if let Some(range) = ranges.get_mut(&partition) {
                         range.start = if may_hide { range.start.max(end) } else { range.end };
                     }
+                }
+                for (partition, loss) in unreadable {
+                    let Some(range) =
+                        ranges.get_mut(&partition).filter(|it| loss.offsets.start < it.end)
+                    else {
+                        continue;
+                    };
+                    if loss.cause != Cause::Unreadable {
+                        return Err(format!(
+                            "partition {partition}, {loss}; run it with a larger one"
+                        ));
+                    }
+                    range.start = loss.offsets.end.min(range.end);
+                    (loss.offsets.start..range.start)
+                        .for_each(|at| visit(partition, at, Seen::Flawed(Finding::Unreadable)));
+                    // The reader has left that partition.
+                    in_vain = usize::MAX;
+                }
+                if let Some((partition, reason)) = failures.first() {
+                    return Err(format!("partition {partition}: {reason}"));
                 }
                 ranges.retain(|_, range| !range.is_empty());
             }
@@ -121,13 +143,10 @@ impl Peers<'_> {
                     strikes += 1;
                     continue;
                 }
-                Some((None, Tail::BadChecksum(_))) => offset + 1,
-                Some(_) => {
-                    return Err(ReplyError::Malformed(
-                        "the log ends early, or a record has an impossible size",
-                    )
-                    .into());
+                Some((None, Tail::Nothing)) => {
+                    return Err(ReplyError::Malformed("the log ends early").into());
                 }
+                Some(_) => offset + 1,
                 None => client
                     .first_in_range(partition, offset + 1..offsets.end)
                     .await?

@@ -1,6 +1,6 @@
 //! `verify`: reads both sides, and reports what became of every source record.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, BufReader};
 
@@ -45,8 +45,9 @@ pub(in crate::edge) async fn verify(cli: &Cli, command: &Verify) -> Result<bool,
             format!("cannot read the dead letters in {}: {error}", cli.letters_dir().display())
         })?,
         is_mirrored: kafka.mirror && peers.source == Broker::Booblik,
-        is_compacted: peers.is_compacted().await,
+        is_compacted: peers.rules().await.is_compacted,
         source: logs.clone(),
+        began: command.from.iter().copied().collect(),
         destination,
     };
     let is_beyond = |(at, next): &(&u32, &u64)| **next > logs.get(at).map_or(0, |log| log.end);
@@ -55,8 +56,7 @@ pub(in crate::edge) async fn verify(cli: &Cli, command: &Verify) -> Result<bool,
             "the source no longer has partition {partition} up to its position, {next}; see `offsets show`, or add --to-end to verify what it has"
         ));
     }
-    let from: BTreeMap<_, _> = command.from.iter().copied().collect();
-    for (partition, &offset) in &from {
+    for (partition, &offset) in &scope.began {
         let log = scope
             .source
             .get_mut(partition)
@@ -69,7 +69,7 @@ pub(in crate::edge) async fn verify(cli: &Cli, command: &Verify) -> Result<bool,
         scope.source.values().chain(scope.destination.values()).map(|log| log.end - log.start);
     PROGRESS.set_length(sizes.fold(0, u64::saturating_add));
 
-    let mut audit = if is_exact {
+    let audit = if is_exact {
         by_provenance(&scope, peers, SLICE_RECORDS).await?
     } else {
         by_content(&scope, peers).await?
@@ -86,14 +86,6 @@ pub(in crate::edge) async fn verify(cli: &Cli, command: &Verify) -> Result<bool,
         {
             return Err("booblik's retention overtook the reading; run it again".to_owned());
         }
-    }
-    for (&partition, log) in &logs {
-        audit.partition(partition);
-        audit.add(
-            partition,
-            Finding::PastSourceRetention,
-            from.get(&partition).copied().unwrap_or(0)..log.start,
-        );
     }
     let method = if is_exact { "provenance" } else { "content" };
     if command.output.json {
@@ -208,7 +200,7 @@ fn print_text(audit: &Audit, method: &str) {
             "{count} records are MISSING, by {method}. If some were relayed without the headers, use --provenance-headers=off."
         ),
         (count, _) => format!(
-            "{count} records are MISSING, by {method}. `booblik-relay offsets set` can relay them again."
+            "{count} records are MISSING, by {method}. `booblik-relay offsets set` can relay again those that the source still has."
         ),
     });
 }

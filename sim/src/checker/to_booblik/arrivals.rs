@@ -11,6 +11,8 @@ pub(super) struct Arrival {
     from: Place,
     /// In booblik.
     to: Place,
+    /// How many faults had come before it.
+    budgets: usize,
 }
 
 /// As booblik's protocol document has it.
@@ -27,6 +29,9 @@ fn home(key: &[u8], java_hash: bool, partitions: u32) -> u32 {
 impl Checker {
     pub(super) fn stored(&mut self, records: &Records) {
         for (offset, payload) in records.offsets().zip(&records.payloads) {
+            if self.deleted.contains(payload) {
+                continue;
+            }
             let found = self.by_payload.get(payload).and_then(|&(partition, offset)| {
                 Some((
                     (partition, offset),
@@ -41,7 +46,11 @@ impl Checker {
                 return self.broken(NoInvention, detail);
             };
             record.was_written = true;
-            self.arrivals.push(Arrival { from, to: (records.partition, offset) });
+            self.arrivals.push(Arrival {
+                from,
+                to: (records.partition, offset),
+                budgets: self.budgets.len(),
+            });
             let home = record
                 .key
                 .as_ref()
@@ -62,9 +71,12 @@ impl Checker {
     /// At the end, since a power cut can take back what was written.
     pub(super) fn judge_arrivals(&mut self) {
         let (mut seen, mut newest, mut late) = (BTreeSet::new(), BTreeMap::new(), None);
-        for &Arrival { from: (partition, offset), .. } in &self.arrivals {
+        let mut repeats = Vec::new();
+        for &Arrival { from: (partition, offset), budgets, .. } in &self.arrivals {
             let record = &self.partitions[&partition].records[&offset];
-            if seen.insert((partition, offset)) && record.key.is_some() && !record.is_excused {
+            if !seen.insert((partition, offset)) {
+                repeats.push(((partition, offset), budgets));
+            } else if record.key.is_some() && !record.is_excused {
                 let earlier = newest.insert((partition, &record.key), offset);
                 late = late.or(earlier.filter(|&earlier| earlier > offset).map(|earlier| {
                     format!("p{partition} offset {offset} first arrived after offset {earlier}, which has its key")
@@ -79,10 +91,10 @@ impl Checker {
                 "p{partition} offset {offset} is not in booblik, and the group has passed it"
             ))
         });
-        let repeats = (self.arrivals.len() - seen.len()) as u64;
-        let allowed = self.windows * u64::from(self.setup.window_records);
-        let repeated = (repeats > allowed)
-            .then(|| format!("{repeats} records were repeated, and there is cause for {allowed}"));
+        let repeated = repeats.into_iter().find(|&(place, budgets)| !self.charge(place, budgets));
+        let repeated = repeated.map(|((partition, offset), _)| {
+            format!("p{partition} offset {offset} was repeated, and no fault gives cause for that")
+        });
         for (guarantee, detail) in [(NoLoss, lost), (Order, late), (BoundedDuplicates, repeated)] {
             if let Some(detail) = detail {
                 self.broken(guarantee, detail);

@@ -2,23 +2,22 @@
 //! group committed. A relay's word counts only for what it skipped, and why it halted or ended.
 
 mod arrivals;
+mod budgets;
+mod reports;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use booblik_relay::decide::event::{Cause, Halt, Loss, Release};
-use booblik_relay::pipeline::RunError;
+use booblik_relay::decide::event::Release;
 
 use self::arrivals::Arrival;
-use super::endings::SLACK_MS;
+use self::budgets::Budget;
 use super::{Judge, Verdict};
-use crate::guarantee::Guarantee::{
-    BoundedDuplicates, NoEarlyCheckpoint, NoLoss, NoSilentSkip, NoTruncatedReplay, Progress,
-};
+use crate::guarantee::Guarantee::{NoEarlyCheckpoint, NoSilentSkip, NoTruncatedReplay, Progress};
 use crate::history::{Fact, Fault};
-use crate::plan::{Action, Setup, ToBooblik};
+use crate::plan::{Setup, ToBooblik};
 use crate::process::SHUTDOWN_MS;
 
 /// A Kafka partition and an offset in it.
@@ -33,6 +32,7 @@ struct Record {
     is_excused: bool,
     /// booblik has had it, if only until a power cut.
     was_written: bool,
+    is_unreadable: bool,
 }
 
 #[derive(Default)]
@@ -44,6 +44,8 @@ struct Partition {
     earned: u64,
     /// An inherited offset that lay beyond the log.
     beyond: Option<u64>,
+    /// An offset of an earlier topic, while the group has it.
+    stale: Option<u64>,
     may_go_back: bool,
     halt: Option<u64>,
 }
@@ -53,6 +55,10 @@ struct Life {
     booted_entry: usize,
     stopping_ms: Option<u64>,
     has_halted: bool,
+    /// Its last share, which it still answers for once it has left the group.
+    share: Vec<u32>,
+    /// The topic was made again, and the relay has not shown yet that it knows.
+    is_outdated: bool,
 }
 
 #[derive(Default)]
@@ -67,10 +73,11 @@ pub(super) struct Checker {
     lives: BTreeMap<u8, Life>,
     shares: BTreeMap<u8, Vec<u32>>,
     first_commit_entry: Option<usize>,
-    /// How many windows there is cause to repeat.
-    windows: u64,
-    /// Something has happened that can keep a relay from draining.
-    may_stall: bool,
+    /// One for each fault that can make records repeat.
+    budgets: Vec<Budget>,
+    /// The payloads of topics that were deleted. They may still arrive, and are not owed.
+    deleted: BTreeSet<Vec<u8>>,
+    has_lost_offsets: bool,
 }
 
 impl Judge for Checker {
@@ -88,8 +95,14 @@ impl Judge for Checker {
                     let (key, payload) =
                         (message.key.clone(), message.payload(self.to_booblik.envelope));
                     let is_excused = log.beyond.is_some_and(|beyond| message.offset < beyond);
-                    let record =
-                        Record { key, bytes: payload.len(), entry, is_excused, was_written: false };
+                    let record = Record {
+                        key,
+                        bytes: payload.len(),
+                        entry,
+                        is_excused,
+                        was_written: false,
+                        is_unreadable: false,
+                    };
                     log.records.insert(message.offset, record);
                     self.by_payload.insert(payload, (*partition, message.offset));
                 }
@@ -106,40 +119,41 @@ impl Judge for Checker {
             Fact::Listed(count) => self.booblik_partitions = *count,
             Fact::Stored(records) => self.stored(records),
             Fact::Rewound { partition, end } => self.lost_tail(*partition, *end),
-            // Its fault is recorded only when it ends, which may be after a stop has given up.
-            Fact::Step(Action::Delay { ms: 1000.. }) => self.may_stall = true,
-            Fact::Assigned(shares) => self.shares.clone_from(shares),
+            Fact::Unreadable { partition, offset } => {
+                self.partition(*partition)
+                    .records
+                    .entry(*offset)
+                    .and_modify(|it| it.is_unreadable = true);
+            }
+            Fact::Remade => self.remade(),
+            Fact::OffsetsLost => self.lost_offsets(),
+            Fact::CommittedStale(offsets) => {
+                for (&at, &next) in offsets {
+                    self.partition(at).stale = Some(next);
+                }
+            }
+            Fact::Assigned(shares) => {
+                self.shares.clone_from(shares);
+                for (&relay, share) in shares {
+                    self.lives.entry(relay).or_default().share.clone_from(share);
+                }
+            }
             Fact::Committed { relay, offsets } => offsets
                 .iter()
                 .for_each(|(&partition, &next)| self.committed(*relay, partition, next)),
-            Fact::Skipped { partition, loss }
-                if self.has_cause(*partition, loss) && self.skips(loss) =>
-            {
-                self.partition(*partition).excuse(loss.offsets.clone(), |_| true)
-            }
-            Fact::Skipped { partition, loss } => {
-                self.broken(NoLoss, format!("p{partition} skipped without cause or policy: {loss}"))
-            }
-            Fact::Replaying { partition, position } => {
-                if !self.setup.replay_rewinds
-                    || self.partition(*partition).beyond != Some(*position)
-                {
-                    self.broken(
-                        BoundedDuplicates,
-                        format!("p{partition} replays without cause or policy"),
-                    );
-                }
-                self.partition(*partition).may_go_back = true;
-            }
+            Fact::Skipped { partition, loss } => self.skipped(relay, *partition, loss),
+            Fact::Replaying { partition, position } => self.replaying(relay, *partition, *position),
             Fact::Halted { partition, halt } => self.halted(relay, *partition, halt),
             Fact::Booted => {
                 *self.lives.entry(relay).or_default() =
                     Life { booted_entry: entry, ..Life::default() };
             }
             Fact::Stopping => self.lives.entry(relay).or_default().stopping_ms = Some(now_ms),
-            Fact::Crashed(_) => self.windows += 1,
-            Fact::Released(release) => {
-                self.windows += u64::from(*release != Release::Drained && self.may_stall)
+            Fact::Crashed(_) => self.allow_window(),
+            Fact::Released(Release::Undrained(_))
+                if self.verdict.stalls.excuse(now_ms.saturating_sub(SHUTDOWN_MS)) =>
+            {
+                self.allow_window()
             }
             Fact::Exited(result) => self.exited(relay, result),
             Fact::Fault(fault) => self.fault(*fault),
@@ -172,28 +186,34 @@ impl Checker {
 
     fn fault(&mut self, fault: Fault) {
         use Fault::{BooblikRestart, Delay, Reset, Silence, SlowDisk};
-        self.windows += match fault {
-            Reset | Silence => 1,
-            BooblikRestart | Delay | SlowDisk => self.lives.len() as u64,
+        let relays = match fault {
+            Reset | Silence | Fault::SessionExpired => 1,
+            BooblikRestart | Delay | SlowDisk => self.lives.len(),
             _ => 0,
         };
-        self.may_stall |= matches!(
-            fault,
-            BooblikRestart
-                | Delay
-                | Reset
-                | Silence
-                | SlowDisk
-                | Fault::RefusedConnect
-                | Fault::PartitionUnavailable
-                | Fault::DiskFull
-                | Fault::DiskIoError
-                | Fault::Outage
-                | Fault::SessionExpired
-                | Fault::LostCommit
-                | Fault::LostCommitReply
-                | Fault::SlowCommit
-        );
+        (0..relays).for_each(|_| self.allow_window());
+    }
+
+    /// Nothing more is owed of the old topic, once what was committed of it is known to have arrived.
+    fn remade(&mut self) {
+        self.judge_arrivals();
+        self.deleted.extend(std::mem::take(&mut self.by_payload).into_keys());
+        (self.partitions, self.arrivals, self.has_lost_offsets) =
+            (BTreeMap::new(), Vec::new(), false);
+        self.budgets.iter_mut().for_each(Budget::start_over);
+        self.lives.values_mut().for_each(|life| life.is_outdated = true);
+        self.first_commit_entry = Some(0);
+    }
+
+    /// Whatever a relay goes on from, it must not pass a record that it has not written.
+    fn lost_offsets(&mut self) {
+        self.allow_everything();
+        self.has_lost_offsets = true;
+        for partition in self.partitions.values_mut() {
+            (partition.committed, partition.stale, partition.earned, partition.halt) =
+                (None, None, 0, None);
+        }
+        self.first_commit_entry = Some(0);
     }
 
     fn committed(&mut self, relay: Option<u8>, number: u32, next: u64) {
@@ -204,9 +224,11 @@ impl Checker {
                 format!("#{relay} moved p{number}, which is not its own"),
             );
         }
+        relay.inspect(|&relay| self.lives.entry(relay).or_default().is_outdated = false);
         let first_entry = *self.first_commit_entry.get_or_insert(self.verdict.now.0);
         let start_latest = self.setup.start_latest && self.setup.imported.is_none();
         let partition = self.partition(number);
+        partition.stale = None;
         match partition.committed.replace(next) {
             None => {
                 partition.excuse(0..next.min(partition.log.start), |_| true);
@@ -241,76 +263,6 @@ impl Checker {
         self.broken(guarantee, format!("committing p{number}={next} {why}"));
     }
 
-    fn skips(&self, loss: &Loss) -> bool {
-        if loss.cause == Cause::Expired {
-            self.setup.skip_gaps
-        } else {
-            self.setup.skip_bad_records
-        }
-    }
-
-    fn has_cause(&self, partition: u32, loss: &Loss) -> bool {
-        let Some(partition) = self.partitions.get(&partition) else { return false };
-        let all = |is_bad: &dyn Fn(usize) -> bool| {
-            loss.offsets
-                .clone()
-                .all(|at| partition.records.get(&at).is_some_and(|it| is_bad(it.bytes)))
-        };
-        match loss.cause {
-            Cause::Expired => loss.offsets.end <= partition.log.start,
-            Cause::NoValue => all(&|bytes| bytes == 0),
-            Cause::Oversize { .. } => all(&|bytes| bytes + 8 > self.setup.segment_bytes.into()),
-            _ => false,
-        }
-    }
-
-    fn halted(&mut self, relay: u8, partition: u32, halt: &Halt) {
-        let (offset, has_cause) = match halt {
-            Halt::Loss(loss) => {
-                (loss.offsets.start, self.has_cause(partition, loss) && !self.skips(loss))
-            }
-            Halt::Rewind(it) => (
-                it.position,
-                !self.setup.replay_rewinds && self.partition(partition).beyond == Some(it.position),
-            ),
-        };
-        self.partition(partition).halt = Some(offset);
-        self.lives.entry(relay).or_default().has_halted = true;
-        if !has_cause {
-            self.broken(Progress, format!("p{partition} halted without cause: {halt}"));
-        }
-    }
-
-    fn exited(&mut self, relay: u8, result: &Result<(), RunError>) {
-        let Life { booted_entry, stopping_ms, has_halted } = *self.lives.entry(relay).or_default();
-        let (is_stopping, until_caught_up) = (stopping_ms.is_some(), self.setup.until_caught_up);
-        let is_behind = |number: &u32| {
-            let owed =
-                self.partitions.get(number).and_then(|it| it.first_owed(it.earned..u64::MAX));
-            owed.is_some_and(|(_, record)| record.entry < booted_entry)
-        };
-        let has_cause = match result {
-            // It has left the group by now. With company, the shares may have changed since.
-            Ok(()) if until_caught_up => {
-                self.lives.len() > 1 || !self.shares.values().flatten().any(is_behind)
-            }
-            Ok(()) => is_stopping,
-            Err(RunError::Refused(_) | RunError::Unfinished) => false,
-            Err(RunError::Halted) => until_caught_up && has_halted,
-            Err(RunError::Interrupted) => until_caught_up && is_stopping,
-            Err(RunError::Undrained(_)) => is_stopping && self.may_stall,
-        };
-        self.windows += u64::from(matches!(result, Err(RunError::Undrained(_))));
-        if !has_cause {
-            self.broken(Progress, format!("#{relay} exited without cause: {result:?}"));
-        }
-        if stopping_ms
-            .is_some_and(|since_ms| self.verdict.now.1 > since_ms + SHUTDOWN_MS + SLACK_MS)
-        {
-            self.broken(Progress, format!("#{relay} outlasted its shutdown deadline"));
-        }
-    }
-
     fn ended(&mut self, unready: &[String]) {
         self.judge_arrivals();
         let stuck = self.partitions.iter().find(|(_, it)| {
@@ -319,7 +271,8 @@ impl Checker {
                     next <= halt && it.records.range(next..halt).next().is_none()
                 })
             };
-            it.committed != Some(it.log.end) && !it.halt.is_some_and(has_reached)
+            it.committed != Some(it.log.end)
+                && !it.halt.is_some_and(|halt| has_reached(halt) || it.stale == Some(halt))
         });
         if let Some((number, Partition { committed, .. })) = stuck {
             self.broken(

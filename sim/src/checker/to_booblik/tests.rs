@@ -1,8 +1,13 @@
 //! Small histories, written out, with the verdict that each must get.
 
+use booblik_relay::decide::event::{Cause, Halt, Loss};
+
+use booblik_relay::pipeline::RunError;
+
 use super::*;
 use crate::checker::check;
 use crate::guarantee::Guarantee::{self, NoInvention, Order};
+use crate::guarantee::Guarantee::{BoundedDuplicates, NoLoss};
 use crate::history::{Entry, Records};
 use crate::message::Message;
 
@@ -46,14 +51,26 @@ fn verdict(has_tombstone: bool, skips: bool, steps: &str) -> Vec<Guarantee> {
             "crash" => Fact::Crashed(None),
             "expelled" => Fact::Fault(Fault::SessionExpired),
             "lost" => Fact::Released(Release::Lost),
+            "wait" => Fact::Said(numbers[0].to_string()),
+            "stop" => Fact::Stopping,
+            "undrained" => Fact::Exited(Err(RunError::Undrained(1))),
+            "second" => Fact::Of(1, Box::new(Fact::Booted)),
+            "boot" => Fact::Booted,
+            "assign" => Fact::Assigned([(0, vec![0])].into()),
             "exit" => Fact::Exited(Ok(())),
             _ => panic!("{step}"),
         });
     }
     facts.push(Fact::Ended { unready: Vec::new() });
-    let history: Vec<_> = facts.into_iter().map(|fact| Entry { at_ms: 0, fact }).collect();
+    let mut at_ms = 0;
+    let entry = |fact| {
+        at_ms += if let Fact::Said(ms) = &fact { ms.parse().unwrap() } else { 0 };
+        Entry { at_ms, fact }
+    };
+    let history: Vec<_> = facts.into_iter().map(entry).collect();
     let setup = Setup {
         window_records: 2,
+        until_caught_up: steps.contains("second"),
         skip_gaps: skips,
         skip_bad_records: skips,
         to_booblik: Some(ToBooblik::default()),
@@ -77,12 +94,21 @@ fn what_booblik_holds_and_the_group_commits() {
         ("write 0 1 1 3 4, commit 6", &[BoundedDuplicates]),
         ("write 0 1, crash, write 0 1 3 4, commit 6", &[]),
         ("write 0 1 3, crash, write 0 1 3 4, commit 6", &[BoundedDuplicates]),
+        // A fault excuses neither what was committed before it, nor a record twice, nor a repeat before it.
+        ("write 0 1, commit 2, crash, write 1 3 4, commit 6", &[BoundedDuplicates]),
+        ("write 0, crash, write 0 0 1 3 4, commit 6", &[BoundedDuplicates]),
+        ("write 0 0 1, crash, write 3 4, commit 6", &[BoundedDuplicates]),
+        ("write 0 1 3 4, commit 6, expelled, stop, undrained", &[]),
+        ("write 0 1 3 4, commit 6, expelled, wait 60000, stop, undrained", &[Progress]),
         ("write 0 1, lost, write 0 1 3 4, commit 6", &[BoundedDuplicates]),
         ("write 0 1, expelled, lost, write 0 1 3 4, commit 6", &[]),
         ("write 0 1 3 4, commit 4, commit 1, commit 6", &[NoTruncatedReplay]),
         ("write 0 1 3 4, intrude 6", &[NoTruncatedReplay]),
         ("expire 3, write 3 4, commit 6", &[NoSilentSkip, NoLoss]),
         ("write 0 1 3 4, commit 6, exit", &[Progress]),
+        // Company does not excuse a relay that leaves its own share behind.
+        ("second, boot, assign, write 0 1 3 4, commit 6, exit", &[]),
+        ("second, boot, assign, write 0 1, commit 2, exit, write 3 4, commit 6", &[Progress]),
     ] {
         assert_eq!(verdict(false, false, steps), expected, "{steps}");
     }

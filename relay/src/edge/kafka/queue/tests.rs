@@ -48,7 +48,15 @@ fn send(
     let buffer: Arc<[u8]> =
         frames(&payloads().iter().map(Vec::as_slice).collect::<Vec<_>>()).into();
     let alive = Arc::downgrade(&buffer);
-    (queue.send(partition, &Batch::parse(0, &Bytes::from_owner(buffer)).0.unwrap(), headers), alive)
+    (
+        queue.send(
+            partition,
+            &Batch::parse(0, &Bytes::from_owner(buffer)).0.unwrap(),
+            headers,
+            None,
+        ),
+        alive,
+    )
 }
 
 fn landed(kafka: &Mock) -> Vec<Vec<u8>> {

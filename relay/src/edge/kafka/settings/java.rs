@@ -8,7 +8,7 @@ use java_properties::{LineContent, PropertiesIter};
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// A file's first MiB and one byte more.
-pub(super) fn read_file(path: &Path) -> std::io::Result<Vec<u8>> {
+pub(crate) fn read_file(path: &Path) -> std::io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).map(|_| bytes)
 }

@@ -1,17 +1,44 @@
-//! Which settings reach Kafka's client. Only listed ones do, so no alias can undo a guarantee and
-//! no misspelt security setting goes unnoticed. In each list, a name with `*` is a prefix.
+//! What becomes of each setting for Kafka's client. Only listed ones reach it, so no alias can undo a
+//! guarantee. In each list, a name with `*` is a prefix.
 
-const PASSED: &str = "security.protocol ssl.* sasl.* enable.ssl.certificate.verification compression.* linger.ms
-    client.id client.rack client.dns.lookup socket.* reconnect.backoff.* retry.backoff.* metadata.* topic.metadata.*
-    connections.max.idle.ms request.timeout.ms broker.address.* api.version.* allow.auto.create.topics
-    session.timeout.ms heartbeat.interval.ms max.poll.interval.ms fetch.* max.partition.fetch.bytes queued.*
-    receive.message.max.bytes batch.num.messages transaction.timeout.ms";
+/// librdkafka's own, which it checks.
+const PASSED: &str = "security.protocol enable.ssl.certificate.verification ssl.ca.* ssl.certificate.location
+    ssl.certificate.pem ssl.key.location ssl.key.pem ssl.key.password ssl.keystore.location ssl.keystore.password
+    ssl.keystore.key ssl.keystore.certificate.chain ssl.truststore.location ssl.truststore.certificates ssl.crl.location
+    ssl.cipher.suites ssl.curves.list ssl.sigalgs.list ssl.providers ssl.engine.location ssl.engine.id
+    ssl.endpoint.identification.algorithm sasl.mechanism sasl.username sasl.password compression.type compression.level
+    linger.ms client.id client.rack client.dns.lookup socket.* reconnect.backoff.* retry.backoff.* metadata.*
+    topic.metadata.* connections.max.idle.ms request.timeout.ms broker.address.* api.version.* allow.auto.create.topics
+    session.timeout.ms heartbeat.interval.ms fetch.wait.max.ms fetch.min.bytes fetch.max.bytes
+    max.partition.fetch.bytes receive.message.max.bytes batch.num.messages transaction.timeout.ms";
 
-const IGNORED: &str = "key.* value.* schema.registry.* basic.auth.* bearer.auth.* metric* auto.commit.interval.ms
-    buffer.memory max.block.ms max.poll.records default.api.timeout.ms send.buffer.bytes receive.buffer.bytes
-    fetch.max.wait.ms socket.connection.setup.timeout.max.ms metadata.max.idle.ms compression.gzip.* compression.lz4.*
-    compression.zstd.* ssl.enabled.protocols ssl.protocol ssl.provider ssl.keymanager.* ssl.trustmanager.*
-    ssl.truststore.password ssl.client.auth sasl.kerberos.* sasl.login.refresh.*";
+/// Known to Java's clients, to librdkafka or to their tools, and of no use here.
+const IGNORED: &str = "key.* value.* schema.* basic.auth.* bearer.auth.* auto.register.schemas use.latest.version
+    specific.avro.reader metric* enable.metrics.push auto.include.jmx.reporter interceptor.classes config.providers*
+    topic auto.commit.interval.ms buffer.memory max.block.ms max.poll.* default.api.timeout.ms
+    exclude.internal.topics socket.connection.setup.timeout.max.ms metadata.max.idle.ms compression.gzip.*
+    compression.lz4.* compression.zstd.* queued.* fetch.queue.backoff.ms fetch.error.backoff.ms group.remote.assignor
+    share.* internal.* bootstrap.controllers transaction.two.phase.commit.enable security.providers ssl.provider
+    ssl.keymanager.* ssl.trustmanager.* ssl.truststore.password ssl.client.auth ssl.secure.random.implementation
+    ssl.principal.mapping.rules sasl.kerberos.* sasl.login.refresh.* sasl.login.retry.* sasl.login.connect.timeout.ms
+    sasl.login.read.timeout.ms sasl.oauthbearer.*";
+
+/// Each hands the checks or the login to a Java class.
+const CLASSES: &str = "ssl.engine.factory.class sasl.login.class sasl.login.callback.handler.class
+    sasl.client.callback.handler.class";
+
+/// Another name for a setting, and the one that the relay knows it by.
+const ALIASES: &[(&str, &str)] = &[
+    ("metadata.broker.list", "bootstrap.servers"),
+    ("sasl.mechanisms", "sasl.mechanism"),
+    ("compression.codec", "compression.type"),
+    ("queue.buffering.max.ms", "linger.ms"),
+    ("message.max.bytes", "max.request.size"),
+    ("fetch.max.wait.ms", "fetch.wait.max.ms"),
+    ("fetch.message.max.bytes", "max.partition.fetch.bytes"),
+    ("send.buffer.bytes", "socket.send.buffer.bytes"),
+    ("receive.buffer.bytes", "socket.receive.buffer.bytes"),
+];
 
 /// Names, the values that the relay uses anyway, and why it takes no other.
 const GUARDED: &[(&str, &str, &str)] = &[
@@ -40,11 +67,7 @@ const GUARDED: &[(&str, &str, &str)] = &[
         "",
         "the relay chooses it to keep records in order",
     ),
-    (
-        "batch.size message.max.bytes max.request.size queue.buffering.*",
-        "",
-        "the relay sizes batches itself, to tell a large record from a large batch; use RELAY_WINDOW_BYTES and linger.ms",
-    ),
+    ("queue.buffering.*", "", "the window is the relay's queue; use RELAY_WINDOW_BYTES"),
     ("delivery.report.only.error", "false", "only a report shows that a record has arrived"),
     (
         "transactional.id",
@@ -76,6 +99,10 @@ pub(super) enum Verdict {
     Ignore,
     /// The relay does this anyway.
     AsItIs,
+    /// It is ignored with this warning.
+    Warn(String),
+    /// To go on without it would be less secure than it asks.
+    Refuse(String),
 }
 
 fn is_in(list: &str, name: &str) -> bool {
@@ -84,28 +111,43 @@ fn is_in(list: &str, name: &str) -> bool {
     list.split_whitespace().any(fits)
 }
 
-pub(super) fn judge(name: &str, value: &str) -> Result<Verdict, String> {
-    // A broken continuation line makes a name of part of a password or a key.
+pub(super) fn usual_name(name: &str) -> &str {
+    ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, usual)| usual)
+}
+
+/// Whether a setting is about who may read or pose as whom.
+pub(super) fn is_about_security(name: &str) -> bool {
+    is_in("ssl.* sasl.* security.* enable.ssl.*", name)
+}
+
+pub(super) fn judge(name: &str, value: &str) -> Verdict {
+    // A broken continuation line makes a name of part of a password or a key, which must not be shown.
     let is_name = name.len() < 80
-        && (name.contains('.') || name == "debug")
-        && name.chars().all(|c| c.is_ascii_lowercase() || c == '.' || c == '_' || c == '4');
+        && name.contains('.')
+        && !value.is_empty()
+        && name.chars().all(|c| c.is_ascii_lowercase() || "._4".contains(c));
     let bare = name.strip_prefix("topic.").unwrap_or(name);
     if let Some((_, usual, reason)) = GUARDED.iter().find(|(names, ..)| is_in(names, bare)) {
-        let refusal = format!("{name} is refused, because {reason}; remove it");
-        return is_in(usual, &value.to_lowercase()).then_some(Verdict::AsItIs).ok_or(refusal);
+        let warning = Verdict::Warn(format!("{name} is overridden, because {reason}"));
+        return if is_in(usual, &value.to_lowercase()) { Verdict::AsItIs } else { warning };
     }
-    if !is_name || value.is_empty() && !is_in(PASSED, name) && !is_in(IGNORED, name) {
-        return Err("this is no setting's name; in a file, a line that goes on must end with a backslash and nothing after it".to_owned());
-    }
-    let refuse = |why: &str| Err(format!("{name} {why}"));
+    let refuse = |why: &str| Verdict::Refuse(format!("{name} {why}"));
     match name {
-        "ssl.enabled.protocols" if !value.contains("TLSv1.2") => {
+        "ssl.enabled.protocols" if !value.is_empty() && !value.contains("TLSv1.2") => {
             refuse("cannot rule out TLS 1.2 here; do that on the brokers, and remove it")
         }
+        "ssl.enabled.protocols" | "ssl.protocol" => Verdict::Ignore,
         // A store's content shows its type.
-        "ssl.truststore.type" | "ssl.keystore.type" => Ok(Verdict::AsItIs),
-        _ if is_in(IGNORED, name) => Ok(Verdict::Ignore),
-        _ if is_in(PASSED, name) => Ok(Verdict::Pass),
-        _ => refuse("is not a setting that the relay takes; correct its spelling, or remove it"),
+        "ssl.truststore.type" | "ssl.keystore.type" => Verdict::AsItIs,
+        _ if is_in(IGNORED, name) || is_in(CLASSES, name) && value.is_empty() => Verdict::Ignore,
+        _ if is_in(PASSED, name) => Verdict::Pass,
+        _ if is_in(CLASSES, name) => refuse("names a Java class, whose work the relay cannot do; remove it"),
+        _ if !is_name => Verdict::Warn(
+            "this is no setting's name, and is ignored; in a file, a line that goes on must end with a backslash and nothing after it".to_owned(),
+        ),
+        _ if is_about_security(name) || is_in("ssl sasl_ssl", &value.to_lowercase()) => {
+            refuse("is not a setting that the relay knows, and may ask for a protection; correct its spelling, or remove it")
+        }
+        _ => Verdict::Warn(format!("{name} is not a setting that the relay knows, and is ignored")),
     }
 }

@@ -5,7 +5,12 @@ use super::java::read_file;
 
 const JKS_MAGIC: [u8; 4] = [0xFE, 0xED, 0xFE, 0xED];
 
-pub(super) fn translate(values: &mut Values) -> Result<(), String> {
+/// Returns what is wrong with each store that cannot be used.
+pub(super) fn translate(values: &mut Values) -> Vec<String> {
+    [texts, trust_store, key_store].iter().filter_map(|step| step(values).err()).collect()
+}
+
+fn texts(values: &mut Values) -> Result<(), String> {
     for (java, ours) in [
         ("ssl.truststore.certificates", "ssl.ca.pem"),
         ("ssl.keystore.certificate.chain", "ssl.certificate.pem"),
@@ -17,6 +22,10 @@ pub(super) fn translate(values: &mut Values) -> Result<(), String> {
             rename(values, java, ours, &text)?;
         }
     }
+    Ok(())
+}
+
+fn trust_store(values: &mut Values) -> Result<(), String> {
     if let Some(path) = values.remove("ssl.truststore.location") {
         if !is_pem(&read("ssl.truststore.location", &path)?) {
             return Err(format!(
@@ -25,6 +34,10 @@ pub(super) fn translate(values: &mut Values) -> Result<(), String> {
         }
         rename(values, "ssl.truststore.location", "ssl.ca.location", &path)?;
     }
+    Ok(())
+}
+
+fn key_store(values: &mut Values) -> Result<(), String> {
     if let Some(path) = values.get("ssl.keystore.location").cloned() {
         let bytes = read("ssl.keystore.location", &path)?;
         if bytes.starts_with(&JKS_MAGIC) {

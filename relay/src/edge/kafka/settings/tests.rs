@@ -50,7 +50,7 @@ fn a_java_file_is_read_however_it_was_saved() {
             "ssl.endpoint.identification.algorithm=none",
         ];
         assert_eq!(values, expected);
-        assert!(settings.warning().unwrap().contains("not verified"));
+        assert!(settings.warnings().next().unwrap().contains("not verified"));
         assert_eq!(
             (settings.bootstrap.unwrap(), settings.ignored),
             ("broker:9093".into(), vec!["key.serializer".into()])
@@ -78,21 +78,15 @@ fn what_cannot_work_says_what_to_change_and_shows_no_value() {
     std::fs::write(&jks, [0xFE, 0xED, 0xFE, 0xED]).unwrap();
     let jks = jks.path().display();
     for (file, remedy) in [
-        ("\nacks=1".to_owned(), "line 2: acks is refused, because a record that not all"),
-        ("topic.request.required.acks=0".to_owned(), "is refused"),
-        ("enable.auto.commit=true".to_owned(), "before booblik has"),
-        ("auto.offset.reset=latest".to_owned(), "RELAY_START"),
-        ("isolation.level=read_uncommitted".to_owned(), "aborted"),
-        (format!("transactional.id={SECRET}"), "is refused"),
         (format!("security.protocl={SECRET}"), "security.protocl is not a setting"),
+        ("securty.protocol=SSL".to_owned(), "may ask for a protection"),
+        (format!("{sasl}ssl.engine.factory.class={SECRET}"), "Java class"),
+        (format!("{sasl}ssl.cipher.suites=TLS_AES_256_GCM_SHA384"), "cannot rule out"),
         (
             format!("ssl.key.pasword={SECRET}\n{sasl}security.protocol=SSL"),
-            "refuses ssl.key.pasword",
+            "line 1: ssl.key.pasword is not a setting",
         ),
         (format!("security.protocol={SECRET}"), "refuses security.protocol"),
-        (format!("linger.ms={SECRET}"), "refuses linger.ms"),
-        (SECRET.to_owned(), "backslash"),
-        ("correct.horse".to_owned(), "backslash"),
         ("ssl.enabled.protocols=TLSv1.3".to_owned(), "cannot rule out"),
         (
             "ssl.ca.pem=a\nssl.truststore.certificates=-----BEGIN A-----b-----END A-----"
@@ -130,4 +124,65 @@ fn what_cannot_work_says_what_to_change_and_shows_no_value() {
         assert!(error.contains(remedy) && !error.contains(SECRET), "{error}");
     }
     assert_eq!(read("", &[], &[SECRET]).err().unwrap(), "-X takes NAME=VALUE");
+}
+
+#[test]
+fn a_file_that_kafkas_own_tools_take_is_taken_with_a_line_for_each_setting_that_is_not_applied() {
+    let file = format!(
+        "batch.size=65536\nretries=2147483647\nmax.in.flight.requests.per.connection=5\nconnections.max.idle.ms=-1
+         enable.metrics.push=false\nauto.register.schemas=false\ninterceptor.classes=\ntopic=orders\nacks=1
+         max.request.size=1046528\nsend.buffer.bytes=-1\nfetch.max.wait.ms=20\nfetch.max.bytes=1000\nlinger.ms={SECRET}
+         enable.auto.commit=true\nauto.offset.reset=latest\ntransactional.id={SECRET}\nmy.own.setting={SECRET}\n{SECRET}
+         topic.request.required.acks=0\nisolation.level=read_uncommitted\nsession.timeout.ms=600000\nclient.rack=
+         security.protocol=PLAINTEXT\nssl.truststore.location=/no/such.jks"
+    );
+    let settings = read(file, &[], &[]).unwrap();
+    let values: Vec<_> =
+        settings.values.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    assert_eq!(
+        values.join(" "),
+        "connections.max.idle.ms=0 fetch.max.bytes=1000 fetch.wait.max.ms=20 security.protocol=plaintext session.timeout.ms=600000 socket.send.buffer.bytes=0"
+    );
+    assert_eq!((settings.batch_bytes, settings.max_request_bytes), (Some(65_536), Some(1_046_528)));
+    assert_eq!(
+        settings.ignored.join(" "),
+        "enable.metrics.push auto.register.schemas interceptor.classes topic client.rack ssl.truststore.location"
+    );
+    let expected = [
+        "line 3: max.in.flight.requests.per.connection is overridden",
+        "line 9: acks is overridden, because a record that not all",
+        "linger.ms has a value that the relay cannot use",
+        "before booblik has",
+        "RELAY_START",
+        "transactional.id is overridden",
+        "my.own.setting is not a setting",
+        "line 19: this is no setting's name",
+        "topic.request.required.acks is overridden",
+        "aborted",
+    ];
+    assert_eq!(settings.warnings().count(), expected.len());
+    for (warning, text) in settings.warnings().zip(expected) {
+        assert!(warning.contains(text) && !warning.contains(SECRET), "{warning}");
+    }
+}
+
+#[test]
+fn every_setting_that_would_weaken_security_is_reported_at_once() {
+    let file = "security.protocol=SASL_SSL\nssl.enabled.protocols=TLSv1.3\nssl.key.pasword=x\nssl.truststore.location=/no/such";
+    let error = read(file, &[], &[]).err().unwrap();
+    let expected = ["line 2", "line 3", "ssl.truststore.location", "sasl.mechanism"];
+    assert!(
+        error.lines().count() == 4
+            && error.lines().zip(expected).all(|(line, text)| line.contains(text)),
+        "{error}"
+    );
+}
+
+#[test]
+fn javas_names_for_cipher_suites_are_translated() {
+    let file = "security.protocol=SSL\nssl.cipher.suites=TLS_AES_256_GCM_SHA384, TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384";
+    assert_eq!(
+        read(file, &[], &[]).unwrap().get("ssl.cipher.suites"),
+        "ECDHE-RSA-AES256-GCM-SHA384"
+    );
 }

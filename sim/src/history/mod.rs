@@ -2,9 +2,10 @@
 //!
 //! What booblik held and what Kafka took come from the models, or from reading them, and not from the relay's word for it.
 
+mod text;
+
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::fmt;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -14,9 +15,10 @@ use booblik_relay::decide::event::{Halt, Loss, Release};
 use booblik_relay::pipeline::RunError;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::text::{seconds, show};
 use crate::edges::Edge;
 use crate::message::Message;
-use crate::plan::{Action, json};
+use crate::plan::Action;
 
 /// A fault that really took effect, which a planned one may not.
 #[derive(
@@ -81,6 +83,11 @@ pub enum Fault {
     UnservedOffsets,
     KafkaRetention,
     AddedKafkaPartition,
+    Leaderless,
+    DamagedBatch,
+    DeletedOffsets,
+    RemadeTopic,
+    StaleCommit,
 
     Pause,
     FencedProducer,
@@ -90,6 +97,10 @@ pub enum Fault {
     DelayedAbort,
     TornTransaction,
     SlowMarkers,
+    DroppedMarker,
+    DelayedMarker,
+    HangingTransaction,
+    DamagedState,
 
     SlowAck,
     ReorderedAck,
@@ -99,6 +110,8 @@ pub enum Fault {
     Outage,
     OversizeBatch,
     OversizeRecord,
+    InvalidRecord,
+    Throttled,
     FatalError,
     ReportWithoutOffset,
     SilentProducer,
@@ -189,9 +202,9 @@ pub enum Fact {
 
     /// Written in a transaction that was aborted.
     Aborted(Records),
-    /// About to be committed without their position, by the second copy of an earlier commit.
+    /// In a transaction that Kafka does not keep whole, which is cause for one repeat of each.
     Torn(Records),
-    /// Committed to the state topic: one partition's position, or the start of all.
+    /// In force in the state topic: one partition's proven position, or the start of all.
     Placed {
         relay: u8,
         is_start: bool,
@@ -209,6 +222,17 @@ pub enum Fact {
         partition: u32,
         start: u64,
     },
+    /// The batch of this offset can never be read.
+    Unreadable {
+        partition: u32,
+        offset: u64,
+    },
+    /// The Kafka topic is another from now on, and the group has no offsets in it.
+    Remade,
+    /// The group's offsets are gone.
+    OffsetsLost,
+    /// Offsets of an earlier topic have been committed in this one.
+    CommittedStale(BTreeMap<u32, u64>),
     /// How many partitions booblik has from now on.
     Listed(u32),
     /// Written to booblik.
@@ -267,6 +291,8 @@ pub enum Fact {
         partition: u32,
         halt: Halt,
     },
+    /// The relay says that this many records may arrive twice.
+    Repeated(u64),
     /// A log line that matters only to the reader of a trace.
     Said(String),
 }
@@ -300,124 +326,5 @@ impl Recorder {
 
     pub fn take(&self) -> Vec<Entry> {
         self.0.1.take()
-    }
-}
-
-impl fmt::Display for Records {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "p{} {:?}", self.partition, self.offsets())
-    }
-}
-
-pub(crate) fn show(positions: &Positions) -> String {
-    let each: Vec<_> = positions
-        .iter()
-        .map(|(partition, position)| format!("p{partition}={}", position.next))
-        .collect();
-    if each.is_empty() { "nothing".to_owned() } else { each.join(" ") }
-}
-
-fn show_each<K, V>(all: &BTreeMap<K, V>, show: impl Fn(&K, &V) -> String) -> String {
-    all.iter().map(|(key, value)| show(key, value)).collect::<Vec<_>>().join(" ")
-}
-
-impl Fact {
-    /// The fact itself, and the number of the relay that it is about.
-    pub fn bare(&self) -> (&Self, u8) {
-        if let Self::Of(relay, fact) = self { (fact, *relay) } else { (self, 0) }
-    }
-
-    /// Who it is about, and what.
-    pub fn describe(&self) -> (&'static str, String) {
-        match self {
-            Self::Step(action) => ("plan", json(action)),
-            Self::Fault(fault) => ("FAULT", fault.to_string()),
-            Self::Healed => ("plan", "all faults healed".to_owned()),
-            Self::Ended { .. } => ("plan", "ended".to_owned()),
-            Self::Panicked(message) => ("PANIC", message.clone()),
-            Self::Appended(records) => ("booblik", format!("appended {records}")),
-            Self::Removed { partition, offsets } => {
-                ("booblik", format!("removed p{partition} {offsets:?}"))
-            }
-            Self::Rewound { partition, end } => {
-                ("booblik", format!("p{partition} now ends at {end}"))
-            }
-            Self::Corrupted { partition, offset } => {
-                ("booblik", format!("corrupted p{partition} {offset}"))
-            }
-            Self::Sent(records) => ("relay", format!("sent {records}")),
-            Self::Doubted(records) => ("kafka", format!("did not acknowledge {records}")),
-            Self::Landed(records) => ("kafka", format!("wrote {records}")),
-            Self::Acknowledged(records) => ("kafka", format!("acknowledged {records}")),
-            Self::Oversize(records) => ("kafka", format!("refused {records} as too large")),
-            Self::Aborted(records) => ("kafka", format!("aborted {records}")),
-            Self::Torn(records) => ("kafka", format!("an earlier commit's copy catches {records}")),
-            Self::Placed { relay, is_start, positions } => {
-                let what = if *is_start { "start" } else { "position" };
-                ("kafka", format!("committed #{relay}'s {what} {}", show(positions)))
-            }
-            Self::Produced { partition, messages, end } => {
-                ("kafka", format!("p{partition} got {} records, and ends at {end}", messages.len()))
-            }
-            Self::Expired { partition, start } => {
-                ("kafka", format!("p{partition} now starts at {start}"))
-            }
-            Self::Listed(count) => ("booblik", format!("has {count} partitions")),
-            Self::Stored(records) => ("booblik", format!("wrote its {records}")),
-            Self::Taken { partition, offsets } => {
-                ("relay", format!("booblik acknowledged p{partition} {offsets:?}"))
-            }
-            Self::Assigned(shares) => (
-                "kafka",
-                format!(
-                    "assigned {}",
-                    show_each(shares, |relay, share| format!("#{relay}={share:?}"))
-                ),
-            ),
-            Self::Committed { offsets, .. } => (
-                "kafka",
-                format!("committed {}", show_each(offsets, |at, next| format!("p{at}={next}"))),
-            ),
-            Self::Released(release) => ("relay", format!("released its share: {release}")),
-            Self::Of(relay, fact) => ("relay", format!("#{relay} {}", fact.describe().1)),
-            Self::Letters(letters) => ("disk", format!("holds {} dead letters", letters.len())),
-            Self::Inherited(positions) => {
-                ("disk", format!("the original relay left {}", show(positions)))
-            }
-            Self::Damaged(true) => ("disk", "the checkpoint is damaged".to_owned()),
-            Self::Damaged(false) => ("disk", "the checkpoint is restored".to_owned()),
-            Self::Loaded(positions) => ("relay", format!("loaded {}", show(positions))),
-            Self::SaveBegan(positions) => ("relay", format!("saving {}", show(positions))),
-            Self::SaveCompleted(positions) => ("relay", format!("saved {}", show(positions))),
-            Self::Booted => ("relay", "started".to_owned()),
-            Self::Crashed(Some(edge)) => ("relay", format!("died at {edge}")),
-            Self::Crashed(None) => ("relay", "died".to_owned()),
-            Self::Stopping => ("relay", "got SIGTERM".to_owned()),
-            Self::Exited(Ok(())) => ("relay", "exited".to_owned()),
-            Self::Exited(Err(error)) => ("relay", format!("failed: {error}")),
-            Self::Fetched { partition, offsets } => {
-                ("relay", format!("fetched p{partition} {offsets:?}"))
-            }
-            Self::Skipped { partition, loss } => ("relay", format!("skipped p{partition}, {loss}")),
-            Self::Replaying { partition, position } => {
-                ("relay", format!("replays p{partition}, rewound before {position}"))
-            }
-            Self::Unverified { partition, position } => {
-                ("relay", format!("found no record before p{partition}={position}"))
-            }
-            Self::Halted { partition, halt } => ("relay", format!("halted p{partition}, {halt}")),
-            Self::Said(line) => ("relay", line.clone()),
-        }
-    }
-}
-
-pub(crate) fn seconds(ms: u64) -> String {
-    format!("{}.{:02}", ms / 1000, ms % 1000 / 10)
-}
-
-impl fmt::Display for Entry {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (who, what) = self.fact.describe();
-        write!(f, "{:>7}  {who:<7}  {what}", seconds(self.at_ms))
     }
 }

@@ -1,0 +1,70 @@
+//! How many bytes may be on their way to Kafka, so that a slow or throttled one answers them soon.
+//!
+//! A quota lets about ten seconds' worth through at once, and then holds everything back. So the limit
+//! starts small and grows by only a part of what is answered quickly, which bounds what is caught
+//! out there when the throttling begins. A late answer cuts it in proportion.
+
+use std::time::Duration;
+
+const FLOOR_BYTES: usize = 4 << 10;
+/// An answer is late if it takes this much longer than sending less would explain.
+const LATE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug)]
+pub struct SendLimit {
+    bytes: usize,
+    /// The latency that Kafka has however little is sent.
+    base: Duration,
+    /// It grows by one byte for this many that are answered in time.
+    growth: usize,
+}
+
+impl SendLimit {
+    /// A stop must wait for several requests, and Kafka delays each by all that is over the quota.
+    pub const REQUESTS: Self = Self { bytes: FLOOR_BYTES, base: Duration::ZERO, growth: 8 };
+    /// A transaction takes longer than a request, and one that a stop cuts short repeats nothing.
+    pub const TRANSACTIONS: Self = Self { growth: 3, ..Self::REQUESTS };
+    pub const NONE: Self = Self { bytes: usize::MAX, ..Self::REQUESTS };
+
+    pub fn bytes(self) -> usize {
+        self.bytes
+    }
+
+    /// Takes the answer for `bytes`, which made `load` bytes outstanding when they were sent.
+    /// Returns whether it was late.
+    pub fn answered(&mut self, bytes: usize, load: usize, took: Duration) -> bool {
+        if self.bytes == Self::NONE.bytes {
+            return false;
+        }
+        let allowed = LATE + self.base * 3 / 2;
+        let is_late = took > allowed;
+        self.base = if self.bytes == FLOOR_BYTES { took } else { self.base.min(took) };
+        if is_late {
+            let share = load as u128 * allowed.as_micros() / took.as_micros();
+            self.bytes = share.try_into().unwrap_or(usize::MAX).clamp(FLOOR_BYTES, self.bytes);
+        } else if load >= self.bytes / 2 {
+            self.bytes += bytes / self.growth;
+        }
+        is_late
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn settled(took: impl Fn(usize) -> u64) -> usize {
+        let mut limit = SendLimit::TRANSACTIONS;
+        for _ in 0..100 {
+            let bytes = limit.bytes().min(1 << 24);
+            limit.answered(bytes, bytes, Duration::from_millis(took(bytes)));
+        }
+        limit.bytes()
+    }
+
+    #[test]
+    fn it_follows_a_slow_rate_and_not_a_long_latency() {
+        assert!((150_000..300_000).contains(&settled(|bytes| bytes as u64 / 200)));
+        assert!(settled(|_| 1) > 1 << 24 && settled(|_| 3000) > 1 << 24);
+    }
+}

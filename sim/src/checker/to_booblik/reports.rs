@@ -1,0 +1,108 @@
+//! What a relay says of itself: a skip, a replay, a halt or an exit. Each needs a cause in what really happened.
+
+use booblik_relay::decide::event::{Cause, Halt, Loss};
+use booblik_relay::pipeline::RunError;
+
+use super::{Checker, Judge, Life, Record};
+use crate::checker::endings::SLACK_MS;
+use crate::guarantee::Guarantee::{BoundedDuplicates, NoLoss, Progress};
+use crate::process::SHUTDOWN_MS;
+
+impl Checker {
+    /// What it says may then be about the topic that was deleted.
+    fn is_outdated(&self, relay: u8) -> bool {
+        self.lives.get(&relay).is_some_and(|life| life.is_outdated)
+    }
+
+    fn skips(&self, loss: &Loss) -> bool {
+        match loss.cause {
+            Cause::Expired => self.setup.skip_gaps,
+            Cause::Unreadable => self.setup.skip_bad_records && !self.setup.dead_letters,
+            _ => self.setup.skip_bad_records,
+        }
+    }
+
+    fn has_cause(&self, partition: u32, loss: &Loss) -> bool {
+        let Some(partition) = self.partitions.get(&partition) else { return false };
+        let all = |is_bad: &dyn Fn(&Record) -> bool| {
+            loss.offsets.clone().all(|at| partition.records.get(&at).is_some_and(is_bad))
+        };
+        match loss.cause {
+            Cause::Expired => loss.offsets.end <= partition.log.start,
+            Cause::NoValue => all(&|it| it.bytes == 0),
+            Cause::Oversize { .. } => all(&|it| it.bytes + 8 > self.setup.segment_bytes.into()),
+            Cause::Unreadable => all(&|it| it.is_unreadable),
+            _ => false,
+        }
+    }
+
+    fn was_rewound(&mut self, partition: u32, position: u64) -> bool {
+        let partition = self.partition(partition);
+        [partition.beyond, partition.stale].contains(&Some(position))
+    }
+
+    pub(super) fn skipped(&mut self, relay: u8, partition: u32, loss: &Loss) {
+        if self.has_cause(partition, loss) && self.skips(loss) {
+            self.partition(partition).excuse(loss.offsets.clone(), |_| true);
+        } else if !self.is_outdated(relay) {
+            self.broken(NoLoss, format!("p{partition} skipped without cause or policy: {loss}"));
+        }
+    }
+
+    pub(super) fn replaying(&mut self, relay: u8, partition: u32, position: u64) {
+        if self.setup.replay_rewinds && self.was_rewound(partition, position) {
+            self.partition(partition).may_go_back = true;
+        } else if !self.is_outdated(relay) {
+            self.broken(BoundedDuplicates, format!("p{partition} replays without cause or policy"));
+        }
+    }
+
+    pub(super) fn halted(&mut self, relay: u8, partition: u32, halt: &Halt) {
+        let has_cause = match halt {
+            Halt::Loss(loss) => self.has_cause(partition, loss) && !self.skips(loss),
+            Halt::Rewind(it) => {
+                !self.setup.replay_rewinds && self.was_rewound(partition, it.position)
+            }
+            Halt::AllRefused(_) => false,
+        };
+        self.lives.entry(relay).or_default().has_halted = true;
+        if has_cause {
+            self.partition(partition).halt = Some(halt.offset());
+        } else if !self.is_outdated(relay) {
+            self.broken(Progress, format!("p{partition} halted without cause: {halt}"));
+        }
+    }
+
+    pub(super) fn exited(&mut self, relay: u8, result: &Result<(), RunError>) {
+        self.lives.entry(relay).or_default();
+        let Life { booted_entry, stopping_ms, has_halted, ref share, .. } = self.lives[&relay];
+        let (is_stopping, until_caught_up) = (stopping_ms.is_some(), self.setup.until_caught_up);
+        let is_behind = |number: &u32| {
+            let owed =
+                self.partitions.get(number).and_then(|it| it.first_owed(it.earned..u64::MAX));
+            owed.is_some_and(|(_, record)| record.entry < booted_entry)
+        };
+        let has_cause = match result {
+            Ok(()) if until_caught_up => !share.iter().any(is_behind),
+            Ok(()) => is_stopping,
+            Err(RunError::Refused(_)) => self.has_lost_offsets && self.setup.start_latest,
+            Err(RunError::Unfinished) => false,
+            Err(RunError::Halted) => until_caught_up && has_halted,
+            Err(RunError::Interrupted) => until_caught_up && is_stopping,
+            Err(RunError::Undrained(_)) => {
+                stopping_ms.is_some_and(|since_ms| self.verdict.stalls.excuse(since_ms))
+            }
+        };
+        if matches!(result, Err(RunError::Undrained(_))) {
+            self.allow_window();
+        }
+        if !has_cause {
+            self.broken(Progress, format!("#{relay} exited without cause: {result:?}"));
+        }
+        if stopping_ms
+            .is_some_and(|since_ms| self.verdict.now.1 > since_ms + SHUTDOWN_MS + SLACK_MS)
+        {
+            self.broken(Progress, format!("#{relay} outlasted its shutdown deadline"));
+        }
+    }
+}
