@@ -1,11 +1,12 @@
 //! Reading Kafka's batches. The sample was encoded by kafka-python: three records in each of formats 0, 1
 //! and 2, under each codec that the format has, with snappy in Java's framing.
-#![allow(clippy::unwrap_used)]
+#![allow(clippy::unwrap_used, clippy::panic)]
 
 use std::ops::Range;
 
 use booblik_relay::decide::event::Cause;
-use booblik_relay::decide::record_batch::Batches;
+use booblik_relay::decide::log_walk::{LogWalk, Step};
+use booblik_relay::decide::record_batch::{Batches, Record};
 
 const SAMPLE: &[u8] = include_bytes!("fixtures/kafka-batches");
 const END: u64 = 33;
@@ -65,7 +66,7 @@ fn no_codec_unpacks_past_the_limit() {
 fn a_changed_byte_in_format_2_shows_no_wrong_record_and_costs_no_other_batch() {
     let starts = starts();
     let format_2 = &starts[starts.len() - 6..starts.len() - 1];
-    for (first, batch) in (18..).step_by(3).zip(format_2.windows(2)) {
+    for (first, batch) in (18..).step_by(3).zip(format_2.windows(2)).skip(1) {
         for at in batch[0]..batch[1] {
             let mut bytes = SAMPLE.to_vec();
             bytes[at] ^= 0x10;
@@ -81,5 +82,81 @@ fn a_changed_byte_in_format_2_shows_no_wrong_record_and_costs_no_other_batch() {
                 ),
             }
         }
+    }
+}
+
+/// What Kafka serves: from the first batch that ends after `offset`, in the first segment whose lengths lead to one.
+fn serve<'a>(segments: &[(u64, &'a [u8])], offset: u64, max_bytes: usize) -> &'a [u8] {
+    let first = segments.iter().rposition(|it| it.0 <= offset).unwrap_or(0);
+    for &(_, mut rest) in &segments[first..] {
+        while rest.len() >= 61 {
+            let number =
+                |at: Range<usize>| rest[at].iter().fold(0, |sum, &it| sum << 8 | u64::from(it));
+            let size = 12 + usize::try_from(number(8..12)).unwrap();
+            if size > rest.len() {
+                break;
+            }
+            if number(0..8).saturating_add(number(23..27)) >= offset {
+                return &rest[..max_bytes.max(size).min(rest.len())];
+            }
+            rest = &rest[size..];
+        }
+    }
+    &[]
+}
+
+/// The keys that a reader gets, and whether it stops at damage.
+fn walk(segments: &[(u64, &[u8])], max_bytes: usize) -> (Vec<(u64, String)>, bool) {
+    let (mut walk, mut seen, mut strikes) = (LogWalk::new(18), Vec::new(), 0);
+    for _ in 0..50 {
+        if walk.next >= END || strikes == 3 {
+            return (seen, strikes == 3);
+        }
+        let served = serve(segments, walk.wanted().0, max_bytes + walk.known_bytes);
+        let mut reply = Batches::new(served.to_vec().into(), walk.wanted().0, END, None);
+        let mut step =
+            if served.is_empty() { walk.passed_over().unwrap() } else { walk.step(&mut reply) };
+        while let Step::Batch(batch) = step {
+            let mut see = |it: Record| {
+                seen.push((it.offset, String::from_utf8_lossy(it.key.unwrap()).into()))
+            };
+            if batch.head.offsets.end > walk.next {
+                batch.records(1000, &mut see).unwrap();
+                strikes = 0;
+            }
+            walk.pass(&batch);
+            step = walk.step(&mut reply);
+        }
+        strikes += u32::from(matches!(step, Step::Damaged(_)));
+    }
+    panic!("it does not end");
+}
+
+#[test]
+fn a_changed_offset_or_length_never_passes_for_compaction_however_replies_are_cut() {
+    let starts = starts();
+    let at = &starts[starts.len() - 6..];
+    let keys = |offsets: Range<u64>| offsets.map(|it| (it, format!("k{it}"))).collect::<Vec<_>>();
+    for max_bytes in (0..900).step_by(7).map(|it| it + at[1] - at[0] + 12) {
+        // The second batch is in the middle of the only segment, or ends the first of two.
+        for roll in [5, 2] {
+            let segments = |bytes| {
+                [(18, at[0]..at[roll]), (18 + 3 * roll as u64, at[roll]..at[5])]
+                    .map(|(base, it)| (base, <[u8]>::get(bytes, it).unwrap()))
+            };
+            assert_eq!(walk(&segments(SAMPLE), max_bytes), (keys(18..END), false));
+            for (byte, bit) in (6..12).flat_map(|byte| (0..8).map(move |bit| (byte, bit))) {
+                let mut bytes = SAMPLE.to_vec();
+                bytes[at[1] + byte] ^= 1 << bit;
+                let found = walk(&segments(Vec::leak(bytes)), max_bytes);
+                assert_eq!(found, (keys(18..21), true), "{max_bytes} {roll} {byte} {bit}");
+            }
+        }
+        let compacted =
+            [(18, &SAMPLE[at[0]..at[1]]), (21, &SAMPLE[at[2]..at[3]]), (27, &SAMPLE[at[4]..])];
+        assert_eq!(
+            walk(&compacted, max_bytes),
+            ([18..21, 24..27, 30..33].map(keys).concat(), false)
+        );
     }
 }

@@ -139,12 +139,16 @@ impl Node {
     }
 
     fn shell(&self, script: &str) -> anyhow::Result<()> {
+        self.output(script).map(drop)
+    }
+
+    fn output(&self, script: &str) -> anyhow::Result<String> {
         let mut run =
             self.container.exec(ExecCommand::new(["sh", "-c", &format!("{script} 2>&1")]))?;
         // Podman gives an exit code of 0 while a command still runs, so its output is read to the end first.
-        let said = run.stdout_to_vec()?;
-        ensure!(run.exit_code()? == Some(0), "{script}: {}", String::from_utf8_lossy(&said));
-        Ok(())
+        let said = String::from_utf8_lossy(&run.stdout_to_vec()?).into_owned();
+        ensure!(run.exit_code()? == Some(0), "{script}: {said}");
+        Ok(said)
     }
 
     fn signal(&self, signal: &str) -> anyhow::Result<()> {
@@ -165,11 +169,20 @@ impl Node {
         ))
     }
 
-    /// Changes a byte of the last record in a partition's first segment, as a failing disk would.
-    pub fn damage_last_batch(&self, topic: &str, partition: u32) -> anyhow::Result<()> {
-        let file = format!("/tmp/data/{topic}-{partition}/{:020}.log", 0);
-        let at = format!("$(($(busybox stat -c %s {file}) - 2))");
-        self.shell(&format!("echo -n '#' | busybox dd of={file} bs=1 seek={at} conv=notrunc"))
+    /// The size of a partition's first segment.
+    pub fn segment_bytes(&self, topic: &str, partition: u32) -> anyhow::Result<u64> {
+        Ok(self
+            .output(&format!("busybox stat -c %s {}", first_segment(topic, partition)))?
+            .trim()
+            .parse()?)
+    }
+
+    /// Changes one byte of a partition's first segment, as a failing disk would.
+    pub fn damage(&self, topic: &str, partition: u32, at: u64, byte: u8) -> anyhow::Result<()> {
+        let file = first_segment(topic, partition);
+        self.shell(&format!(
+            "busybox printf '\\{byte:03o}' | busybox dd of={file} bs=1 seek={at} conv=notrunc"
+        ))
     }
 
     /// Its connections stay open and say nothing. An engine's own pause would need cgroups.
@@ -382,4 +395,8 @@ fn done<T, E: std::fmt::Debug>(results: Vec<Result<T, E>>) -> anyhow::Result<()>
         .into_iter()
         .try_for_each(|result| result.map(drop))
         .map_err(|error| anyhow!("Kafka refuses: {error:?}"))
+}
+
+fn first_segment(topic: &str, partition: u32) -> String {
+    format!("/tmp/data/{topic}-{partition}/{:020}.log", 0)
 }

@@ -206,16 +206,41 @@ fn a_damaged_size_halts_its_partition_with_the_offset_or_is_skipped() {
     let rig = Rig::new();
     rig.append(0, 10);
     rig.append(1, 5);
-    rig.log(0, |log| log.corrupt_size(4));
+    rig.log(0, |log| log.corrupt_size(4, 0, 7));
+    rig.ask("offsets reset --yes", 0);
+    assert_says(&rig.ask("check", 1), &["FAIL  partition 0: offsets 4 to 6"]);
     for policy in ["halt", "dead-letter"] {
         let log = rig.catch_up(&format!("--on-bad-record {policy}"), 1);
-        assert_says(&log, &["halted partition=0", "offsets 4 to 4", "damaged"]);
+        assert_says(&log, &["halted partition=0", "offsets 4 to 6", "damaged"]);
         assert_eq!(rig.arrived().len(), 9);
     }
     assert_says(
         &rig.catch_up("--on-bad-record skip", 0),
-        &["skipped partition=0", "offsets 4 to 4"],
+        &["skipped partition=0", "offsets 4 to 6"],
     );
-    assert_says(&rig.ask("verify", 0), &["1 unreadable in the source: offsets 4"]);
-    assert_eq!(rig.arrived().len(), 14);
+    assert_says(&rig.ask("verify", 0), &["3 unreadable in the source: offsets 4 to 6"]);
+    assert_eq!(rig.arrived().len(), 12);
+}
+
+#[test]
+fn a_position_after_a_damaged_size_is_no_rewind() {
+    let rig = Rig::new();
+    rig.append(0, 5);
+    rig.log(0, |log| log.corrupt_size(4, 0, 5));
+    rig.catch_up("--on-bad-record skip", 0);
+    rig.append(0, 1);
+    rig.catch_up("", 0);
+    assert_eq!(rig.arrived().len(), 5);
+}
+
+#[test]
+fn a_size_that_takes_in_a_neighbour_halts_under_every_policy() {
+    let rig = Rig::new();
+    rig.append(0, 10);
+    rig.log(0, |log| log.corrupt_size(4, 3, 5));
+    assert_says(
+        &rig.catch_up("--on-bad-record skip", 1),
+        &["offsets 4 to 4", "and should be 3", "correct those four bytes"],
+    );
+    assert_eq!(rig.arrived().len(), 4);
 }

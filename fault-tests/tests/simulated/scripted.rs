@@ -222,7 +222,7 @@ fn a_broker_that_answers_at_once_is_asked_twenty_times_a_second_under_new_ids() 
 
 #[test]
 fn a_size_that_is_impossible_or_reaches_beyond_the_log_halts_after_three_reads() {
-    for records in [stored_record(b"abc")[..10].to_vec(), vec![0; 8]] {
+    for records in [stored_record(b"abc")[..10].to_vec(), vec![0; 8], Vec::new()] {
         let outcome = one_record(|_| Ok((1, records.clone())));
         let counts = ["impossible size", "Unreadable", "Fetched"].map(|text| outcome.count(text));
         assert_eq!((counts, outcome.full_fetches_ms().len()), ([2, 1, 0], 3));
@@ -231,18 +231,13 @@ fn a_size_that_is_impossible_or_reaches_beyond_the_log_halts_after_three_reads()
 
 #[test]
 fn a_fetch_reply_that_cannot_be_right_is_an_error_and_relays_nothing() {
-    for (records, reason) in [
-        (Vec::new(), "it has no records"),
-        (stored_record(&[0; FULL as usize - 7]), "a reply of 1043 bytes where at most 1042"),
-    ] {
-        let outcome = one_record(|_| Ok((1, records.clone())));
-        assert_eq!(
-            (outcome.count(reason), outcome.count("Fetched")),
-            (outcome.full_fetches_ms().len(), 0),
-            "{reason}"
-        );
-        assert!((5..12).contains(&outcome.count(reason)), "{reason} backs off");
-    }
+    let reason = "a reply of 1043 bytes where at most 1042";
+    let outcome = one_record(|_| Ok((1, stored_record(&[0; FULL as usize - 7]))));
+    assert_eq!(
+        (outcome.count(reason), outcome.count("Fetched")),
+        (outcome.full_fetches_ms().len(), 0)
+    );
+    assert!((5..12).contains(&outcome.count(reason)), "{reason} backs off");
 }
 
 #[test]

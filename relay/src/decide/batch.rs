@@ -56,6 +56,10 @@ pub enum Tail {
     },
     /// A whole record whose payload does not match its checksum.
     BadChecksum(Fingerprint),
+    /// A record whose checksum shows that it has only this many bytes, and not what its header says.
+    WrongSize {
+        size: usize,
+    },
     /// A header that no record can have.
     Impossible,
 }
@@ -86,7 +90,14 @@ impl Batch {
             };
             let before = Fingerprint::Record { size, crc };
             if crc32c::crc32c(payload) != crc {
-                break Tail::BadChecksum(before);
+                let mut sum = 0;
+                let matches = |byte: &u8| {
+                    sum = crc32c::crc32c_append(sum, &[*byte]);
+                    sum == crc
+                };
+                let last = payload.iter().position(matches);
+                break last
+                    .map_or(Tail::BadChecksum(before), |last| Tail::WrongSize { size: last + 1 });
             }
             (end, rest) = (Position { next: end.next + 1, before }, after);
         };

@@ -230,6 +230,9 @@ pub enum Cause {
     /// Unlike a corrupt record, it has no bytes of its own that could be kept as a dead letter.
     #[error("the log is damaged there, and cannot be read")]
     Unreadable,
+    /// No policy passes over it, since booblik may serve later records under the offsets of others.
+    #[error("the size in the record's header is damaged, and should be {size}")]
+    WrongSize { size: usize },
     #[error("their batch has more than the {max_bytes} bytes of receive.message.max.bytes")]
     BatchOverLimit { max_bytes: usize },
 }
@@ -249,7 +252,7 @@ impl Cause {
         match self {
             Self::Trimmed | Self::Expired => "retention",
             Self::Hole => "hole",
-            Self::Corrupt | Self::Unreadable => "corrupt",
+            Self::Corrupt | Self::Unreadable | Self::WrongSize { .. } => "corrupt",
             Self::TooLarge { .. }
             | Self::Oversize { .. }
             | Self::OverRequestSize { .. }
@@ -331,7 +334,7 @@ impl Halt {
         match loss.cause {
             _ if matches!(self, Self::AllRefused(_)) => format!("{mend}; or {keep}"),
             cause if cause.is_gap() => format!("{mend}; or {set}"),
-            Cause::BatchOverLimit { .. } => mend.to_owned(),
+            Cause::BatchOverLimit { .. } | Cause::WrongSize { .. } => mend.to_owned(),
             Cause::Unreadable => format!("{mend}; or, {give_up}"),
             _ => format!("{mend}; or {keep}; or, {give_up}"),
         }
@@ -342,8 +345,12 @@ impl Cause {
     /// How to remove the cause, where that can be done.
     pub fn mend(self) -> &'static str {
         match self {
-            Self::Trimmed | Self::Expired | Self::Hole => {
-                "restart with --on-gap skip to go on without them"
+            Self::Trimmed | Self::Expired => "restart with --on-gap skip to go on without them",
+            Self::Hole => {
+                "restore the damaged segment from a backup, and restart booblik and the relay; or restart with --on-gap skip to go on without them"
+            }
+            Self::WrongSize { .. } => {
+                "restore the segment from a backup, or correct those four bytes in it, and restart"
             }
             Self::Corrupt | Self::Unreadable => {
                 "restore the segment from a backup or another replica, and restart"

@@ -14,6 +14,7 @@ pub mod event;
 pub mod gather;
 pub mod legacy;
 pub mod letter;
+pub mod log_walk;
 pub mod outbox;
 pub mod placement;
 pub mod progress;

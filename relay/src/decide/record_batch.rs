@@ -19,6 +19,8 @@ use super::proof::{BatchHead, Outcome};
 const PREFIX_BYTES: usize = 12;
 const FORMAT_AT: usize = 16;
 const HEADER_BYTES: usize = 61;
+/// A header up to its checksum and its last offset.
+const IDENTITY_BYTES: usize = 27;
 const CODEC: i16 = 0x07;
 const LOG_APPEND_TIME: i16 = 0x08;
 const TRANSACTIONAL: i16 = 0x10;
@@ -68,11 +70,19 @@ impl Batches {
         Self { rest: records, next: from, is_first: true, high_watermark, aborted, aborting }
     }
 
-    /// A batch's own offset is outside its checksum, so it must also fit between its neighbours.
+    /// A batch's own offset is outside its checksum, so one that leaves a hole must also fit before
+    /// what follows it. Kafka reads its watermark before the records, so any other may end past that.
     fn fits(&self, offsets: &Range<u64>, following: Option<u64>) -> bool {
-        (self.is_first || offsets.start >= self.next)
-            && (self.next + 1..=self.high_watermark).contains(&offsets.end)
-            && following.is_none_or(|first| first >= offsets.end || first <= offsets.start)
+        if offsets.start <= self.next {
+            (self.is_first || offsets.start == self.next) && offsets.end > self.next
+        } else {
+            offsets.end <= following.unwrap_or(u64::MAX).min(self.high_watermark)
+        }
+    }
+
+    /// How the rest of the reply begins, as far as it goes. That tells a batch from any other.
+    pub fn upcoming(&self) -> &[u8] {
+        &self.rest[..self.rest.len().min(IDENTITY_BYTES)]
     }
 
     fn decide(&mut self, head: &mut BatchHead) {
@@ -114,7 +124,7 @@ impl Iterator for Batches {
 }
 
 /// An old format gives only its last offset.
-fn claimed_offsets(bytes: &[u8]) -> Option<Range<u64>> {
+pub(super) fn claimed_offsets(bytes: &[u8]) -> Option<Range<u64>> {
     let first = u64::try_from({ bytes }.try_get_i64().ok()?).ok()?;
     let more = if *bytes.get(FORMAT_AT)? < 2 { 0 } else { bytes.get(23..)?.try_get_i32().ok()? };
     Some(first..first + u64::try_from(more).ok()? + 1)
@@ -151,6 +161,10 @@ impl RecordBatch {
             batch.head.outcome = outcome;
         }
         Some(batch)
+    }
+
+    pub fn size(&self) -> usize {
+        self.bytes.len()
     }
 
     /// Shows each record in order. Those that were shown before an error are good.

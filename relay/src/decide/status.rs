@@ -87,7 +87,8 @@ impl Status {
                 return self.troubles.insert(*part, reason.clone()).as_ref() != Some(reason);
             }
             Event::Working { part } => {
-                return self.troubles.remove(part).is_some_and(|was| was != NOT_YET);
+                let has_halted = matches!(part, Part::Partition(at) if self.partitions.get(at).is_some_and(|it| it.halted.is_some()));
+                return self.troubles.remove(part).is_some_and(|was| was != NOT_YET) && !has_halted;
             }
             Event::Unlisted { .. }
             | Event::Throttled { .. }

@@ -127,7 +127,7 @@ impl Observer for Monitor {
                 .replace(Some(Instant::now()))
                 .is_some_and(|at| at.elapsed() < THROTTLING_PAUSE);
         if self.status.borrow_mut().apply(&event) && !is_repeat {
-            log(&event);
+            log(&event, &self.status.borrow());
         }
         self.metrics.observe(&event);
         if matches!(event, Event::EndSeen { .. } | Event::Checkpointed { .. })
@@ -138,7 +138,7 @@ impl Observer for Monitor {
     }
 }
 
-fn log(event: &Event) {
+fn log(event: &Event, status: &Status) {
     match event {
         Event::Started { positions, origin } => {
             let from = match origin {
@@ -150,10 +150,17 @@ fn log(event: &Event) {
             };
             info!(from, positions = list(positions), "positions stored");
         }
-        Event::Released(release @ Release::Drained) => {
-            info!(cause = release.to_string(), "partitions released")
+        Event::Released(release) => {
+            // They leave the metrics now, and are needed if the stored ones are lost.
+            let each =
+                status.partitions.values().map(|it| (it.partition, Position::bare(it.position)));
+            let (cause, last_seen) = (release.to_string(), list(&each.collect()));
+            if *release == Release::Drained {
+                info!(cause, last_seen, "partitions released")
+            } else {
+                warn!(cause, last_seen, "partitions released")
+            }
         }
-        Event::Released(release) => warn!(cause = release.to_string(), "partitions released"),
         Event::Unlisted { partition } => {
             warn!(partition, "booblik no longer has this partition; its position is kept")
         }

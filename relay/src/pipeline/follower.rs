@@ -108,10 +108,7 @@ impl<'a> Follower<'a> {
                     self.align(&mut client).await?
                 }
                 Some(FetchHead { record_bytes: 0, watermark }) if watermark > fetch.offset => {
-                    return Err(ReplyError::Malformed(
-                        "it has no records, yet its watermark says there are some",
-                    )
-                    .into());
+                    self.strike(&mut client, None).await?
                 }
                 // The log lost its tail, so it ends before the target does.
                 Some(FetchHead { record_bytes: 0, .. }) if self.target.is_some() => Break(()),
@@ -158,12 +155,15 @@ impl<'a> Follower<'a> {
             (None, Tail::BadChecksum(_)) => {
                 let letter = Letter::corrupt(self.partition, self.position.next, &frames);
                 drop((hold, frames));
-                return self.strike(letter).await;
+                return self.strike(client, letter).await;
+            }
+            (None, &Tail::WrongSize { size }) if self.strikes + 1 >= STRIKES => {
+                return Ok(self.lose(self.position.next + 1, Cause::WrongSize { size }).await);
             }
             // Its size is impossible, or reaches beyond what the log has.
             (None, _) => {
                 drop((hold, frames));
-                return self.strike(None).await;
+                return self.strike(client, None).await;
             }
         }
         if let Tail::Cut { needs_bytes } = tail {
@@ -173,14 +173,19 @@ impl<'a> Follower<'a> {
     }
 
     /// `letter` is the damaged record, unless even its size is unknown.
-    async fn strike(&mut self, letter: Option<Letter>) -> Step {
+    async fn strike(&mut self, client: &mut Client<impl Socket>, letter: Option<Letter>) -> Step {
         self.strikes += 1;
         let offset = self.position.next;
         Ok(match letter {
             Some(_) if self.strikes < STRIKES => return Err(ClientError::Checksum(offset)),
             None if self.strikes < STRIKES => return Err(ClientError::Size(offset)),
             Some(letter) => self.go_on(self.shared.reject(letter).await),
-            None => self.lose(offset + 1, Cause::Unreadable).await,
+            None => {
+                let log_end =
+                    client.describe().await?.get(&self.partition).map_or(0, |log| log.end);
+                let end = client.first_readable(self.partition, offset + 1..log_end).await?;
+                self.lose(end, Cause::Unreadable).await
+            }
         })
     }
 

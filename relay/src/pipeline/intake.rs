@@ -49,6 +49,10 @@ impl<G: Group> Intake<'_, G> {
             let aligned = match result {
                 Ok(()) if self.stale.is_empty() => Ok(()),
                 Ok(()) | Err(ReadError::OutOfRange) => self.align().await,
+                Err(ReadError::Diverged(partition)) => {
+                    self.stale.insert(partition);
+                    self.align().await
+                }
                 Err(ReadError::Failed(reason)) => Err(reason),
             };
             let Err(reason) = aligned else { continue };

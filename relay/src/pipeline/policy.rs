@@ -2,7 +2,7 @@
 
 use super::settings::{OnBadRecord, OnGap, OnRewind};
 use super::shared::Shared;
-use crate::decide::batch::Position;
+use crate::decide::batch::{Fingerprint, Position};
 use crate::decide::codec::Bounds;
 use crate::decide::event::{Cause, Event, Halt, Loss, Rewind};
 use crate::decide::letter::Letter;
@@ -27,7 +27,11 @@ impl Shared<'_> {
         if !may_pass {
             return self.stop_reading(partition, Halt::Loss(loss));
         }
-        let end = Position::bare(loss.offsets.end);
+        // booblik still shows something before the end of damage, which must not pass for a rewind.
+        let is_shown =
+            loss.cause == Cause::Unreadable && self.settings.direction == Direction::BooblikToKafka;
+        let before = if is_shown { Fingerprint::Unknown } else { Fingerprint::Absent };
+        let end = Position { next: loss.offsets.end, before };
         self.jump(partition, end, Some(Event::Skipped { partition, loss })).await
     }
 

@@ -157,6 +157,8 @@ pub struct Page {
     pub batches: Vec<BatchHead>,
     /// The last stable offset, where the partition's oldest open transaction begins.
     pub stable: u64,
+    /// The high watermark. Under `read_uncommitted` it is no less than an earlier leader has shown.
+    pub end: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -212,6 +214,8 @@ pub struct Polled {
 pub enum ReadError {
     /// Some partition's log does not have the offset that is next.
     OutOfRange,
+    /// That partition's new leader lacks records that this reader has read.
+    Diverged(u32),
     Failed(String),
 }
 

@@ -18,6 +18,8 @@ const STABLE_WAIT: Duration = Duration::from_secs(1);
 const FIRST_PAUSE: Duration = Duration::from_millis(4);
 /// How far before a transaction's records to look for those that an earlier one left open.
 const MAX_LEFTOVER_OFFSETS: u64 = 1 << 20;
+/// How long to look for them. They are only counted, and a transaction is open meanwhile.
+const LEFTOVER_SEARCH: Duration = Duration::from_secs(2);
 
 /// What became of a transaction's records. Those that have no fate are no longer in the log. A
 /// record counts as open if it has no marker after `patience`, or after [`STABLE_WAIT`] if that is longer.
@@ -29,17 +31,29 @@ pub(super) async fn fates(
     let follow = async |(&partition, span): (&u32, &Span)| {
         let (mut trace, began) = (Trace::new(span.offsets.clone(), None), Instant::now());
         let (mut isolation, mut pause) = (Isolation::ReadCommitted, FIRST_PAUSE);
-        while !trace.is_done() {
-            let batches = match page(topic, partition, trace.next, span.records, isolation).await {
-                Err(ReadBackError::Gone) => break,
-                Err(ReadBackError::Failed(_)) if began.elapsed() < patience => Vec::new(),
-                page => page?.batches,
+        // Other producers may keep the log growing, so the search stops where it ended when patience did.
+        let mut last = None;
+        while !trace.is_done() && last.is_none_or(|end| trace.next < end) {
+            let is_overdue = isolation == Isolation::ReadUncommitted && began.elapsed() >= patience;
+            let records = if trace.next < span.offsets.end {
+                span.records
+            } else {
+                trace.next - span.offsets.start
             };
-            trace.read(&batches);
-            if !batches.is_empty() {
+            let before = trace.next;
+            match page(topic, partition, trace.next, records, isolation).await {
+                Err(ReadBackError::Gone) => break,
+                Err(ReadBackError::Failed(_)) if began.elapsed() < patience => {}
+                page => {
+                    let Page { batches, end, .. } = page?;
+                    trace.read(&batches);
+                    last = last.or(is_overdue.then_some(end));
+                }
+            }
+            if trace.next > before {
                 continue;
             }
-            if isolation == Isolation::ReadUncommitted && began.elapsed() >= patience {
+            if is_overdue {
                 break;
             }
             sleep(pause).await;
@@ -69,16 +83,17 @@ pub(super) async fn leftovers(
     let read = async |from, records| {
         page(topic, partition, from, records, Isolation::ReadUncommitted).await
     };
-    let Page { batches, stable } = read(first, 1).await?;
+    let Page { batches, stable, .. } = read(first, 1).await?;
     let producer = batches.first().and_then(|batch| batch.producer).ok_or(ReadBackError::Gone)?;
     let mut trace =
         Trace::new(stable.max(first.saturating_sub(MAX_LEFTOVER_OFFSETS))..first, Some(producer));
-    while trace.next < first {
+    let began = Instant::now();
+    while trace.next < first && began.elapsed() < LEFTOVER_SEARCH {
         let batches = read(trace.next, first - trace.next).await?.batches;
         batches.first().ok_or(ReadBackError::Gone)?;
         trace.read(&batches);
     }
-    Ok(trace.fates.open)
+    Ok(if trace.next < first { 0 } else { trace.fates.open })
 }
 
 pub(super) async fn page(

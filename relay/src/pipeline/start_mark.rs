@@ -72,7 +72,7 @@ pub fn judge_lost_position(settings: &Settings) -> Result<Warning, StoreError> {
         Start::Earliest => return Ok(Warning::LostPosition),
     };
     Err(StoreError::Damaged(format!(
-        "this route has run before, and its stored positions are lost, so starting anew would {harm}; run `booblik-relay offsets set` with every partition's last position, which the position metric has, or `offsets reset --yes` to relay the topic again"
+        "this route has run before, and its stored positions are lost, so starting anew would {harm}; run `booblik-relay offsets set` with every partition's last position, from the metrics or the log, or `offsets reset --yes` to relay the topic again"
     )))
 }
 

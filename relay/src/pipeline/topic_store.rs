@@ -45,6 +45,13 @@ pub fn partition_count(logs: &Logs) -> u32 {
     logs.keys().last().map_or(1, |last| last + 1)
 }
 
+/// What to say of a state topic that was deleted under running replicas.
+pub fn lost(topic: &str) -> String {
+    format!(
+        "the state topic {topic} has lost its positions; stop all replicas and run `booblik-relay offsets set` with the last positions that the metrics or the logs show"
+    )
+}
+
 pub struct TopicStore<'a, T> {
     pub topic: &'a T,
     pub route: &'a Route,
@@ -67,10 +74,7 @@ impl<T: StateTopic> TopicStore<'_, T> {
     }
 
     pub(super) fn gone(&self) -> StoreError {
-        StoreError::Unavailable(format!(
-            "the state topic {} has lost its positions; stop all replicas and run `booblik-relay offsets set` with the last values of the position metric",
-            self.topic.name()
-        ))
+        StoreError::Unavailable(lost(self.topic.name()))
     }
 
     /// Becomes a partition's only writer. The first question spares a new owner from being fenced

@@ -44,6 +44,8 @@ pub struct Log {
     trailing: Option<u64>,
     /// A power cut keeps the records before this offset.
     forced: u64,
+    /// The records after a damaged size, which booblik cannot find.
+    unfound: Range<u64>,
 }
 
 impl Log {
@@ -54,6 +56,7 @@ impl Log {
             open: Segment::default(),
             trailing: None,
             forced: 0,
+            unfound: 0..0,
         }
     }
 
@@ -88,6 +91,9 @@ impl Log {
 
     /// What a fetch returns: never more than one segment, and cut at exactly `max_bytes`.
     pub(super) fn read(&self, offset: u64, max_bytes: usize) -> Option<&[u8]> {
+        if self.unfound.contains(&offset) {
+            return (offset == self.unfound.start).then_some(&[]);
+        }
         if offset >= self.watermark() {
             return (offset == self.watermark()).then_some(&[]);
         }
@@ -157,9 +163,11 @@ impl Log {
         self.change_byte(offset, 8)
     }
 
-    /// Gives a record a size that none can have. Later records are still found, as by booblik's index.
-    pub fn corrupt_size(&mut self, offset: u64) -> bool {
-        self.change_byte(offset, 0)
+    /// Changes one of the four bytes of a record's size. Later records are found again from `indexed`,
+    /// which stands for the next entry of booblik's index.
+    pub fn corrupt_size(&mut self, offset: u64, byte: usize, indexed: u64) -> bool {
+        self.unfound = offset + 1..indexed;
+        self.change_byte(offset, byte)
     }
 
     fn change_byte(&mut self, offset: u64, at: usize) -> bool {

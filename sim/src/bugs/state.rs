@@ -75,7 +75,7 @@ impl<T: StateTopic> StateTopic for LyingTopic<T> {
 
     async fn fence(&self, partition: u32, batch_bytes: usize) -> Result<Self::Producer, String> {
         if self.bug == Some(Bug::PositionReadTooEarly) {
-            let found = self.topic.last(partition, POSITION, 0, Isolation::ReadUncommitted).await?;
+            let found = self.topic.last(partition, POSITION, 0, Isolation::ReadCommitted).await?;
             self.read_early.borrow_mut().insert(partition, Found { reached: u64::MAX, ..found });
         }
         let id = if self.bug == Some(Bug::NoFencing) {

@@ -91,7 +91,7 @@ impl MarkedLog {
             }
         };
         let batches = self.read(from, isolation).0.iter().take(most).map(head).collect();
-        Page { batches, stable: self.open().map_or(self.end, |(offset, _)| offset) }
+        Page { batches, stable: self.open().map_or(self.end, |(offset, _)| offset), end: self.end }
     }
 
     pub(super) fn last(&self, wanted: &str, from: u64, isolation: Isolation) -> Found {

@@ -78,7 +78,9 @@ async fn read(reader: &mut impl Reader) -> String {
     let mut first = None;
     loop {
         match reader.poll().await {
-            Err(ReadError::OutOfRange) => return "out-of-range".to_owned(),
+            Err(ReadError::OutOfRange | ReadError::Diverged(_)) => {
+                return "out-of-range".to_owned();
+            }
             Err(ReadError::Failed(reason)) => return reason,
             Ok(polled) => {
                 first = first.or(polled.batches.first().map(|(_, batch)| batch.first()));

@@ -164,6 +164,19 @@ fn a_later_partition_is_read_whole_and_a_deleted_state_topic_is_no_first_start()
 
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn a_replica_says_that_its_state_topic_was_deleted_and_where_it_stood() {
+    let scene = Scene::new(shared_kafka(), true, &[]);
+    let replica = Relay::spawn(
+        scene.replica_command().args(["-X", "topic.metadata.refresh.interval.ms=1000"]),
+    );
+    replica.checkpoints(&[0; 3]);
+    scene.kafka.delete_topic(&scene.state_topic()).unwrap();
+    replica.becomes_unready("has lost its positions");
+    assert_says(&replica.log(), &["partitions released", "last_seen=\"0:0 1:0 2:0\""]);
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn a_position_behind_an_open_transaction_is_waited_for() {
     let scene = Scene::new(shared_kafka(), true, &[]);
     let first = scene.replica();

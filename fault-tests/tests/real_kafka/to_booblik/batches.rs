@@ -20,7 +20,9 @@ fn a_damaged_batch_halts_its_partition_alone_or_is_skipped_exactly() {
     {
         produce(&producer, &bridge.topic, &in_partition(&bridge, partition, count));
         if is_damaged {
-            bridge.kafka.nodes[0].damage_last_batch(&bridge.topic, partition).unwrap();
+            let node = &bridge.kafka.nodes[0];
+            let end = node.segment_bytes(&bridge.topic, partition).unwrap();
+            node.damage(&bridge.topic, partition, end - 2, b'#').unwrap();
         }
     }
     let damage = ["partition=0", "offsets 17 to 21 (5 in all)", "damaged"];
@@ -32,6 +34,29 @@ fn a_damaged_batch_halts_its_partition_alone_or_is_skipped_exactly() {
     assert_says(&bridge.catch_up("--on-bad-record skip", 0), &damage);
     assert_eq!((bridge.committed(), bridge.stored().len()), (vec![30, 100, 0], 125));
     assert_says(&bridge.ask("verify", 0), &["5 unreadable in the source: offsets 17 to 21"]);
+}
+
+/// Neither is under the batch's checksum, and the broker itself is misled by them.
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn a_changed_offset_or_length_halts_too() {
+    let bridge = Bridge::new(shared_kafka(), &[]);
+    let producer = bridge.new_producer(&[("linger.ms", "200")]);
+    // The offset is raised, the offset is lowered, and the length reaches beyond the log.
+    for (partition, (at, byte)) in (0..).zip([(7, 81), (7, 1), (9, 1)]) {
+        let node = &bridge.kafka.nodes[0];
+        produce(&producer, &bridge.topic, &in_partition(&bridge, partition, 17));
+        let second = node.segment_bytes(&bridge.topic, partition).unwrap();
+        for count in [17, 17, 100] {
+            produce(&producer, &bridge.topic, &in_partition(&bridge, partition, count));
+        }
+        node.damage(&bridge.topic, partition, second + at, byte).unwrap();
+    }
+    assert_says(
+        &bridge.catch_up("", 1),
+        &["halted partition=0", "halted partition=1", "halted partition=2", "offsets 17 to "],
+    );
+    assert_eq!((bridge.committed(), bridge.stored().len()), (vec![17; 3], 51));
 }
 
 /// The records are too large for this booblik and are skipped, so that the test need not hold them all.

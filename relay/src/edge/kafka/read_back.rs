@@ -63,6 +63,15 @@ impl ReadBack {
             None if partition >= topic.partitions => return Err(ReadBackError::Gone),
             leader => leader.ok_or_else(unled)?,
         };
+        // A new leader can show less than the old one did, and that must not pass for a missing marker.
+        // It names its end only once it has caught up.
+        if isolation == Isolation::ReadUncommitted {
+            self.brokers
+                .ends(&topic.only(partition), isolation)
+                .await
+                .get(&partition)
+                .ok_or_else(unled)?;
+        }
         let max_bytes = records
             .saturating_mul(RECORD_BYTES)
             .clamp(16 << 10, 2 << 20)
@@ -93,17 +102,12 @@ impl ReadBack {
             Code::OffsetOutOfRange | Code::InvalidMessage => return Err(ReadBackError::Gone),
             code => return Err(ReadBackError::Failed(explain(code, &self.name))),
         }
-        let stable = data.last_stable_offset.max(0).cast_unsigned();
+        let [stable, end] =
+            [data.last_stable_offset, data.high_watermark].map(|it| it.max(0).cast_unsigned());
         let mut batches = wire::batches(data, offset, isolation).peekable();
-        match batches.peek() {
-            Some(Err(_)) => return Err(ReadBackError::Gone),
-            // A new leader can show less than the old one did, and that must not pass for a missing marker.
-            None if isolation == Isolation::ReadUncommitted => {
-                let ends = self.brokers.ends(&topic.only(partition), isolation).await;
-                ends.get(&partition).filter(|&&end| end <= offset).ok_or_else(unled)?;
-            }
-            _ => {}
+        if let Some(Err(_)) = batches.peek() {
+            return Err(ReadBackError::Gone);
         }
-        Ok(Page { batches: batches.map_while(|it| Some(it.ok()?.head)).collect(), stable })
+        Ok(Page { batches: batches.map_while(|it| Some(it.ok()?.head)).collect(), stable, end })
     }
 }

@@ -13,7 +13,7 @@ use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use kafka_protocol::messages::fetch_response::PartitionData;
 use rdkafka::error::RDKafkaErrorCode as Code;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::ClientSettings;
 use super::errors::{code, explain};
@@ -22,6 +22,7 @@ use crate::decide::bookmark::{self, is_other_topic};
 use crate::decide::envelope::Envelope;
 use crate::decide::event::{Cause, Loss};
 use crate::decide::gather::Gather;
+use crate::decide::log_walk::{LogWalk, Step};
 use crate::decide::proof::Outcome;
 use crate::decide::record_batch::{Batches, Record};
 use crate::pipeline::ports::{Isolation, Polled, ReadError, Reader};
@@ -31,6 +32,8 @@ const STRIKES: u32 = 3;
 /// Failures in a row before they are reported. One or two are usual when a leader moves.
 const QUIET_FAILURES: u32 = 8;
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
+/// How long to read from a follower before asking its leader whether it is still in sync.
+const LEASE: Duration = Duration::from_secs(30);
 /// For the replies of all brokers together.
 const REPLIES_BYTES: i32 = 32 << 20;
 
@@ -54,10 +57,10 @@ enum State {
 }
 
 struct Cursor {
-    wanted: Wanted,
+    walk: LogWalk,
     state: State,
-    /// The replica that its leader has sent the reader to.
-    nearer: Option<Address>,
+    /// The replica that its leader has sent the reader to, and when.
+    nearer: Option<(Address, Instant)>,
     /// The end that was last reported.
     end: Option<u64>,
     has_answer: bool,
@@ -111,13 +114,11 @@ impl Reader for KafkaReader {
 impl KafkaReader {
     pub(super) fn start(reading: Reading, from: &BTreeMap<u32, u64>) -> Self {
         let cursor = |(&partition, &offset)| {
-            let wanted = Wanted { partition, offset, last_epoch: -1 };
-            let state = State::Failed;
             (
                 partition,
                 Cursor {
-                    wanted,
-                    state,
+                    walk: LogWalk::new(offset),
+                    state: State::Failed,
                     nearer: None,
                     end: None,
                     has_answer: false,
@@ -187,9 +188,15 @@ impl KafkaReader {
     fn ask(&mut self) {
         let Some(topic) = self.topic.clone() else { return };
         let mut by_broker = BTreeMap::<_, Vec<_>>::new();
-        for (&at, cursor) in self.cursors.iter().filter(|(_, it)| it.state == State::Idle) {
-            let broker = cursor.nearer.as_ref().or(topic.leaders.get(&at));
-            by_broker.entry(broker.cloned()).or_default().push(cursor.wanted);
+        for (&partition, cursor) in self.cursors.iter_mut().filter(|it| it.1.state == State::Idle) {
+            cursor.nearer.take_if(|(_, since)| since.elapsed() >= LEASE);
+            let broker = cursor.nearer.as_ref().map(|it| &it.0).or(topic.leaders.get(&partition));
+            let (offset, last_epoch) = cursor.walk.wanted();
+            by_broker.entry(broker.cloned()).or_default().push(Wanted {
+                partition,
+                offset,
+                last_epoch,
+            });
         }
         for Wanted { partition, .. } in by_broker.remove(&None).unwrap_or_default() {
             self.fail(partition, || "it has no leader; check Kafka's brokers".to_owned());
@@ -208,13 +215,14 @@ impl KafkaReader {
                 wanted = vec![suspect];
             }
             let asked: Vec<_> = wanted.iter().map(|it| it.partition).collect();
-            let mut may_wait = true;
+            let (mut may_wait, mut known_bytes) = (true, 0);
             for at in &asked {
-                self.cursors.entry(*at).and_modify(|it| {
-                    (it.state, may_wait) =
-                        (State::Fetching, may_wait && it.has_answer && !it.is_suspect)
-                });
+                let Some(cursor) = self.cursors.get_mut(at) else { continue };
+                cursor.state = State::Fetching;
+                may_wait &= cursor.has_answer && !cursor.is_suspect;
+                known_bytes = cursor.walk.known_bytes.max(known_bytes);
             }
+            let bytes = |bytes: i32| bytes.saturating_add(known_bytes.try_into().unwrap_or(0));
             let fetch = Fetch {
                 wanted,
                 isolation: *isolation,
@@ -224,10 +232,9 @@ impl KafkaReader {
                     0
                 },
                 min_bytes: client.number("fetch.min.bytes", 1).max(1),
-                max_bytes: client
-                    .number("fetch.max.bytes", share.min(2 << 20))
+                max_bytes: bytes(client.number("fetch.max.bytes", share.min(2 << 20)))
                     .min(client.number("receive.message.max.bytes", 100_000_000)),
-                partition_bytes: client.number("max.partition.fetch.bytes", 1 << 20),
+                partition_bytes: bytes(client.number("max.partition.fetch.bytes", 1 << 20)),
                 rack: client.value("client.rack").unwrap_or_default().to_owned(),
             };
             let (brokers, topic) = (brokers.clone(), topic.clone());
@@ -249,14 +256,18 @@ impl KafkaReader {
         let by_partition = |it: PartitionData| (it.partition_index.cast_unsigned(), it);
         let mut answer =
             answer.map(|all| all.into_iter().map(by_partition).collect::<BTreeMap<_, _>>());
+        // A broker serves at least the first partition of a request that has anything.
+        let mut is_first = true;
         for &partition in asked {
             let Some(cursor) = self.cursors.get_mut(&partition) else { continue };
             cursor.state = State::Idle;
             match &mut answer {
                 // A throttled reply has no partitions.
-                Ok(all) => all
-                    .remove(&partition)
-                    .map_or(Ok(()), |data| self.take_partition(partition, data))?,
+                Ok(all) => {
+                    let Some(data) = all.remove(&partition) else { continue };
+                    is_first &= data.records.as_ref().is_none_or(bytes::Bytes::is_empty);
+                    self.take_partition(partition, data, is_first)?;
+                }
                 Err(WireError::Oversized(_)) if asked.len() == 1 => {
                     let max_bytes = self.reading.client.max_batch_bytes();
                     self.give_up(partition, None, Cause::BatchOverLimit { max_bytes });
@@ -268,27 +279,41 @@ impl KafkaReader {
         Ok(())
     }
 
-    fn take_partition(&mut self, partition: u32, data: PartitionData) -> Result<(), ReadError> {
+    /// `had_room` says that the reply has no records of it, nor of any partition before it.
+    fn take_partition(
+        &mut self,
+        partition: u32,
+        data: PartitionData,
+        had_room: bool,
+    ) -> Result<(), ReadError> {
         let Reading { brokers, topic, isolation, .. } = &self.reading;
         let Some(cursor) = self.cursors.get_mut(&partition) else { return Ok(()) };
         let has_diverged = data.diverging_epoch.end_offset >= 0;
         match code(data.error_code) {
             // A follower may only be behind.
             _ if cursor.nearer.is_some() && (data.error_code != 0 || has_diverged) => {
-                cursor.nearer = None
+                self.fail(partition, || "its nearest replica is behind its leader".to_owned())
             }
-            Code::NoError if has_diverged => return Err(ReadError::OutOfRange),
+            Code::NoError if has_diverged => return Err(ReadError::Diverged(partition)),
             Code::OffsetOutOfRange => return Err(ReadError::OutOfRange),
             Code::NoError if data.preferred_read_replica.0 >= 0 => {
-                cursor.nearer = brokers.node(data.preferred_read_replica.0)
+                cursor.nearer =
+                    brokers.node(data.preferred_read_replica.0).zip(Some(Instant::now()))
             }
             Code::NoError => {
                 let is_stable =
                     *isolation == Isolation::ReadCommitted && data.last_stable_offset >= 0;
                 let end = if is_stable { data.last_stable_offset } else { data.high_watermark };
+                let (end, (offset, _)) = (end.max(0).cast_unsigned(), cursor.walk.wanted());
+                if had_room && offset < end {
+                    match cursor.walk.passed_over() {
+                        Some(Step::Damaged(end)) => self.strike(partition, end),
+                        _ => self.fail(partition, || format!("its leader serves nothing at offset {offset}, although the log goes on to {end}; check that broker's log for damage")),
+                    }
+                    return Ok(());
+                }
                 (cursor.has_answer, cursor.is_suspect, cursor.failures) = (true, false, 0);
-                let batches = wire::batches(data, cursor.wanted.offset, *isolation);
-                self.fetched.push_back((partition, end.max(0).cast_unsigned(), batches));
+                self.fetched.push_back((partition, end, wire::batches(data, offset, *isolation)));
             }
             code @ Code::TopicAuthorizationFailed => {
                 return Err(ReadError::Failed(explain(code, topic)));
@@ -307,14 +332,15 @@ impl KafkaReader {
     fn unpack_one(&mut self, gather: &mut Gather) -> bool {
         let Some((partition, end, mut batches)) = self.fetched.pop_front() else { return false };
         let Some(cursor) = self.cursors.get_mut(&partition) else { return true };
-        let (next, reading) = (&mut cursor.wanted.offset, &self.reading);
-        let batch = match batches.next() {
-            Some(Ok(batch)) => batch,
-            Some(Err(loss)) => {
-                self.strike(partition, Some(loss.offsets.end));
+        let (step, reading) = (cursor.walk.step(&mut batches), &self.reading);
+        let (began, next) = (cursor.walk.next, &mut cursor.walk.next);
+        let batch = match step {
+            Step::Batch(batch) => batch,
+            Step::Damaged(end) => {
+                self.strike(partition, end);
                 return true;
             }
-            None => {
+            Step::End => {
                 if *next >= end && cursor.end.replace(*next) != Some(*next) {
                     self.news.ends.push((partition, *next));
                 }
@@ -333,15 +359,17 @@ impl KafkaReader {
         } else {
             Ok(())
         };
-        let end_of_batch = batch.head.offsets.end;
+
         match read {
             Ok(()) => {
-                (*next, cursor.wanted.last_epoch, cursor.strikes) =
-                    (end_of_batch, batch.leader_epoch, 0);
+                cursor.walk.pass(&batch);
+                if cursor.walk.next > began {
+                    cursor.strikes = 0;
+                }
                 self.fetched.push_front((partition, end, batches));
             }
             // Its checksum is right, so reading it again would change nothing.
-            Err(cause) => self.give_up(partition, Some(end_of_batch), cause),
+            Err(cause) => self.give_up(partition, Some(batch.head.offsets.end), cause),
         }
         true
     }
@@ -358,8 +386,7 @@ impl KafkaReader {
 
     /// Without an `end`, only the next offset is known to be affected.
     fn give_up(&mut self, partition: u32, end: Option<u64>, cause: Cause) {
-        if let Some(Cursor { wanted: Wanted { offset, .. }, .. }) = self.cursors.remove(&partition)
-        {
+        if let Some(offset) = self.cursors.remove(&partition).map(|it| it.walk.next) {
             let offsets = offset..end.unwrap_or(0).max(offset + 1);
             self.news.unreadable.push((partition, Loss { offsets, cause }));
         }

@@ -11,7 +11,7 @@ use rdkafka::error::{KafkaError, KafkaResult};
 use rdkafka::producer::Producer as _;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::errors::explain;
 use super::producer::MAX_CLIENTS;
@@ -30,12 +30,14 @@ use crate::pipeline::ports::{
     ReadError, Reader, Revocation, StateTopic, StoreError, Transactor,
 };
 use crate::pipeline::settings::Settings;
+use crate::pipeline::topic_store::lost;
 
 /// Within the pipeline's own deadlines, so that librdkafka gets to name the cause.
 const FENCE_DEADLINE: Duration = Duration::from_secs(8);
 const COMMIT_DEADLINE: Duration = Duration::from_secs(30);
 /// A long run of markers and aborted records is read without a word.
 const SILENCE: Duration = Duration::from_secs(30);
+const DELETION_CHECK: Duration = Duration::from_secs(5);
 /// Each takes a connection and a reply.
 const MAX_READERS: usize = 8;
 /// The metadata of the start mark, which is the group's offset 0 in the destination's partition 0.
@@ -80,7 +82,16 @@ impl KafkaState {
 
 impl Membership for KafkaState {
     async fn join(&self) -> Result<Vec<u32>, String> {
-        self.group.join().await.map_err(|reason| self.reword(&reason))
+        // The group of a deleted topic waits for good, and does not say why.
+        let deleted = async {
+            loop {
+                sleep(DELETION_CHECK).await;
+                if let Ok(None) = self.partitions().await {
+                    return lost(&self.name);
+                }
+            }
+        };
+        tokio::select! { joined = self.group.join() => joined.map_err(|reason| self.reword(&reason)), reason = deleted => Err(reason) }
     }
 
     async fn revoked(&self) -> Revocation {
@@ -217,7 +228,9 @@ impl StateTopic for KafkaState {
                     }
                 }
                 Ok(Err(ReadError::Failed(reason))) => self.reword(&reason),
-                Ok(Err(ReadError::OutOfRange)) => "its log has changed".to_owned(),
+                Ok(Err(ReadError::OutOfRange | ReadError::Diverged(_))) => {
+                    "its log has changed".to_owned()
+                }
                 Err(_) => "Kafka sent nothing for 30 s; check its brokers".to_owned(),
             };
             return Err(format!("cannot read partition {partition} of the state topic: {reason}"));

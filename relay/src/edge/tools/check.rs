@@ -120,7 +120,7 @@ async fn read(peers: &Peers<'_>, logs: &Logs) -> Result<String, String> {
     let starts: BTreeMap<_, _> =
         logs.iter().map(|(&partition, log)| (partition, log.start)).collect();
     match timeout(SILENCE, peers.kafka.read(&starts).poll()).await {
-        Ok(Ok(_) | Err(ReadError::OutOfRange)) => {
+        Ok(Ok(_) | Err(ReadError::OutOfRange | ReadError::Diverged(_))) => {
             Ok("Kafka lets the relay read the topic".to_owned())
         }
         Ok(Err(ReadError::Failed(reason))) => Err(reason),

@@ -70,7 +70,7 @@ impl Peers<'_> {
         };
         match cause {
             _ if cause.is_gap() => self.settings.on_gap == OnGap::Halt,
-            Cause::BatchOverLimit { .. } => true,
+            Cause::BatchOverLimit { .. } | Cause::WrongSize { .. } => true,
             Cause::Unreadable => self.settings.on_bad_record != OnBadRecord::Skip,
             _ => self.settings.on_bad_record == OnBadRecord::Halt,
         }
@@ -117,15 +117,14 @@ impl Peers<'_> {
         log: Bounds,
         rules: TopicRules,
     ) -> Result<Option<Halt>, ClientError> {
-        let offset = position.next;
-        let look = Look { in_range: true, before: client.fingerprint(partition, offset).await? };
-        let broken = self.broken(position, log, look);
-        if broken.is_some() || offset == log.end {
-            return Ok(broken);
+        let look =
+            Look { in_range: true, before: client.fingerprint(partition, position.next).await? };
+        if let Some(halt) = self.broken(position, log, look) {
+            return Ok(Some(halt));
         }
-        let loss = |end, cause| Some(Halt::Loss(Loss { offsets: offset..end, cause }));
-        let mut max_bytes = AHEAD_BYTES;
-        loop {
+        let (mut offset, mut max_bytes, mut seen_bytes) = (position.next, AHEAD_BYTES, 0);
+        while offset < log.end && seen_bytes < AHEAD_BYTES {
+            let loss = |end, cause| Some(Halt::Loss(Loss { offsets: offset..end, cause }));
             let Some(head) =
                 client.fetch(Fetch { partition, offset, max_bytes, wait_millis: 0 }).await?
             else {
@@ -134,16 +133,26 @@ impl Peers<'_> {
                 return Ok(loss(end, Cause::Hole).filter(|_| end > offset));
             };
             return Ok(match Batch::parse(offset, &client.read(head.record_bytes).await?) {
-                (Some(batch), _) => self.first_bad(&batch, rules),
+                (Some(batch), _) => match self.first_bad(&batch, rules) {
+                    None => {
+                        (offset, seen_bytes) = (batch.end().next, seen_bytes + batch.bytes());
+                        continue;
+                    }
+                    halt => halt,
+                },
                 (None, Tail::Cut { needs_bytes }) if needs_bytes > max_bytes => {
                     max_bytes = needs_bytes + HEADER_BYTES;
                     continue;
                 }
-                (None, Tail::Nothing) => None,
                 (None, Tail::BadChecksum(_)) => loss(offset + 1, Cause::Corrupt),
-                (None, _) => loss(offset + 1, Cause::Unreadable),
+                (None, Tail::WrongSize { size }) => loss(offset + 1, Cause::WrongSize { size }),
+                (None, _) => loss(
+                    client.first_readable(partition, offset + 1..log.end).await?,
+                    Cause::Unreadable,
+                ),
             });
         }
+        Ok(None)
     }
 
     async fn halts_in_kafka(

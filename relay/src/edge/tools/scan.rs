@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::peers::{Broker, Peers};
 use crate::decide::audit::Finding;
 use crate::decide::batch::{Batch, HEADER_BYTES, Tail};
-use crate::decide::codec::{Fetch, ReplyError};
+use crate::decide::codec::Fetch;
 use crate::decide::envelope::{Envelope, PROVENANCE};
 use crate::decide::event::Cause;
 use crate::edge::log::PROGRESS;
@@ -57,20 +57,24 @@ impl Peers<'_> {
             // A reader would go on through the partitions that are done, so it is replaced once it does.
             let mut in_vain = 0;
             while !ranges.is_empty() && in_vain < 8 * FETCH_BYTES {
-                let Polled { batches, ends, failures, unreadable, .. } =
-                    match timeout(SILENCE, reader.poll()).await {
-                        Ok(Ok(polled)) => polled,
-                        Ok(Err(ReadError::Failed(reason))) => return Err(reason),
-                        Ok(Err(ReadError::OutOfRange)) => {
-                            return Err(
-                                "Kafka's retention overtook the reading; run it again".to_owned()
+                let Polled { batches, ends, failures, unreadable, .. } = match timeout(
+                    SILENCE,
+                    reader.poll(),
+                )
+                .await
+                {
+                    Ok(Ok(polled)) => polled,
+                    Ok(Err(ReadError::Failed(reason))) => return Err(reason),
+                    Ok(Err(ReadError::OutOfRange | ReadError::Diverged(_))) => {
+                        return Err(
+                                "Kafka's retention or a new leader changed the log during the reading; run it again".to_owned()
                             );
-                        }
-                        Err(_) if self.settings.exactly_once => return Err(held_up(ranges)),
-                        Err(_) => {
-                            return Err("Kafka sent nothing for 30 s; check its brokers".to_owned());
-                        }
-                    };
+                    }
+                    Err(_) if self.settings.exactly_once => return Err(held_up(ranges)),
+                    Err(_) => {
+                        return Err("Kafka sent nothing for 30 s; check its brokers".to_owned());
+                    }
+                };
                 for (partition, batch) in batches {
                     let Some(range) = ranges.get_mut(&partition) else {
                         in_vain += batch.bytes();
@@ -143,10 +147,8 @@ impl Peers<'_> {
                     strikes += 1;
                     continue;
                 }
-                Some((None, Tail::Nothing)) => {
-                    return Err(ReplyError::Malformed("the log ends early").into());
-                }
-                Some(_) => offset + 1,
+                Some((None, Tail::BadChecksum(_))) => offset + 1,
+                Some(_) => client.first_readable(partition, offset + 1..offsets.end).await?,
                 None => client
                     .first_in_range(partition, offset + 1..offsets.end)
                     .await?

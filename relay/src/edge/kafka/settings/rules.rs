@@ -122,10 +122,12 @@ pub(super) fn is_about_security(name: &str) -> bool {
 
 pub(super) fn judge(name: &str, value: &str) -> Verdict {
     // A broken continuation line makes a name of part of a password or a key, which must not be shown.
+    let asks_protection = is_about_security(&name.replace(['_', '-'], "."))
+        || is_in("ssl sasl_ssl", &value.to_lowercase());
     let is_name = name.len() < 80
-        && name.contains('.')
+        && (name.contains('.') || asks_protection)
         && !value.is_empty()
-        && name.chars().all(|c| c.is_ascii_lowercase() || "._4".contains(c));
+        && name.chars().all(|c| c.is_ascii_lowercase() || "._-4".contains(c));
     let bare = name.strip_prefix("topic.").unwrap_or(name);
     if let Some((_, usual, reason)) = GUARDED.iter().find(|(names, ..)| is_in(names, bare)) {
         let warning = Verdict::Warn(format!("{name} is overridden, because {reason}"));
@@ -145,7 +147,7 @@ pub(super) fn judge(name: &str, value: &str) -> Verdict {
         _ if !is_name => Verdict::Warn(
             "this is no setting's name, and is ignored; in a file, a line that goes on must end with a backslash and nothing after it".to_owned(),
         ),
-        _ if is_about_security(name) || is_in("ssl sasl_ssl", &value.to_lowercase()) => {
+        _ if asks_protection => {
             refuse("is not a setting that the relay knows, and may ask for a protection; correct its spelling, or remove it")
         }
         _ => Verdict::Warn(format!("{name} is not a setting that the relay knows, and is ignored")),

@@ -79,6 +79,8 @@ fn what_cannot_work_says_what_to_change_and_shows_no_value() {
     let jks = jks.path().display();
     for (file, remedy) in [
         (format!("security.protocl={SECRET}"), "security.protocl is not a setting"),
+        ("security_protocol=SSL".to_owned(), "may ask for a protection"),
+        ("ssl-ca-location=x".to_owned(), "may ask for a protection"),
         ("securty.protocol=SSL".to_owned(), "may ask for a protection"),
         (format!("{sasl}ssl.engine.factory.class={SECRET}"), "Java class"),
         (format!("{sasl}ssl.cipher.suites=TLS_AES_256_GCM_SHA384"), "cannot rule out"),

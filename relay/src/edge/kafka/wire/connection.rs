@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use kafka_protocol::messages::{self, ApiKey, ApiVersionsRequest, RequestHeader, ResponseHeader};
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, StrBytes};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, timeout};
 
+use super::decode::decode;
 use super::{sasl, tls};
 use crate::edge::kafka::ClientSettings;
 use crate::edge::tcp::TcpDial;
@@ -125,16 +126,12 @@ impl Connection {
             correlation_id: 0,
             expires: None,
         };
-        // Read by hand: the crate would reserve memory for whatever count an unknown peer claims.
         let greeting =
-            this.exchange(&ApiVersionsRequest::default(), 0).await.map_err(
-                |error| match error {
-                    WireError::Oversized(_) => garbled("its greeting is too long"),
-                    error => error,
-                },
-            )?;
-        let entries = greeting.get(6..).unwrap_or_default().chunks_exact(6);
-        this.versions = entries.map(|mut it| (it.get_i16(), (&it[2..]).get_i16())).collect();
+            this.call(&ApiVersionsRequest::default(), 0).await.map_err(|error| match error {
+                WireError::Oversized(_) => garbled("its greeting is too long"),
+                error => error,
+            })?;
+        this.versions = greeting.api_keys.iter().map(|it| (it.api_key, it.max_version)).collect();
         this.max_reply_bytes = client.max_batch_bytes() + FRAMING_BYTES;
         if client.protocol().starts_with("sasl") {
             this.expires = sasl::log_in(&mut this, client).await?;
@@ -152,7 +149,7 @@ impl Connection {
         request: &R,
         version: i16,
     ) -> Result<R::Response, WireError> {
-        R::Response::decode(&mut self.exchange(request, version).await?, version).map_err(garbled)
+        decode(self.exchange(request, version).await?, version).map_err(garbled)
     }
 
     async fn exchange<R: Call>(&mut self, request: &R, version: i16) -> Result<Bytes, WireError> {

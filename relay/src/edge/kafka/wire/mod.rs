@@ -4,6 +4,7 @@
 //! transaction's markers and the extent of a damaged batch. The relay's guarantees need all four.
 
 mod connection;
+mod decode;
 mod fetch;
 mod sasl;
 mod tls;

@@ -23,6 +23,8 @@ pub(super) async fn secure(
     host: &str,
     client: &ClientSettings,
 ) -> Result<SslStream<TcpStream>, String> {
+    // No certificate has the dot that can end a full name.
+    let host = host.trim_end_matches('.');
     let start = || -> Fallible<_> {
         let mut ssl = Ssl::new(&*context(client)?)?;
         let address = host.parse().ok();
