@@ -38,6 +38,8 @@ struct Fetch {
 
 /// A watermark and stored records, or an error code.
 type Answer = Result<(u64, Vec<u8>), u8>;
+/// In place of an error code: the broker closes the connection.
+const CLOSE: u8 = 255;
 
 struct Peers {
     stored: Positions,
@@ -182,7 +184,11 @@ fn play(
             loop {
                 let mut request = vec![0; stream.read_u32().await? as usize];
                 stream.read_exact(&mut request).await?;
-                stream.write_all(&answer(&request)).await?;
+                let reply = answer(&request);
+                if reply[9] == CLOSE {
+                    return Ok(());
+                }
+                stream.write_all(&reply).await?;
             }
         };
         let serve = stream::poll_fn(|cx| accepted.poll_recv(cx)).for_each_concurrent(None, async |stream| drop(converse(stream).await));
@@ -227,6 +233,17 @@ fn a_size_that_is_impossible_or_reaches_beyond_the_log_halts_after_three_reads()
         let counts = ["impossible size", "Unreadable", "Fetched"].map(|text| outcome.count(text));
         assert_eq!((counts, outcome.full_fetches_ms().len()), ([2, 1, 0], 3));
     }
+}
+
+/// As booblik does after a negative size.
+#[test]
+fn offsets_at_which_the_broker_closes_the_connection_belong_to_the_damage() {
+    let script = |fetch: Fetch| match fetch.offset {
+        0 => Ok((5, vec![0x80; 8])),
+        1 | 2 => Err(CLOSE),
+        _ => Ok((5, stored_record(b"a").into_iter().take(fetch.max_bytes as usize).collect())),
+    };
+    assert_eq!(play(&[0], false, |_| vec![5], script).count("offsets: 0..3, cause: Unreadable"), 1);
 }
 
 #[test]

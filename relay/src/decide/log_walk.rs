@@ -76,7 +76,7 @@ impl LogWalk {
             return self.damaged(following);
         }
         if self.last.is_some() && offsets.start < self.next && self.next < offsets.end {
-            return self.damaged(None);
+            return self.damaged(following);
         }
         Step::Batch(batch)
     }

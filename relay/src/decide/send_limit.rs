@@ -21,7 +21,7 @@ pub struct SendLimit {
 
 impl SendLimit {
     /// A stop must wait for several requests, and Kafka delays each by all that is over the quota.
-    pub const REQUESTS: Self = Self { bytes: FLOOR_BYTES, base: Duration::ZERO, growth: 8 };
+    pub const REQUESTS: Self = Self { bytes: FLOOR_BYTES, base: Duration::ZERO, growth: 20 };
     /// A transaction takes longer than a request, and one that a stop cuts short repeats nothing.
     pub const TRANSACTIONS: Self = Self { growth: 3, ..Self::REQUESTS };
     pub const NONE: Self = Self { bytes: usize::MAX, ..Self::REQUESTS };

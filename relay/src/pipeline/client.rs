@@ -10,7 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::time::timeout;
 
 use super::ports::{Dial, Socket};
-use crate::decide::batch::{Batch, Fingerprint, HEADER_BYTES, Tail};
+use crate::decide::batch::{Fingerprint, HEADER_BYTES};
 use crate::decide::codec::{self, Ack, Bounds, Fetch, FetchHead, Produce, ReplyError};
 
 /// How long the broker may say nothing. It applies to each read and write, so a slow link still works.
@@ -19,8 +19,6 @@ const SILENCE: Duration = Duration::from_secs(10);
 const FORCE: Duration = Duration::from_secs(20);
 /// Probes sent together while searching a hole. They and their replies fit any socket buffer.
 const PROBES_AT_ONCE: u64 = 128;
-/// booblik's index has an entry for every 4 KiB, which hold fewer records than this.
-const INDEX_RECORDS: u64 = 512;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -108,29 +106,6 @@ impl<S: Socket> Client<S> {
         Ok(None)
     }
 
-    /// Where the records can be read again after a damaged size. booblik finds a record by adding up
-    /// the sizes since an entry of its index, so it finds none from there to the next entry.
-    pub async fn first_readable(
-        &mut self,
-        partition: u32,
-        offsets: Range<u64>,
-    ) -> Result<u64, ClientError> {
-        let end = offsets.end.clamp(offsets.start, offsets.start + INDEX_RECORDS);
-        for offset in offsets.start..end {
-            // The first try learns the size, and an out-of-range answer can be spurious.
-            let mut fetch = probe(partition, offset);
-            for _ in 0..3 {
-                let Some(head) = self.fetch(fetch).await? else { continue };
-                match Batch::parse(offset, &self.read(head.record_bytes).await?) {
-                    (Some(_), _) => return Ok(offset),
-                    (None, Tail::Cut { needs_bytes }) => fetch.max_bytes = needs_bytes,
-                    (None, _) => break,
-                }
-            }
-        }
-        Ok(end)
-    }
-
     /// What lies before offset `next`. An out-of-range answer can be spurious, so it is asked twice.
     pub async fn fingerprint(
         &mut self,
@@ -216,7 +191,7 @@ impl<S: Socket> Client<S> {
 }
 
 /// A fetch of one record's header, answered at once.
-fn probe(partition: u32, offset: u64) -> Fetch {
+pub(super) fn probe(partition: u32, offset: u64) -> Fetch {
     Fetch { partition, offset, max_bytes: HEADER_BYTES, wait_millis: 0 }
 }
 

@@ -10,6 +10,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::client::{Client, ClientError};
+use super::damage::first_readable;
 use super::ports::{Dial, Socket};
 use super::shared::Shared;
 use crate::decide::backoff::Backoff;
@@ -32,8 +33,9 @@ const STRIKES: u32 = 3;
 /// `Break` means that the partition has halted or is done.
 type Step = Result<ControlFlow<()>, ClientError>;
 
-pub(super) struct Follower<'a> {
+pub(super) struct Follower<'a, D> {
     shared: &'a Shared<'a>,
+    dial: &'a D,
     partition: u32,
     /// After the last record put into the window.
     position: Position,
@@ -42,32 +44,38 @@ pub(super) struct Follower<'a> {
     /// The size of the record at the position, with its header, if a cut tail has shown it.
     needs_bytes: usize,
     strikes: u32,
+    /// How often booblik has closed the connection at this position.
+    closes: u32,
     backoff: Backoff,
 }
 
-impl<'a> Follower<'a> {
+impl<'a, D: Dial> Follower<'a, D> {
     pub(super) fn new(
         shared: &'a Shared<'a>,
+        dial: &'a D,
         partition: u32,
         position: Position,
         target: Option<u64>,
     ) -> Self {
         Self {
             shared,
+            dial,
             partition,
             position,
             target,
             needs_bytes: 0,
             strikes: 0,
+            closes: 0,
             backoff: shared.backoff(),
         }
     }
 
     /// Ends when the partition halts or reaches its target.
-    pub(super) async fn run(mut self, dial: &impl Dial) {
+    pub(super) async fn run(mut self) {
         let part = Part::Partition(self.partition);
         let mut has_warned = false;
-        while let Err(error) = self.follow(dial).await {
+        while let Err(error) = self.follow().await {
+            self.closes += u32::from(matches!(error, ClientError::Closed));
             let is_owed = self.target.is_some_and(|target| self.position.next < target);
             if is_owed || self.shared.common.listed.borrow().contains(&self.partition) {
                 has_warned = false;
@@ -87,9 +95,17 @@ impl<'a> Follower<'a> {
         self.shared.working(part);
     }
 
-    async fn follow(&mut self, dial: &impl Dial) -> Result<(), ClientError> {
-        let mut client = Client::connect(dial, &self.shared.settings.route.booblik_topic).await?;
-        let mut step = self.align(&mut client).await?;
+    async fn follow(&mut self) -> Result<(), ClientError> {
+        let mut client =
+            Client::connect(self.dial, &self.shared.settings.route.booblik_topic).await?;
+        // After damage, asking for the record before the position can be what closes the connection.
+        let mut step = if self.closes > STRIKES && self.position.before == Fingerprint::Unknown {
+            self.shared
+                .emit(Event::Unverified { partition: self.partition, position: self.position });
+            self.pass_damage(self.position.next).await?
+        } else {
+            self.align(&mut client).await?
+        };
         // The first fetch is not held, so that a recovery shows at once on an idle topic.
         let mut wait_millis = 0;
         while step.is_continue() && self.wants_more() {
@@ -108,7 +124,7 @@ impl<'a> Follower<'a> {
                     self.align(&mut client).await?
                 }
                 Some(FetchHead { record_bytes: 0, watermark }) if watermark > fetch.offset => {
-                    self.strike(&mut client, None).await?
+                    self.strike(None).await?
                 }
                 // The log lost its tail, so it ends before the target does.
                 Some(FetchHead { record_bytes: 0, .. }) if self.target.is_some() => Break(()),
@@ -155,7 +171,7 @@ impl<'a> Follower<'a> {
             (None, Tail::BadChecksum(_)) => {
                 let letter = Letter::corrupt(self.partition, self.position.next, &frames);
                 drop((hold, frames));
-                return self.strike(client, letter).await;
+                return self.strike(letter).await;
             }
             (None, &Tail::WrongSize { size }) if self.strikes + 1 >= STRIKES => {
                 return Ok(self.lose(self.position.next + 1, Cause::WrongSize { size }).await);
@@ -163,7 +179,7 @@ impl<'a> Follower<'a> {
             // Its size is impossible, or reaches beyond what the log has.
             (None, _) => {
                 drop((hold, frames));
-                return self.strike(client, None).await;
+                return self.strike(None).await;
             }
         }
         if let Tail::Cut { needs_bytes } = tail {
@@ -173,19 +189,25 @@ impl<'a> Follower<'a> {
     }
 
     /// `letter` is the damaged record, unless even its size is unknown.
-    async fn strike(&mut self, client: &mut Client<impl Socket>, letter: Option<Letter>) -> Step {
+    async fn strike(&mut self, letter: Option<Letter>) -> Step {
         self.strikes += 1;
         let offset = self.position.next;
         Ok(match letter {
             Some(_) if self.strikes < STRIKES => return Err(ClientError::Checksum(offset)),
             None if self.strikes < STRIKES => return Err(ClientError::Size(offset)),
             Some(letter) => self.go_on(self.shared.reject(letter).await),
-            None => {
-                let log_end =
-                    client.describe().await?.get(&self.partition).map_or(0, |log| log.end);
-                let end = client.first_readable(self.partition, offset + 1..log_end).await?;
-                self.lose(end, Cause::Unreadable).await
-            }
+            None => self.pass_damage(offset + 1).await?,
+        })
+    }
+
+    /// Applies the policy to the offsets up to the first good record from `from` on.
+    async fn pass_damage(&mut self, from: u64) -> Step {
+        let topic = &self.shared.settings.route.booblik_topic;
+        let end = first_readable(self.dial, topic, self.partition, from).await?;
+        Ok(if end > self.position.next {
+            self.lose(end, Cause::Unreadable).await
+        } else {
+            Continue(())
         })
     }
 
@@ -264,7 +286,7 @@ impl<'a> Follower<'a> {
     }
 
     fn move_to(&mut self, position: Position) {
-        (self.position, self.needs_bytes, self.strikes) = (position, 0, 0);
+        (self.position, self.needs_bytes, self.strikes, self.closes) = (position, 0, 0, 0);
         self.backoff.reset();
         self.shared.working(Part::Partition(self.partition));
     }

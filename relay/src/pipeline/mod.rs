@@ -9,6 +9,7 @@
 
 pub mod audit;
 pub mod client;
+pub mod damage;
 pub mod file_store;
 mod follower;
 pub mod group_offsets;

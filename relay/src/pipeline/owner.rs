@@ -141,7 +141,7 @@ impl<'a, 's, D: Dial, T: StateTopic, F: Disk, L: DeadLetters, M: StartMark>
         let end = replica.logs.get(&partition).map_or(0, |log| log.end);
         let target = shared.settings.until_caught_up.then_some(end);
         let follower =
-            Follower::new(shared, partition, position, target).run(&replica.ports.dial).shared();
+            Follower::new(shared, &replica.ports.dial, partition, position, target).run().shared();
         let follow = follower.clone().then(|()| std::future::pending::<Infallible>());
         let result = tokio::select! {
             biased;

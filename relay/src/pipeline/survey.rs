@@ -67,7 +67,8 @@ impl<'a, D: Dial> Survey<'a, D> {
                 // A partition that appears later is read whole: none of it was there at the start.
                 let position = shared.change(|window| window.open(partition, Position::bare(0)));
                 let end = listed.get(&partition).map_or(0, |bounds| bounds.end);
-                Follower::new(shared, partition, position, until_caught_up.then_some(end)).run(dial)
+                Follower::new(shared, dial, partition, position, until_caught_up.then_some(end))
+                    .run()
             };
             all.filter(|&partition| followed.insert(partition)).map(follow).collect()
         };

@@ -52,10 +52,8 @@ fn a_changed_offset_or_length_halts_too() {
         }
         node.damage(&bridge.topic, partition, second + at, byte).unwrap();
     }
-    assert_says(
-        &bridge.catch_up("", 1),
-        &["halted partition=0", "halted partition=1", "halted partition=2", "offsets 17 to "],
-    );
+    let log = bridge.catch_up("", 1);
+    (0..3).for_each(|at| assert_says(&log, &[&format!("halted partition={at}"), "offsets 17 to "]));
     assert_eq!((bridge.committed(), bridge.stored().len()), (vec![17; 3], 51));
 }
 

@@ -201,9 +201,11 @@ async fn positions(peers: &Peers<'_>, lines: &mut Lines) {
                 (at, Position { next: log.start, before: Fingerprint::Unknown })
             }));
     }
-    for (partition, Obstacle { text, halts }) in
-        peers.obstacles(&positions, &logs).await.unwrap_or_default()
-    {
+    let obstacles = peers.obstacles(&positions, &logs).await;
+    let obstacles = obstacles.inspect_err(|reason| {
+        lines.note("next records", format!("they could not be looked at: {reason}"))
+    });
+    for (partition, Obstacle { text, halts }) in obstacles.unwrap_or_default() {
         let what = format!("partition {partition}");
         if halts { lines.add(&what, Err(text)) } else { lines.note(&what, text) }
     }

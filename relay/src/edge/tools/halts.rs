@@ -146,10 +146,7 @@ impl Peers<'_> {
                 }
                 (None, Tail::BadChecksum(_)) => loss(offset + 1, Cause::Corrupt),
                 (None, Tail::WrongSize { size }) => loss(offset + 1, Cause::WrongSize { size }),
-                (None, _) => loss(
-                    client.first_readable(partition, offset + 1..log.end).await?,
-                    Cause::Unreadable,
-                ),
+                (None, _) => loss(self.end_of_damage(partition, offset).await?, Cause::Unreadable),
             });
         }
         Ok(None)

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::peers::{Broker, Peers};
 use super::{cell, print, print_table};
 use crate::decide::audit::Logs;
-use crate::decide::batch::Position;
+use crate::decide::batch::{Fingerprint, Position};
 use crate::decide::checkpoint::Positions;
 use crate::decide::event::Origin;
 use crate::edge::app;
@@ -15,6 +15,7 @@ use crate::edge::cli::Cli;
 use crate::edge::disk::RealDisk;
 use crate::edge::kafka::KafkaState;
 use crate::edge::usage::{Change, Offsets, Output, Target};
+use crate::pipeline::client::ClientError;
 use crate::pipeline::file_store::FileOffsetStore;
 use crate::pipeline::ports::{Group, OffsetStore, StoreError};
 use crate::pipeline::settings::Start;
@@ -136,8 +137,14 @@ async fn positions_at(peers: &Peers<'_>, moves: &BTreeMap<u32, u64>) -> Result<P
     if peers.source == Broker::Booblik {
         let mut booblik = peers.booblik().await?;
         for (&partition, position) in &mut new {
-            let before = booblik.fingerprint(partition, position.next).await;
-            position.before = before.map_err(|it| it.to_string())?;
+            position.before = match booblik.fingerprint(partition, position.next).await {
+                // Asking for a record after a damaged size can have this effect.
+                Err(ClientError::Closed) => {
+                    booblik = peers.booblik().await?;
+                    Fingerprint::Unknown
+                }
+                before => before.map_err(|it| it.to_string())?,
+            };
         }
     }
     Ok(new)

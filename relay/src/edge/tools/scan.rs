@@ -16,6 +16,7 @@ use crate::decide::event::Cause;
 use crate::edge::log::PROGRESS;
 use crate::pipeline::audit::{Ranges, Scan, Seen, Side};
 use crate::pipeline::client::{Client, ClientError};
+use crate::pipeline::damage::first_readable;
 use crate::pipeline::ports::{Group, Polled, ReadError, Reader};
 
 pub(super) const SILENCE: Duration = Duration::from_secs(30);
@@ -148,7 +149,7 @@ impl Peers<'_> {
                     continue;
                 }
                 Some((None, Tail::BadChecksum(_))) => offset + 1,
-                Some(_) => client.first_readable(partition, offset + 1..offsets.end).await?,
+                Some(_) => self.end_of_damage(partition, offset).await?.min(offsets.end),
                 None => client
                     .first_in_range(partition, offset + 1..offsets.end)
                     .await?
@@ -159,6 +160,15 @@ impl Peers<'_> {
             (offset, strikes) = (next, 0);
         }
         Ok(())
+    }
+
+    pub(super) async fn end_of_damage(
+        &self,
+        partition: u32,
+        offset: u64,
+    ) -> Result<u64, ClientError> {
+        first_readable(&self.cli.dial(), &self.settings.route.booblik_topic, partition, offset + 1)
+            .await
     }
 
     fn show(&self, broker: Broker, partition: u32, batch: &Batch, end: u64, visit: Visit<'_>) {

@@ -1,0 +1,58 @@
+//! Finds where booblik's records can be read again after a damaged size.
+//!
+//! booblik finds a record by adding up the sizes since an entry of its index. So from a damaged size to
+//! the next entry it answers with nothing or with garbage, or it closes the connection.
+
+use super::client::{Client, ClientError, probe};
+use super::ports::{Dial, Socket};
+use crate::decide::batch::{Batch, Tail};
+
+/// The index has an entry for every 4 KiB, which hold fewer records than this.
+const INDEX_RECORDS: u64 = 512;
+/// One bad answer can be spurious.
+const TRIES: u32 = 2;
+
+/// The first offset from `from` on that has a good record, or else where the search has ended.
+pub async fn first_readable(
+    dial: &impl Dial,
+    topic: &str,
+    partition: u32,
+    from: u64,
+) -> Result<u64, ClientError> {
+    // A closed connection is blamed on the log only if that connection has just worked.
+    let connect = async || {
+        let mut client = Client::connect(dial, topic).await?;
+        let end = client.describe().await?.get(&partition).map_or(0, |log| log.end);
+        Ok::<_, ClientError>((client, end))
+    };
+    let (mut client, end) = connect().await?;
+    let end = end.clamp(from, from + INDEX_RECORDS);
+    for offset in from..end {
+        for _ in 0..TRIES {
+            match is_readable(&mut client, partition, offset).await {
+                Ok(true) => return Ok(offset),
+                Ok(false) => {}
+                Err(ClientError::Closed) => client = connect().await?.0,
+                Err(error) => return Err(error),
+            }
+        }
+    }
+    Ok(end)
+}
+
+async fn is_readable(
+    client: &mut Client<impl Socket>,
+    partition: u32,
+    offset: u64,
+) -> Result<bool, ClientError> {
+    let mut fetch = probe(partition, offset);
+    while let Some(head) = client.fetch(fetch).await? {
+        match Batch::parse(offset, &client.read(head.record_bytes).await?) {
+            (None, Tail::Cut { needs_bytes }) if needs_bytes > fetch.max_bytes => {
+                fetch.max_bytes = needs_bytes
+            }
+            (batch, _) => return Ok(batch.is_some()),
+        }
+    }
+    Ok(false)
+}
