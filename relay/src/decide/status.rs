@@ -175,6 +175,7 @@ mod tests {
         assert_eq!(
             status.problems()[0],
             "partition 2 halted: offsets 4 to 6 (3 in all): missing from booblik's log, which has a hole there; \
+             restore the damaged segment from a backup, and restart booblik and the relay; or \
              restart with --on-gap skip to go on without them; or stop the relay and run `booblik-relay offsets set 2=7 --yes`"
         );
     }

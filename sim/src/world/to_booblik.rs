@@ -20,6 +20,8 @@ use crate::process::Process;
 
 /// Long enough for a power cut to find records that are written and not yet forced.
 const FORCE_TIME: Duration = Duration::from_millis(15);
+/// A relay whose partitions have all halted reads nothing, and sees a new topic only at its next survey.
+const NOTICE_MS: u64 = 3000;
 const MAX_PARTITIONS: usize = 8;
 
 pub(super) struct ToBooblik<'a> {
@@ -30,6 +32,8 @@ pub(super) struct ToBooblik<'a> {
     fleet: Fleet<'a>,
     /// The group's offsets as they were before they were deleted.
     backup: Offsets,
+    /// Before this time, a halt may still belong to a topic that is gone.
+    noticed_ms: u64,
 }
 
 impl<'a> ToBooblik<'a> {
@@ -57,7 +61,15 @@ impl<'a> ToBooblik<'a> {
             ..Process::new(plan, network.clone(), &mut seeds, None)
         });
         let stage = Stage::new(topic, network, seeds.u64(..));
-        Self { plan, stage, history: history.clone(), group, fleet, backup: Offsets::new() }
+        Self {
+            plan,
+            stage,
+            history: history.clone(),
+            group,
+            fleet,
+            backup: Offsets::new(),
+            noticed_ms: 0,
+        }
     }
 
     /// Without a start mark, a group that has no offsets is a new one.
@@ -76,7 +88,10 @@ impl<'a> ToBooblik<'a> {
                 |relay: &Relay| relay.process.state.borrow().life.halts.get(&partition).copied();
             // One that the group has dropped may stand at a halt that its successor has passed.
             let has_zombie = self.group.look(Coordinator::has_zombie);
-            self.fleet.relays[..self.fleet.scale].iter().find_map(halt).filter(|_| !has_zombie)
+            self.fleet.relays[..self.fleet.scale]
+                .iter()
+                .find_map(halt)
+                .filter(|_| !has_zombie && self.history.now_ms() >= self.noticed_ms)
         };
         self.group.look(|it| {
             it.source.logs.iter().all(|(&partition, log)| {
@@ -154,6 +169,7 @@ impl World for ToBooblik<'_> {
             Action::RemakeTopic { append } if self.is_marked() => {
                 self.stage.topic.note_writes();
                 self.backup.clear();
+                self.noticed_ms = self.history.now_ms() + NOTICE_MS;
                 self.group.remake(append, usual);
             }
             _ => self.stage.apply(action),
