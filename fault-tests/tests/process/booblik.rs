@@ -240,7 +240,7 @@ fn a_size_that_takes_in_a_neighbour_halts_under_every_policy() {
     rig.log(0, |log| log.corrupt_size(4, 3, 5));
     assert_says(
         &rig.catch_up("--on-bad-record skip", 1),
-        &["offsets 4 to 4", "and should be 3", "correct those four bytes"],
+        &["offsets 4 to 4", "and should be 8", "correct those four bytes"],
     );
     assert_eq!(rig.arrived().len(), 4);
 }
