@@ -52,11 +52,12 @@ fn a_dropped_marker_or_a_late_abort_loses_nothing_and_each_repeat_is_counted() {
 #[test]
 fn a_hanging_transaction_is_reported_and_aborting_it_loses_nothing() {
     let mut plan = plan(2, MarkerFault::Dropped, Some(300));
+    plan.steps[1].action = append(0, 1);
     plan.steps[2].action = Action::RestartBooblik { down_ms: 60_000 };
     plan.steps[3].wait_ms = 50_000;
     let history = holds(&plan);
     assert!(place(&history, &Fact::Fault(Fault::HangingTransaction)).is_some());
-    assert_eq!(repeats(&history).0, 0);
+    assert_eq!(landed(&history, 0), Vec::from_iter(0..=6));
 }
 
 #[test]

@@ -98,8 +98,7 @@ impl<'a, D: Dial> Follower<'a, D> {
     async fn follow(&mut self) -> Result<(), ClientError> {
         let mut client =
             Client::connect(self.dial, &self.shared.settings.route.booblik_topic).await?;
-        // After damage, asking for the record before the position can be what closes the connection.
-        let mut step = if self.closes > STRIKES && self.position.before == Fingerprint::Unknown {
+        let mut step = if self.is_after_damage().await? {
             self.shared
                 .emit(Event::Unverified { partition: self.partition, position: self.position });
             self.pass_damage(self.position.next).await?
@@ -141,6 +140,18 @@ impl<'a, D: Dial> Follower<'a, D> {
             wait_millis = WAIT_MILLIS;
         }
         Ok(())
+    }
+
+    /// Whether asking for the record before the position is what closes the connections.
+    async fn is_after_damage(&self) -> Result<bool, ClientError> {
+        if self.closes <= STRIKES || self.position.before != Fingerprint::Unknown {
+            return Ok(false);
+        }
+        let mut client =
+            Client::connect(self.dial, &self.shared.settings.route.booblik_topic).await?;
+        client.describe().await?;
+        let before = client.fingerprint(self.partition, self.position.next).await;
+        Ok(matches!(before, Err(ClientError::Closed)))
     }
 
     fn wants_more(&self) -> bool {
