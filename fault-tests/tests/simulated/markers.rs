@@ -57,7 +57,7 @@ fn a_hanging_transaction_is_reported_and_aborting_it_loses_nothing() {
     plan.steps[3].wait_ms = 50_000;
     let history = holds(&plan);
     assert!(place(&history, &Fact::Fault(Fault::HangingTransaction)).is_some());
-    assert_eq!(landed(&history, 0), Vec::from_iter(0..=6));
+    assert_eq!(landed(&history, 0), [0, 1, 2, 3, 4, 5, 6]);
 }
 
 #[test]
