@@ -2,18 +2,19 @@
 #![allow(clippy::unwrap_used, clippy::panic, clippy::disallowed_types)]
 
 use std::cell::Cell;
-use std::future::pending;
 use std::hint::black_box;
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
-use booblik_relay::decide::batch::{Batch, Position};
-use booblik_relay::decide::event::Event;
-use booblik_relay::edge::cli::Cli;
-use booblik_relay::edge::{app, usage};
-use booblik_relay::pipeline::ports::{Observer, OffsetStore};
-use booblik_relay::pipeline::{self, PACE};
-use booblik_sim::broker::{Broker, Server, stored_record};
+use booblik_relay::app::cli::Cli;
+use booblik_relay::app::command_line;
+use booblik_relay::booblik::frames;
+use booblik_relay::core::event::Event;
+use booblik_relay::core::position::Position;
+use booblik_relay::pipeline::checkpointer::PACE;
+use booblik_relay::ports::{Adapters, Observer, OffsetStore};
+use booblik_relay::routes::Route;
+use booblik_sim::brokers::booblik::{Broker, Server, stored_record};
 use criterion::{
     BenchmarkId, Criterion, SamplingMode, Throughput, criterion_group, criterion_main,
 };
@@ -22,6 +23,7 @@ use tempfile::TempDir;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 const SIZES: [(&str, usize); 3] = [("100 B", 100), ("1 KiB", 1 << 10), ("64 KiB", 64 << 10)];
 
@@ -39,7 +41,7 @@ fn settings(flags: &str) -> (Cli, TempDir) {
     let flags = format!(
         "--direction booblik-to-kafka --booblik-topic in --kafka-topic out {flags} --state-dir"
     );
-    (usage::read(flags.split(' ').map(Into::into).chain([state.path().into()])).1, state)
+    (command_line::read(flags.split(' ').map(Into::into).chain([state.path().into()])).1, state)
 }
 
 /// A fetch reply of 1 MiB: framing and checksums.
@@ -48,9 +50,9 @@ fn decode(criterion: &mut Criterion) {
     for (name, bytes) in SIZES {
         let records = (1 << 20) / bytes;
         let reply = stored_record(&vec![7; bytes]).repeat(records).into();
-        assert_eq!(Batch::parse(0, &reply).0.unwrap().count(), records as u64);
+        assert_eq!(frames::parse(0, &reply).0.unwrap().count(), records as u64);
         group.throughput(throughput(records, bytes));
-        group.bench_function(name, |bencher| bencher.iter(|| Batch::parse(0, black_box(&reply))));
+        group.bench_function(name, |bencher| bencher.iter(|| frames::parse(0, black_box(&reply))));
     }
 }
 
@@ -79,13 +81,16 @@ fn batch(criterion: &mut Criterion) {
     let (port, bootstrap) = (server.address().port(), kafka.bootstrap_servers());
     let (cli, _state) = settings(&format!("--booblik-port {port} --kafka-bootstrap {bootstrap}"));
     let (runtime, settings, saved) = (runtime(), cli.settings(), Saved::default());
-    let mut relay = pin!(pipeline::run(&settings, app::ports(&cli), &saved, pending()));
+    let route = Route { settings: &settings, observer: &saved, shutdown: CancellationToken::new() };
+    let mut relay = pin!(route.run(&cli));
 
     let mut carry = |payloads: &[&[u8]]| {
         let work = async {
             // A save that followed the last one at once would wait for its turn.
             sleep(PACE).await;
-            let append = |log: &mut booblik_sim::broker::Log| (log.retain(0), log.append(payloads));
+            let append = |log: &mut booblik_sim::brokers::booblik::Log| {
+                (log.retain(0), log.append(payloads))
+            };
             let end = broker.with_log("in", 0, append).unwrap().1.unwrap().end;
             let began = Instant::now();
             while saved.next.get() < end {
@@ -116,7 +121,7 @@ fn batch(criterion: &mut Criterion) {
 /// Temporary file, fsync, rename and directory fsync.
 fn save(criterion: &mut Criterion) {
     let (runtime, (cli, _state)) = (runtime(), settings("--kafka-bootstrap 127.0.0.1:1"));
-    let mut store = app::ports(&cli).store;
+    let mut store = cli.checkpoint();
     runtime.block_on(store.load()).unwrap();
     let mut group = criterion.benchmark_group("save");
     for partitions in [3, 64, 4096] {

@@ -4,9 +4,8 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use booblik_relay::edge::{app, usage};
-
-use booblik_relay::pipeline::FIRST_BATCH_BYTES;
+use booblik_relay::app::command_line;
+use booblik_relay::pipeline::context::FIRST_BATCH_BYTES;
 use rdkafka::ClientContext;
 use rdkafka::error::RDKafkaErrorCode::QueueFull;
 use rdkafka::producer::{BaseRecord, DeliveryResult, Producer, ProducerContext, ThreadedProducer};
@@ -38,9 +37,9 @@ impl ProducerContext for Counter {
 impl Bare {
     /// Like a relay, it takes its settings from the environment, and stays until it is ended.
     pub(crate) fn main(self) -> anyhow::Result<()> {
-        let cli = usage::read(std::iter::empty()).1;
+        let cli = command_line::read(std::iter::empty()).1;
         let (config, topic) =
-            (app::ports(&cli).sink.config(FIRST_BATCH_BYTES), cli.settings().route.kafka_topic);
+            (cli.kafka_sink().config(FIRST_BATCH_BYTES), cli.settings().topics.kafka_topic);
         let producer: ThreadedProducer<_> = config.create_with_context(Counter::default())?;
         for _ in 0..2 {
             producer.client().fetch_metadata(Some(&topic), Duration::from_secs(10))?;
@@ -72,6 +71,6 @@ impl Bare {
                 send(number, &payload);
             }
         }
-        crate::subject::wait_for_parent()
+        crate::child::wait_for_parent()
     }
 }

@@ -7,15 +7,15 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use booblik_sim::cluster::Cluster;
-use booblik_sim::victim::Killed;
+use booblik_sim::real::cluster::Cluster;
+use booblik_sim::real::victim::Killed;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::mocking::MockCluster;
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::payload;
-use crate::runs::{Destination, Workload};
+use crate::workload::{Destination, Workload};
 
 /// How long nothing may arrive before the missing records count as lost.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
@@ -39,7 +39,7 @@ pub(crate) fn serve_mock(partitions: i32, round_trip_ms: u64) -> anyhow::Result<
     cluster.create_topic(MOCK_TOPIC, partitions, 1)?;
     cluster.broker_round_trip_time(1, Duration::from_millis(round_trip_ms))?;
     println!("{}", cluster.bootstrap_servers());
-    crate::subject::wait_for_parent()
+    crate::child::wait_for_parent()
 }
 
 impl<'a> Kafka<'a> {

@@ -3,26 +3,29 @@
 #![allow(clippy::disallowed_types, clippy::disallowed_methods, clippy::cast_precision_loss)]
 
 mod bare;
+mod child;
 mod kafka;
 mod payload;
 mod report;
 mod runs;
 mod subject;
 mod to_booblik;
+mod workload;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
-use booblik_sim::cluster::{Cluster, Shape};
+use booblik_sim::real::cluster::{Cluster, Shape};
 use clap::{Args, Parser, Subcommand};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 use self::kafka::Kafka;
 use self::report::{Report, Row};
-use self::runs::{Backlog, Workload};
+use self::runs::Backlog;
 use self::subject::Subject;
+use self::workload::Workload;
 
 /// Measures the relay end to end, and writes a table and a chart.
 #[derive(Parser)]
@@ -74,16 +77,16 @@ fn workloads(quick: bool) -> Vec<Workload> {
         records: if quick { records.div_ceil(100) } else { records },
         bytes,
         partitions: 3,
-        kind: runs::Kind::Drain,
+        kind: workload::Kind::Drain,
         round_trip_ms: 0,
         variables: &[],
         is_compared: false,
         is_to_booblik: false,
     };
     let (small, large) = (|name| of(name, 10_000_000, 100), |name| of(name, 2_000_000, 1024));
-    let stalled = |workload| Workload { kind: runs::Kind::Stalled, ..workload };
+    let stalled = |workload| Workload { kind: workload::Kind::Stalled, ..workload };
     let wide = |workload| Workload { partitions: 64, ..workload };
-    let steady = |name| Workload { kind: runs::Kind::Steady, ..of(name, 50_000, 100) };
+    let steady = |name| Workload { kind: workload::Kind::Steady, ..of(name, 50_000, 100) };
     let far = |workload| Workload { round_trip_ms: 10, ..workload };
     let traced = &[("RELAY_PARTITIONING", "mirror"), ("RELAY_PROVENANCE_HEADERS", "on")];
     let wrapped = |workload| Workload { variables: &[("RELAY_ENVELOPE", "on")], ..workload };
@@ -102,7 +105,7 @@ fn workloads(quick: bool) -> Vec<Workload> {
         stalled(of("100 B, Kafka frozen", 2_000_000, 100)),
         stalled(of("1 KiB, Kafka frozen", 500_000, 1024)),
         wide(stalled(of("1 KiB, 64 partitions, Kafka frozen", 500_000, 1024))),
-        Workload { kind: runs::Kind::Idle, ..of("idle", 3000, 100) },
+        Workload { kind: workload::Kind::Idle, ..of("idle", 3000, 100) },
         wrapped(of("100 B, out of envelopes", 3_000_000, 100)),
         Workload { is_compared: true, ..back(of("to booblik, 100 B", 1_800_000, 100)) },
         Workload { is_compared: true, ..back(of("to booblik, 1 KiB", 220_000, 1024)) },

@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use crate::runs::{Figures, Kind, Workload};
+use crate::runs::Figures;
 use crate::subject::Subject;
+use crate::workload::{Kind, Workload};
 
 pub(crate) struct Row {
     kafka: &'static str,

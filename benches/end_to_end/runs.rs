@@ -5,58 +5,18 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use booblik_sim::broker::{Broker, DEFAULT_SEGMENT_BYTES, Server};
-use booblik_sim::message::Message;
+use booblik_sim::brokers::booblik::{Broker, DEFAULT_SEGMENT_BYTES, Server};
+use booblik_sim::history::message::Message;
 
 use crate::kafka::{Committed, Kafka, PATIENCE};
 use crate::payload::{self, STEADY_RATE};
 use crate::subject::{Running, Subject};
+use crate::workload::{Destination, Kind, TOPIC, Workload};
 
-pub(crate) const TOPIC: &str = "in";
 const LOOK_INTERVAL: Duration = Duration::from_millis(5);
 const STALL: Duration = Duration::from_secs(2);
 /// For a start, or for the last save.
 const SETTLE: Duration = Duration::from_secs(2);
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Kind {
-    /// A backlog, as fast as it goes.
-    Drain,
-    /// The same, with the destination frozen for a while after its first record.
-    Stalled,
-    /// No backlog, and 10,000 records a second.
-    Steady,
-    /// A backlog, and then a second of nothing for every 300 records of it.
-    Idle,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Workload {
-    pub(crate) name: &'static str,
-    pub(crate) kind: Kind,
-    pub(crate) records: u64,
-    pub(crate) bytes: usize,
-    pub(crate) partitions: u8,
-    /// How long the mock cluster holds each answer back.
-    pub(crate) round_trip_ms: u64,
-    pub(crate) variables: &'static [(&'static str, &'static str)],
-    /// Whether the other subjects and real Kafka get it too.
-    pub(crate) is_compared: bool,
-    /// `partitions` are then Kafka's.
-    pub(crate) is_to_booblik: bool,
-}
-
-impl Workload {
-    pub(crate) fn is_wrapped(&self) -> bool {
-        self.variables.contains(&("RELAY_ENVELOPE", "on"))
-    }
-}
-
-pub(crate) trait Destination {
-    /// The records that have arrived.
-    fn count(&self) -> anyhow::Result<u64>;
-    fn freeze(&self, is_frozen: bool) -> anyhow::Result<()>;
-}
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Figures {

@@ -7,14 +7,14 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use booblik_sim::broker::Server;
-use booblik_sim::cluster::free_port;
-use booblik_sim::victim::Killed;
+use booblik_sim::brokers::booblik::Server;
+use booblik_sim::real::cluster::free_port;
+use booblik_sim::real::victim::Killed;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::kafka::Kafka;
-use crate::runs::{Kind, TOPIC, Workload};
+use crate::workload::{Kind, TOPIC, Workload};
 
 pub(crate) enum Subject {
     Relay(PathBuf),
@@ -37,11 +37,6 @@ pub(crate) struct Usage {
     pub(crate) cpu_seconds: f64,
     pub(crate) peak_mib: f64,
     pub(crate) disk_bytes: f64,
-}
-
-/// Standard input ends only if the benchmark has died.
-pub(crate) fn wait_for_parent() -> anyhow::Result<()> {
-    Ok(io::stdin().read_to_end(&mut Vec::new()).map(drop)?)
 }
 
 impl Subject {

@@ -3,15 +3,16 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use booblik_relay::decide::envelope::Envelope;
-use booblik_sim::broker::{Broker, Log, Server};
+use booblik_relay::format::envelope::Envelope;
+use booblik_sim::brokers::booblik::{Broker, Log, Server};
 use rdkafka::ClientConfig;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 
 use crate::kafka::{Kafka, PATIENCE};
 use crate::payload;
-use crate::runs::{self, Destination, Figures, TOPIC, Workload};
+use crate::runs::{self, Figures};
 use crate::subject::Subject;
+use crate::workload::{Destination, TOPIC, Workload};
 
 const PARTITIONS: u32 = 3;
 

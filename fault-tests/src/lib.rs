@@ -13,8 +13,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use booblik_sim::message::Message;
-use booblik_sim::victim::Killed;
+use booblik_sim::history::message::Message;
+use booblik_sim::real::victim::Killed;
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rustix::process::{Pid, Signal, kill_process};
@@ -75,7 +75,7 @@ pub fn produce(producer: &BaseProducer, topic: &str, messages: &[Message]) {
 }
 
 /// The variables that carry the topic `in` into Kafka.
-pub fn route(booblik_port: u16, bootstrap: &str, topic: &str) -> [(&'static str, String); 6] {
+pub fn topics(booblik_port: u16, bootstrap: &str, topic: &str) -> [(&'static str, String); 6] {
     [
         ("RELAY_DIRECTION", "booblik-to-kafka"),
         ("BOOBLIK_PORT", &booblik_port.to_string()),

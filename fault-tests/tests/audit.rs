@@ -4,9 +4,12 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 
-use booblik_relay::decide::audit::{Audit, Finding, MAX_RANGES, Scope};
-use booblik_relay::decide::codec::Bounds;
-use booblik_relay::pipeline::audit::{Ranges, Scan, Seen, Side, by_content, by_provenance};
+use booblik_relay::core::error::Result;
+use booblik_relay::core::position::Bounds;
+use booblik_relay::verify::by_content::by_content;
+use booblik_relay::verify::by_provenance::by_provenance;
+use booblik_relay::verify::findings::{Audit, Finding, MAX_RANGES, Scope};
+use booblik_relay::verify::scan::{Ranges, Scan, Seen, Side};
 use futures_util::FutureExt;
 
 /// Each destination partition holds the places of source records, of which it has lost the first few.
@@ -24,7 +27,7 @@ impl Scan for World {
         side: Side,
         ranges: &Ranges,
         visit: &mut dyn FnMut(u32, u64, Seen),
-    ) -> Result<(), String> {
+    ) -> Result<()> {
         for (&partition, offsets) in ranges {
             for offset in offsets.clone() {
                 let place = match side {

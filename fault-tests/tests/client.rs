@@ -7,11 +7,14 @@ use std::net::TcpStream;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use booblik_relay::decide::batch::{Batch, Fingerprint, Tail};
-use booblik_relay::decide::codec::{Ack, Fetch, Produce, ReplyError, largest_record_bytes};
-use booblik_relay::edge::tcp::TcpDial;
-use booblik_relay::pipeline::client::{Client, ClientError};
-use booblik_sim::broker::{Broker, DEFAULT_SEGMENT_BYTES, Server};
+use booblik_relay::adapters::tcp::TcpDial;
+use booblik_relay::booblik::client::{Client, ClientError};
+use booblik_relay::booblik::codec::{Ack, Fetch, Produce, ReplyError, largest_record_bytes};
+use booblik_relay::booblik::frames;
+use booblik_relay::booblik::frames::Tail;
+use booblik_relay::core::batch::Batch;
+use booblik_relay::core::position::Fingerprint;
+use booblik_sim::brokers::booblik::{Broker, DEFAULT_SEGMENT_BYTES, Server};
 use bytes::{Buf, BufMut};
 use tokio::time::{Instant, sleep};
 
@@ -73,7 +76,7 @@ async fn fetch(
 ) -> Option<(Vec<Vec<u8>>, Tail)> {
     let head =
         client.fetch(Fetch { partition: 0, offset, max_bytes, wait_millis }).await.unwrap()?;
-    let (batch, tail) = Batch::parse(offset, &client.read(head.record_bytes).await.unwrap());
+    let (batch, tail) = frames::parse(offset, &client.read(head.record_bytes).await.unwrap());
     Some((
         batch.iter().flat_map(Batch::records).map(|(_, payload)| payload.to_vec()).collect(),
         tail,
@@ -179,7 +182,7 @@ fn pipelined_requests_are_answered_in_order_and_a_refusal_leaves_the_connection_
         assert_eq!(client.produced(2).await.unwrap(), Ok(()));
         let fetch = Fetch { partition: 0, offset: first, max_bytes: 100, wait_millis: 1000 };
         let bytes = client.fetch(fetch).await.unwrap().unwrap().record_bytes;
-        let batch = Batch::parse(first, &client.read(bytes).await.unwrap()).0.unwrap();
+        let batch = frames::parse(first, &client.read(bytes).await.unwrap()).0.unwrap();
         assert_eq!(
             batch.records().flat_map(|(_, payload)| payload).copied().collect::<Vec<_>>(),
             b"abcabc"

@@ -1,8 +1,8 @@
 //! The formats of the envelope and of a commit's note. The seeds are fixed.
 
-use booblik_relay::decide::bookmark;
-use booblik_relay::decide::envelope::Envelope;
-use booblik_sim::message::Message;
+use booblik_relay::format::commit_metadata;
+use booblik_relay::format::envelope::Envelope;
+use booblik_sim::history::message::Message;
 use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
@@ -46,19 +46,19 @@ fn another_version_a_null_or_garbled_name_and_too_many_headers_are_refused() {
 fn the_sample_of_each_note_version_opens_whole_and_any_other_note_is_no_fingerprint() {
     let (v1, v2) =
         (include_str!("fixtures/v1.commit-note"), include_str!("fixtures/v2.commit-note"));
-    let checksum = bookmark::checksum(1_700_000_000_000, Some(b"user-1"), Some(b"hello"));
-    let stamp = bookmark::Stamp {
+    let checksum = commit_metadata::checksum(1_700_000_000_000, Some(b"user-1"), Some(b"hello"));
+    let stamp = commit_metadata::Stamp {
         topic_id: Some(0xABCD),
         booblik_topic: "orders".into(),
         booblik_address: "booblik:9092".into(),
     };
     for (sample, expected) in [(v1, None), (v2, Some(stamp.clone()))] {
-        let (position, found) = bookmark::read(7, sample);
-        assert_eq!((bookmark::before(position), found), (Some(checksum), expected));
-        assert_eq!(bookmark::note(position, &stamp), v2);
+        let (position, found) = commit_metadata::decode(7, sample);
+        assert_eq!((commit_metadata::before(position), found), (Some(checksum), expected));
+        assert_eq!(commit_metadata::encode(position, &stamp), v2);
     }
     for (next, note) in [(7, ""), (7, "booblik-relay 3 0"), (7, "booblik-relay 1 x"), (0, v1)] {
-        assert_eq!(bookmark::before(bookmark::read(next, note).0), None, "{note}");
+        assert_eq!(commit_metadata::before(commit_metadata::decode(next, note).0), None, "{note}");
     }
 }
 

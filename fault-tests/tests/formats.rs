@@ -3,18 +3,21 @@
 
 use std::collections::BTreeMap;
 
-use booblik_relay::decide::batch::{Batch, Fingerprint, MAX_OFFSET, Position, Tail};
-use booblik_relay::decide::checkpoint::{FormatError, Positions, decode, encode};
-use booblik_relay::decide::codec::{self, Bounds, FetchHead, ReplyError};
-use booblik_relay::decide::event::Origin;
-use booblik_relay::decide::legacy;
-use booblik_relay::decide::progress::Progress;
-use booblik_relay::decide::proof::Span;
-use booblik_relay::decide::route::Route;
-use booblik_relay::edge::disk::RealDisk;
-use booblik_relay::pipeline::file_store::FileOffsetStore;
-use booblik_relay::pipeline::ports::{OffsetStore, StoreError};
-use booblik_sim::broker::stored_record;
+use booblik_relay::adapters::disk::RealDisk;
+use booblik_relay::booblik::codec::{self, FetchHead, ReplyError};
+use booblik_relay::booblik::frames::{self, Tail};
+use booblik_relay::core::batch::Batch;
+use booblik_relay::core::error::ErrorKind;
+use booblik_relay::core::event::Origin;
+use booblik_relay::core::position::{Bounds, Fingerprint, MAX_OFFSET, Position, Positions};
+use booblik_relay::core::topics::Topics;
+use booblik_relay::core::transaction::Span;
+use booblik_relay::format::checkpoint::{FormatError, decode, encode};
+use booblik_relay::format::offset_file;
+use booblik_relay::format::state_record::StateRecord;
+use booblik_relay::pipeline::stores::checkpoint_file::CheckpointFile;
+use booblik_relay::ports::OffsetStore;
+use booblik_sim::brokers::booblik::stored_record;
 use bytes::Bytes;
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
@@ -22,8 +25,8 @@ use proptest::test_runner::RngSeed;
 
 const V1: &str = include_str!("fixtures/v1.checkpoint");
 
-fn route() -> Route {
-    Route { booblik_topic: "orders".into(), kafka_topic: "orders-copy".into() }
+fn topics() -> Topics {
+    Topics { booblik_topic: "orders".into(), kafka_topic: "orders-copy".into() }
 }
 
 fn sealed(body: &str) -> Vec<u8> {
@@ -31,7 +34,7 @@ fn sealed(body: &str) -> Vec<u8> {
 }
 
 fn is_damaged(bytes: &[u8]) -> bool {
-    matches!(decode(bytes, &route()), Err(FormatError::Damaged(_)))
+    matches!(decode(bytes, &topics()), Err(FormatError::Damaged(_)))
 }
 
 fn positions() -> impl Strategy<Value = Positions> {
@@ -47,7 +50,7 @@ fn frames(payloads: &[Vec<u8>]) -> Vec<u8> {
 }
 
 fn parsed(bytes: &[u8]) -> (Vec<Vec<u8>>, Tail) {
-    let (batch, tail) = Batch::parse(0, &Bytes::copy_from_slice(bytes));
+    let (batch, tail) = frames::parse(0, &Bytes::copy_from_slice(bytes));
     (batch.iter().flat_map(Batch::records).map(|(_, payload)| payload.to_vec()).collect(), tail)
 }
 
@@ -74,20 +77,20 @@ fn the_sample_of_format_1_opens_whole_however_it_was_copied_and_is_what_the_rela
         (2, Position { next: 12, before: Fingerprint::Unknown }),
     ]);
     for copy in [V1.to_owned(), V1.replace('\n', "\r\n"), format!("\u{feff}{V1}\n")] {
-        assert_eq!(decode(copy.as_bytes(), &route()).as_ref(), Ok(&expected));
+        assert_eq!(decode(copy.as_bytes(), &topics()).as_ref(), Ok(&expected));
     }
-    assert_eq!(encode(&route(), &expected), V1);
+    assert_eq!(encode(&topics(), &expected), V1);
 }
 
 #[test]
 fn a_good_checksum_does_not_excuse_a_newer_format_another_route_or_nonsense() {
     let body = V1.split_once("crc32c").unwrap().0;
     assert_eq!(
-        decode(&sealed("booblik-relay checkpoint 2\nanything\n"), &route()),
+        decode(&sealed("booblik-relay checkpoint 2\nanything\n"), &topics()),
         Err(FormatError::Newer(2))
     );
-    let other = Route { kafka_topic: "other".into(), ..route() };
-    assert_eq!(decode(V1.as_bytes(), &other), Err(FormatError::OtherRoute(route())));
+    let other = Topics { kafka_topic: "other".into(), ..topics() };
+    assert_eq!(decode(V1.as_bytes(), &other), Err(FormatError::OtherTopics(topics())));
     for (good, bad) in [
         ("checkpoint 1", "checkpoint 0"),
         ("kafka-topic", "topic"),
@@ -110,7 +113,7 @@ fn the_size_limit_holds_on_a_real_disk_and_admits_every_partition() {
     let (dir, positions) =
         (tempfile::tempdir().unwrap(), (0..4096).map(|partition| (partition, widest)).collect());
     block_on(async {
-        let mut store = FileOffsetStore::new(RealDisk::default(), dir.path().into(), route());
+        let mut store = CheckpointFile::new(RealDisk::default(), dir.path().into(), topics());
         store.save(&positions).await.unwrap();
         assert!(store.load().await == Ok((positions, Origin::Checkpoint)));
         for (bytes, opens) in [(1 << 20, true), ((1 << 20) + 1, false)] {
@@ -176,8 +179,8 @@ proptest! {
 
     #[test]
     fn every_prefix_and_every_bit_flip_of_a_checkpoint_is_refused(positions in positions()) {
-        let good = encode(&route(), &positions).into_bytes();
-        prop_assert_eq!(decode(&good, &route()), Ok(positions));
+        let good = encode(&topics(), &positions).into_bytes();
+        prop_assert_eq!(decode(&good, &topics()), Ok(positions));
         for length in 0..good.len() {
             prop_assert!(is_damaged(&good[..length]), "the first {} bytes", length);
         }
@@ -191,7 +194,7 @@ proptest! {
     #[test]
     fn a_real_disk_returns_the_last_save_and_refuses_it_cut_short(saves in vec(positions(), 1..3), cut: prop::sample::Index) {
         let dir = tempfile::tempdir().unwrap();
-        let open = || FileOffsetStore::new(RealDisk::default(), dir.path().join("state"), route());
+        let open = || CheckpointFile::new(RealDisk::default(), dir.path().join("state"), topics());
         block_on(async {
             let mut store = open();
             assert_eq!(store.load().await, Ok((Positions::new(), Origin::FirstStart)));
@@ -203,14 +206,14 @@ proptest! {
             let path = dir.path().join("state/orders.checkpoint");
             let good = std::fs::read(&path).unwrap();
             std::fs::write(&path, &good[..cut.index(good.len())]).unwrap();
-            assert!(matches!(open().load().await, Err(StoreError::Damaged(_))));
+            assert!(matches!(open().load().await, Err(error) if error.kind == ErrorKind::Damaged));
         });
     }
 
     #[test]
     fn arbitrary_bytes_are_no_checkpoint_no_offset_and_no_reply(bytes in vec(any::<u8>(), 20..200)) {
         prop_assert!(is_damaged(&bytes));
-        prop_assert_eq!(legacy::decode(&bytes), None);
+        prop_assert_eq!(offset_file::decode(&bytes), None);
         prop_assert!(parsed(&bytes).0.is_empty());
         prop_assert!(codec::reply_head(&bytes, 1, 0).is_err() && codec::fetch_head(&bytes, 100).is_err());
         prop_assert!(codec::metadata_body(&[&[0, 0, 0, 1, 0, 1, b't'], &bytes[..]].concat(), "t").is_err());
@@ -254,17 +257,18 @@ fn the_sample_of_state_topic_version_2_opens_whole_and_no_part_of_it_does() {
         (2, Span { offsets: 710..790, records: 40 }),
     ];
     let unproven = Some((Position { next: 1400, before }, spans.into()));
-    let progress = Progress { unproven, ..Progress::at(Position { next: 1300, before }) };
+    let progress = StateRecord { unproven, ..StateRecord::at(Position { next: 1300, before }) };
     assert_eq!(
-        (Progress::decode(text.as_bytes(), &route(), 0), &progress.encode(&route(), 0)),
+        (StateRecord::decode(text.as_bytes(), &topics(), 0), &progress.encode(&topics(), 0)),
         (Ok(progress), text)
     );
     assert!(
-        (0..text.len()).all(|cut| Progress::decode(&text.as_bytes()[..cut], &route(), 0).is_err())
+        (0..text.len())
+            .all(|cut| StateRecord::decode(&text.as_bytes()[..cut], &topics(), 0).is_err())
     );
-    assert!(Progress::decode(text.as_bytes(), &route(), 1).is_err());
+    assert!(StateRecord::decode(text.as_bytes(), &topics(), 1).is_err());
     // The first release must refuse it, since it would not read the records back.
-    assert_eq!(decode(text.as_bytes(), &route()), Err(FormatError::Newer(2)));
+    assert_eq!(decode(text.as_bytes(), &topics()), Err(FormatError::Newer(2)));
 }
 
 #[test]
@@ -286,7 +290,7 @@ fn a_partition_that_starts_after_its_end_is_a_bad_reply() {
 fn a_save_that_was_given_up_keeps_the_lock_until_it_can_no_longer_write() {
     let dir = tempfile::tempdir().unwrap();
     let (pipe, store) = (dir.path().join("orders.tmp"), || {
-        FileOffsetStore::new(RealDisk::default(), dir.path().into(), route())
+        CheckpointFile::new(RealDisk::default(), dir.path().into(), topics())
     });
     rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RWXU).unwrap();
     block_on(async {
@@ -296,6 +300,6 @@ fn a_save_that_was_given_up_keeps_the_lock_until_it_can_no_longer_write() {
         drop(first);
         let second = store().load().await;
         std::fs::read(&pipe).unwrap();
-        assert!(matches!(second, Err(StoreError::Refused(_))), "{second:?}");
+        assert!(matches!(&second, Err(error) if error.kind == ErrorKind::Halt), "{second:?}");
     });
 }

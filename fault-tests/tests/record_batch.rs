@@ -4,9 +4,9 @@
 
 use std::ops::Range;
 
-use booblik_relay::decide::event::Cause;
-use booblik_relay::decide::log_walk::{LogWalk, Step};
-use booblik_relay::decide::record_batch::{Batches, Record};
+use booblik_relay::core::halt::Cause;
+use booblik_relay::kafka::log_cursor::{LogCursor, Step};
+use booblik_relay::kafka::record_batch::{Batches, Record};
 
 const SAMPLE: &[u8] = include_bytes!("fixtures/kafka-batches");
 const END: u64 = 33;
@@ -107,7 +107,7 @@ fn serve<'a>(segments: &[(u64, &'a [u8])], offset: u64, max_bytes: usize) -> &'a
 
 /// The keys that a reader gets, and whether it stops at damage.
 fn walk(segments: &[(u64, &[u8])], max_bytes: usize) -> (Vec<(u64, String)>, bool) {
-    let (mut walk, mut seen, mut strikes) = (LogWalk::new(18), Vec::new(), 0);
+    let (mut walk, mut seen, mut strikes) = (LogCursor::new(18), Vec::new(), 0);
     for _ in 0..50 {
         if walk.next >= END || strikes == 3 {
             return (seen, strikes == 3);

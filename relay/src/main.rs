@@ -1,8 +1,8 @@
 use std::process::ExitCode;
 
-use booblik_relay::edge::{app, usage};
+use booblik_relay::app::{command_line, process};
 
 fn main() -> ExitCode {
-    let (command, cli) = usage::read(std::env::args_os().skip(1));
-    app::main(&command, &cli, app::relay)
+    let (command, cli) = command_line::read(std::env::args_os().skip(1));
+    process::main(&command, &cli, async |route| route.run(&cli).await)
 }

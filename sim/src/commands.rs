@@ -5,13 +5,14 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::Context;
-use booblik_sim::broker::{Broker, Server};
-use booblik_sim::bugs::Bug;
+use booblik_sim::brokers::booblik::{Broker, Server};
 use booblik_sim::checker::check;
-use booblik_sim::explore::workloads;
 use booblik_sim::plan::Plan;
-use booblik_sim::sweep::{Failure, Sweep};
-use booblik_sim::{timeline, world};
+use booblik_sim::plan::bug::Bug;
+use booblik_sim::report::timeline;
+use booblik_sim::search::explore::workloads;
+use booblik_sim::search::sweep::{Failure, Sweep};
+use booblik_sim::world;
 use indicatif::{ProgressBar, ProgressStyle};
 use strum::VariantArray;
 
@@ -46,33 +47,37 @@ pub(crate) fn run(seeds: Range<u64>, bug: Option<Bug>) -> anyhow::Result<bool> {
     let progress = progress(seeds.end - seeds.start)?;
     let Sweep { coverage, failure } = Sweep::seeds(seeds, bug, &progress);
     progress.finish_and_clear();
-    print(&coverage)?;
     let Some(failure) = failure else {
         let (runs, millis) = (coverage.runs, progress.elapsed().as_millis().max(1));
         print(format!(
             "Every guarantee held in {runs} seeds ({} a second).",
             u128::from(runs) * 1000 / millis
         ))?;
-        return uncaught(bug).map(|()| true);
+        uncaught(bug)?;
+        print(format!("\n{coverage}"))?;
+        return Ok(true);
     };
     let (seed, bug) = (failure.number, bug.map(|bug| format!(" --bug {bug}")).unwrap_or_default());
     print(format!("Seed {seed} fails. Its plan, shrunk:"))?;
     report(&failure, &format!("seed-{seed}.plan.json"))?;
-    print(format!("Before shrinking: booblik-sim replay --seed {seed}{bug}"))?;
+    print(format!("Before shrinking: booblik-sim replay --seed {seed}{bug}\n\n{coverage}"))?;
     Ok(false)
 }
 
 pub(crate) fn explore(bug: Option<Bug>, with_pairs: bool) -> anyhow::Result<bool> {
     let (mut singles, mut pairs) = (0, 0);
-    print(format!("{:<38}{:>7}{:>16}{:>9}", "workload", "edges", "single crashes", "pairs"))?;
+    print(format!(
+        "{:<38}{:>14}{:>16}{:>9}",
+        "workload", "crash points", "single crashes", "pairs"
+    ))?;
     let fits = |(_, plan): &(_, Plan)| bug.is_none_or(|bug| bug.mode() == plan.setup.mode());
     for (name, workload) in workloads().into_iter().filter(fits) {
         let progress = progress(0)?.with_message(name);
-        let explored = booblik_sim::explore::explore(&workload, bug, with_pairs, &progress);
+        let explored = booblik_sim::search::explore::explore(&workload, bug, with_pairs, &progress);
         progress.finish_and_clear();
         print(format!(
-            "{name:<38}{:>7}{:>16}{:>9}",
-            explored.edges, explored.singles, explored.pairs
+            "{name:<38}{:>14}{:>16}{:>9}",
+            explored.points, explored.singles, explored.pairs
         ))?;
         if let Some(failure) = explored.sweep.failure {
             print("\nThis plan fails:")?;

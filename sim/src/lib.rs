@@ -1,29 +1,29 @@
-//! A simulated booblik broker, and the harness that crashes the relay and checks what it promised.
+//! The deterministic simulator and the crash harness, which check what the relay promises.
 //!
 //! **Every Rust item here is internal to this workspace** and may change in any release. The
 //! stable interface is the `booblik-sim` command and its saved plans.
 //!
-//! A seed becomes a [`plan`] in [`generate`], the [`world`] plays it and records a [`history`], and
-//! the [`checker`] judges that. [`sweep`] and [`explore`] do so many times.
+//! A seed becomes a [`plan`]. The [`world`] plays the plan and records a [`history`], and the
+//! [`checker`] judges that history. [`search`] does this many times.
+//!
+//! The modules are listed in their import order: each one imports only from those above it.
 
-pub mod broker;
-pub mod bugs;
-pub mod checker;
-#[cfg(feature = "containers")]
-pub mod cluster;
-pub mod demo;
-pub mod edges;
-pub mod explore;
-pub mod generate;
-pub mod guarantee;
-pub mod history;
-pub mod message;
-pub mod model;
 pub mod plan;
-mod process;
-pub mod read_back;
-pub mod sweep;
-pub mod timeline;
-pub mod victim;
-pub mod witness;
+
+pub mod history;
+
+pub mod checker;
+
+pub mod brokers;
+
+pub mod models;
+
+pub mod inject;
+
 pub mod world;
+
+pub mod search;
+
+pub mod real;
+
+pub mod report;

@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use booblik_sim::broker::{Broker, DEFAULT_SEGMENT_BYTES, is_topic_name};
-use booblik_sim::bugs::Bug;
-use booblik_sim::demo;
-use booblik_sim::generate::Generated;
+use booblik_sim::brokers::booblik::{Broker, DEFAULT_SEGMENT_BYTES, is_topic_name};
 use booblik_sim::plan::Plan;
-use booblik_sim::victim::Victim;
+use booblik_sim::plan::bug::Bug;
+use booblik_sim::plan::generate::Generated;
+use booblik_sim::real::demo;
+use booblik_sim::real::victim::Victim;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser};
 

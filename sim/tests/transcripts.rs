@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use booblik_sim::broker::{Broker, DEFAULT_SEGMENT_BYTES, Server};
+use booblik_sim::brokers::booblik::{Broker, DEFAULT_SEGMENT_BYTES, Server};
 use serde_json::Value;
 
 fn play(scenario: &Value) {

@@ -1,6 +1,6 @@
 //! `booblik-sim victim` alone, since tests get the path of their own package's binaries only.
 
-use booblik_sim::victim::Victim;
+use booblik_sim::real::victim::Victim;
 use clap::Parser;
 
 #[derive(Parser)]

@@ -1,8 +1,9 @@
 //! What booblik can do to a reader.
 
-use fault_tests::{assert_says, payloads, until};
 use std::io::{Read, Write};
 use std::net::TcpListener;
+
+use fault_tests::{assert_says, payloads, until};
 
 use crate::rig::Rig;
 

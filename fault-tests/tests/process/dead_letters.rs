@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use booblik_sim::message::Message;
+use booblik_sim::history::message::Message;
 use fault_tests::{assert_says, produce};
 use rdkafka::ClientConfig;
 use serde_json::{Value, json};

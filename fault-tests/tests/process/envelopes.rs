@@ -1,7 +1,7 @@
 //! `--envelope` on the way into Kafka.
 
-use booblik_sim::message::Message;
-use booblik_sim::read_back::read_messages;
+use booblik_sim::history::message::Message;
+use booblik_sim::real::read_back::read_messages;
 use fault_tests::assert_says;
 
 use crate::rig::Rig;

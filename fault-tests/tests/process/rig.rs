@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use booblik_sim::broker::{Broker, DEFAULT_SEGMENT_BYTES, Log, Server};
-use booblik_sim::read_back::{Arrival, read_topic};
-use fault_tests::{Relay, output, payloads, route};
+use booblik_sim::brokers::booblik::{Broker, DEFAULT_SEGMENT_BYTES, Log, Server};
+use booblik_sim::real::read_back::{Arrival, read_topic};
+use fault_tests::{Relay, output, payloads, topics};
 use rdkafka::mocking::MockCluster;
 use rdkafka::producer::DefaultProducerContext;
 use tempfile::TempDir;
@@ -48,7 +48,7 @@ impl Rig {
     pub(crate) fn command(&self, flags: &str) -> Command {
         let mut command = Command::new(RELAY);
         command.env_clear().args(flags.split_whitespace()).env("STATE_DIR", self.state.path());
-        command.envs(route(self.server.address().port(), &self.kafka.bootstrap_servers(), "out"));
+        command.envs(topics(self.server.address().port(), &self.kafka.bootstrap_servers(), "out"));
         command
     }
 

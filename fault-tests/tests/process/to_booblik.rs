@@ -1,6 +1,6 @@
 //! The settings and routes of the other direction. `real_kafka` has its groups and its records.
 
-use booblik_sim::message::Message;
+use booblik_sim::history::message::Message;
 use fault_tests::{Relay, assert_says, produce};
 use rdkafka::ClientConfig;
 use rustix::process::Signal;
@@ -50,7 +50,9 @@ fn the_java_hash_keeps_the_older_placement_and_only_ack_1_is_lost_to_a_power_cut
         let rig = with_records(&["a", "b", "c", "e"].map(Some));
         rig.catch_up(&format!("--direction kafka-to-booblik --key-hash Java {ack}"), 0);
         assert_eq!(stored(&rig), ["be", "c", "a"]);
-        (0..3).for_each(|partition| rig.log(partition, booblik_sim::broker::Log::cut_power));
+        (0..3).for_each(|partition| {
+            rig.log(partition, booblik_sim::brokers::booblik::Log::cut_power)
+        });
         assert_eq!(stored(&rig), expected);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use booblik_sim::message::Message;
+use booblik_sim::history::message::Message;
 use fault_tests::{assert_says, produce};
 use rdkafka::ClientConfig;
 use serde_json::json;
@@ -78,7 +78,7 @@ fn a_record_that_took_over_a_relayed_offset_is_missing() {
     let text = rig.ask("verify --provenance-headers", 1);
     assert_says(&text, &["1 MISSING: offsets 1"]);
     assert_says(&text, &["1 foreign records"]);
-    rig.log(0, booblik_sim::broker::Log::wipe);
+    rig.log(0, booblik_sim::brokers::booblik::Log::wipe);
     assert_says(&rig.ask("verify", 1), &["no longer has partition 0 up to its position, 3"]);
 }
 

@@ -6,10 +6,10 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
-use booblik_sim::bugs::Bug;
-use booblik_sim::edges::Edge;
-use booblik_sim::guarantee::Guarantee::{NoEarlyCheckpoint, NoLoss};
 use booblik_sim::plan::Mode;
+use booblik_sim::plan::bug::Bug;
+use booblik_sim::plan::crash_point::CrashPoint;
+use booblik_sim::plan::guarantee::Guarantee::{NoEarlyCheckpoint, NoLoss};
 use fault_tests::{Relay, assert_says, until};
 
 use crate::scene::{Scene, WINDOW_RECORDS};
@@ -19,20 +19,27 @@ use crate::{own_kafka, shared_kafka};
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn a_kill_at_each_crash_point_loses_nothing() {
     let scene = Scene::new(shared_kafka(), true, &[]);
-    let is_listing = |edge: &Edge| matches!(edge, Edge::BeforeList | Edge::AfterList);
-    let is_recurring = |edge: &Edge| {
-        matches!(edge, Edge::AfterFetch | Edge::BeforeSend | Edge::MidSend | Edge::AfterFlush)
-            || *edge >= Edge::BeforeCreate
+    let is_listing =
+        |point: &CrashPoint| matches!(point, CrashPoint::BeforeList | CrashPoint::AfterList);
+    let is_recurring = |point: &CrashPoint| {
+        matches!(
+            point,
+            CrashPoint::AfterFetch
+                | CrashPoint::BeforeSend
+                | CrashPoint::MidSend
+                | CrashPoint::AfterFlush
+        ) || *point >= CrashPoint::BeforeCreate
     };
-    let edges = || Edge::all(Mode::ToKafka).into_iter();
+    let points = || CrashPoint::all(Mode::ToKafka).into_iter();
     scene.under_load(|| {
         // Only a start without a checkpoint lists the directory.
-        for edge in edges().filter(is_listing).chain(edges().filter(|edge| !is_listing(edge))) {
-            scene.crash_at(edge, 0, |_| {});
+        for point in points().filter(is_listing).chain(points().filter(|point| !is_listing(point)))
+        {
+            scene.crash_at(point, 0, |_| {});
         }
         // And again in full flow. A reply takes several reads, and a start takes many replies.
-        for edge in edges().filter(is_recurring) {
-            scene.crash_at(edge, if edge == Edge::AfterFetch { 400 } else { 8 }, |_| {});
+        for point in points().filter(is_recurring) {
+            scene.crash_at(point, if point == CrashPoint::AfterFetch { 400 } else { 8 }, |_| {});
         }
     });
     assert_ne!(scene.witnessed().finish(), []);
@@ -44,23 +51,23 @@ fn a_kill_after_a_flush_repeats_exactly_the_flushed_records_until_the_save_is_re
     let kafka = shared_kafka();
     let flushed: Vec<_> = (100..350).map(|offset| (1, offset)).collect();
     // Before the 250 records, the victim makes one flush of one record, and two saves.
-    for (edge, skip, repeats) in [
-        (Edge::AfterFlush, 1, &flushed[..]),
-        (Edge::AfterWrite, 2, &flushed),
-        (Edge::AfterFsync, 2, &flushed),
-        (Edge::AfterRename, 2, &[]),
+    for (point, skip, repeats) in [
+        (CrashPoint::AfterFlush, 1, &flushed[..]),
+        (CrashPoint::AfterWrite, 2, &flushed),
+        (CrashPoint::AfterFsync, 2, &flushed),
+        (CrashPoint::AfterRename, 2, &[]),
     ] {
         let scene = Scene::new(kafka.clone(), false, &[]);
         scene.append(1, 99, 0);
         scene.witnessed().finish();
         scene.append(1, 1, 0);
-        scene.crash_at(edge, skip, |life| {
+        scene.crash_at(point, skip, |life| {
             life.checkpoints(&[0, 100, 0]);
             scene.append(1, 250, 0);
         });
-        assert_eq!(scene.arrivals().len(), 350, "{edge}");
+        assert_eq!(scene.arrivals().len(), 350, "{point}");
         scene.append(1, 50, 0);
-        assert_eq!(scene.shipped().finish(), repeats, "{edge}");
+        assert_eq!(scene.shipped().finish(), repeats, "{point}");
     }
 }
 

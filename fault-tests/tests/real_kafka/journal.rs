@@ -4,10 +4,9 @@
 //! log lines stand between them for a reader, and nothing is taken from them. The shipped binary has
 //! no witness, so its facts come from its checkpoint before and after, and from Kafka's timestamps.
 
-use booblik_relay::decide::batch::Position;
-use booblik_relay::decide::checkpoint::Positions;
+use booblik_relay::core::position::{Position, Positions};
 use booblik_sim::history::{Entry, Fact, Records};
-use booblik_sim::read_back::Arrival;
+use booblik_sim::real::read_back::Arrival;
 
 /// Stands for whatever Kafka got from the current life, which is known only at the end.
 const UNSEEN_SENDS: &str = "sent without a witness";

@@ -18,7 +18,7 @@ mod topics;
 use std::process::Command;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use booblik_sim::cluster::{Cluster, Extra, Shape};
+use booblik_sim::real::cluster::{Cluster, Extra, Shape};
 
 /// For a test that harms its brokers, whose death is therefore noticed soon.
 fn own_kafka(brokers: usize) -> Arc<Cluster> {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use booblik_sim::cluster::Node;
+use booblik_sim::real::cluster::Node;
 use fault_tests::until;
 
 const PRODUCE: [u8; 2] = [0, 0];

@@ -2,9 +2,9 @@
 
 use std::process::Command;
 
-use booblik_sim::cluster::Configs;
-use booblik_sim::message::Message;
-use booblik_sim::witness::wall_clock_ms;
+use booblik_sim::history::message::Message;
+use booblik_sim::inject::port_recorder::wall_clock_ms;
+use booblik_sim::real::cluster::Configs;
 use fault_tests::{Relay, assert_says, output};
 use rustix::process::Signal;
 

@@ -6,19 +6,20 @@ use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::{env, fs};
 
-use booblik_relay::decide::checkpoint::{self, Positions};
-use booblik_relay::decide::route::Route;
-use booblik_sim::broker::{Broker, DEFAULT_SEGMENT_BYTES, Server};
-use booblik_sim::bugs::Bug;
+use booblik_relay::core::position::Positions;
+use booblik_relay::core::topics::Topics;
+use booblik_relay::format::checkpoint;
+use booblik_sim::brokers::booblik::{Broker, DEFAULT_SEGMENT_BYTES, Server};
 use booblik_sim::checker::{Violation, check};
-use booblik_sim::cluster::{Cluster, Configs, free_port};
-use booblik_sim::edges::Edge;
 use booblik_sim::history::{Fact, Fault, Records};
+use booblik_sim::inject::port_recorder::append_fact;
 use booblik_sim::plan::Setup;
-use booblik_sim::read_back::{Arrival, read_topic};
-use booblik_sim::victim::{PARKED, Victim};
-use booblik_sim::witness::testify;
-use fault_tests::{Relay, meanwhile, payloads, route, shared_file, until};
+use booblik_sim::plan::bug::Bug;
+use booblik_sim::plan::crash_point::CrashPoint;
+use booblik_sim::real::cluster::{Cluster, Configs, free_port};
+use booblik_sim::real::read_back::{Arrival, read_topic};
+use booblik_sim::real::victim::{PARKED, Victim};
+use fault_tests::{Relay, meanwhile, payloads, shared_file, topics, until};
 use rustix::process::Signal;
 use tempfile::{NamedTempFile, TempDir};
 
@@ -90,7 +91,7 @@ impl Scene {
     }
 
     pub(crate) fn record(&self, fact: Fact) {
-        testify(self.journal.as_file(), fact).unwrap();
+        append_fact(self.journal.as_file(), fact).unwrap();
     }
 
     /// Appends records that are padded to at least `bytes`.
@@ -130,14 +131,14 @@ impl Scene {
         meanwhile(|| self.append_to_all(20, 0), work)
     }
 
-    pub(crate) fn victim(&self, park_at: Option<Edge>, skip: u32, testify: bool) -> Command {
-        let victim = Victim { park_at, skip, bug: self.bug, testify, relay: Vec::new() };
+    pub(crate) fn victim(&self, park_at: Option<CrashPoint>, skip: u32, journal: bool) -> Command {
+        let victim = Victim { park_at, skip, bug: self.bug, journal, relay: Vec::new() };
         self.configured(victim.command(env!("CARGO_BIN_EXE_victim").as_ref()))
     }
 
     fn configured(&self, mut command: Command) -> Command {
         let Setup { mirror, skip_bad_records, window_records, .. } = self.setup;
-        command.env_clear().envs(route(self.port, &self.kafka.bootstrap, &self.topic));
+        command.env_clear().envs(topics(self.port, &self.kafka.bootstrap, &self.topic));
         command.env("STATE_DIR", self.state.path()).envs([
             ("RELAY_PARTITIONING", if mirror { "mirror" } else { "kafka" }),
             ("RELAY_ON_BAD_RECORD", if skip_bad_records { "skip" } else { "halt" }),
@@ -158,10 +159,10 @@ impl Scene {
         self.victim(None, 0, true)
     }
 
-    pub(crate) fn boot(&self, command: &mut Command, has_witness: bool) -> Life<'_> {
+    pub(crate) fn boot(&self, command: &mut Command, has_witness: bool) -> Incarnation<'_> {
         self.record(Fact::Booted);
         let before = if has_witness { None } else { self.checkpoint() };
-        Life {
+        Incarnation {
             scene: self,
             relay: Relay::spawn_onto(command, &self.journal).0,
             has_witness,
@@ -169,33 +170,38 @@ impl Scene {
         }
     }
 
-    pub(crate) fn shipped(&self) -> Life<'_> {
+    pub(crate) fn shipped(&self) -> Incarnation<'_> {
         self.boot(&mut self.shipped_command(), false)
     }
 
     /// The relay's own `main` and adapters, with a witness at its ports.
-    pub(crate) fn witnessed(&self) -> Life<'_> {
+    pub(crate) fn witnessed(&self) -> Incarnation<'_> {
         self.boot(&mut self.witnessed_command(), true)
     }
 
     /// Starts a relay, lets it pass a crash point `skip` times, and kills it there the next time.
-    pub(crate) fn crash_at(&self, edge: Edge, skip: u32, meanwhile: impl FnOnce(&Life)) {
+    pub(crate) fn crash_at(
+        &self,
+        point: CrashPoint,
+        skip: u32,
+        meanwhile: impl FnOnce(&Incarnation),
+    ) {
         let output = NamedTempFile::new().unwrap();
         let life =
-            self.boot(self.victim(Some(edge), skip, true).stdout(output.reopen().unwrap()), true);
+            self.boot(self.victim(Some(point), skip, true).stdout(output.reopen().unwrap()), true);
         meanwhile(&life);
         let is_parked = || fs::read_to_string(&output).unwrap().contains(PARKED).then_some(());
-        until(|| format!("{edge} after:\n{}", life.log()), is_parked);
-        life.end(drop, Fact::Crashed(Some(edge)));
+        until(|| format!("{point} after:\n{}", life.log()), is_parked);
+        life.end(drop, Fact::Crashed(Some(point)));
     }
 
-    pub(crate) fn route(&self) -> Route {
-        Route { booblik_topic: "in".to_owned(), kafka_topic: self.topic.clone() }
+    pub(crate) fn topics(&self) -> Topics {
+        Topics { booblik_topic: "in".to_owned(), kafka_topic: self.topic.clone() }
     }
 
     pub(crate) fn checkpoint(&self) -> Option<Positions> {
         let bytes = fs::read(self.state.path().join("in.checkpoint")).ok()?;
-        Some(checkpoint::decode(&bytes, &self.route()).unwrap())
+        Some(checkpoint::decode(&bytes, &self.topics()).unwrap())
     }
 
     pub(crate) fn arrivals(&self) -> Vec<Arrival> {
@@ -237,7 +243,7 @@ impl Scene {
 }
 
 /// A relay's process, from its start to its end.
-pub(crate) struct Life<'a> {
+pub(crate) struct Incarnation<'a> {
     scene: &'a Scene,
     relay: Relay,
     has_witness: bool,
@@ -245,7 +251,7 @@ pub(crate) struct Life<'a> {
     before: Option<Positions>,
 }
 
-impl Deref for Life<'_> {
+impl Deref for Incarnation<'_> {
     type Target = Relay;
 
     fn deref(&self) -> &Relay {
@@ -253,7 +259,7 @@ impl Deref for Life<'_> {
     }
 }
 
-impl Life<'_> {
+impl Incarnation<'_> {
     /// From now on, a record whose delivery this life doubts may repeat.
     pub(crate) fn meets(&self, fault: Fault) {
         self.scene.record(Fact::Fault(fault));

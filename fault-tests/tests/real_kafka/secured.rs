@@ -4,12 +4,12 @@ use std::fs;
 use std::process::Command;
 use std::time::Duration;
 
-use booblik_relay::edge::{app, usage};
-use booblik_relay::pipeline::ports::Membership;
-use booblik_sim::broker::{Broker, DEFAULT_SEGMENT_BYTES, Server};
-use booblik_sim::cluster::{Cluster, Extra, Shape, free_port};
-use booblik_sim::read_back::read_topic;
-use fault_tests::{Relay, assert_says, output, payloads, route, until};
+use booblik_relay::app::command_line;
+use booblik_relay::ports::{Adapters, Membership};
+use booblik_sim::brokers::booblik::{Broker, DEFAULT_SEGMENT_BYTES, Server};
+use booblik_sim::real::cluster::{Cluster, Extra, Shape, free_port};
+use booblik_sim::real::read_back::read_topic;
+use fault_tests::{Relay, assert_says, output, payloads, topics, until};
 use rustix::process::Signal;
 use tempfile::TempDir;
 use tokio::runtime::Builder;
@@ -104,7 +104,7 @@ impl Secured {
         let mut command = shipped();
         command
             .env_clear()
-            .envs(route(self.server.address().port(), address, "out"))
+            .envs(topics(self.server.address().port(), address, "out"))
             .current_dir(&self.dir);
         command.envs([
             ("STATE_DIR", "state"),
@@ -124,11 +124,11 @@ impl Secured {
             "--direction booblik-to-kafka --state kafka --state-topic relay.out --booblik-topic in --kafka-topic out --kafka-bootstrap {} --kafka-properties",
             self.sasl
         );
-        let (_, cli) = usage::read(flags.split(' ').map(Into::into).chain([file.into()]));
-        let topic = app::replica_ports(&cli).topic;
+        let (_, cli) = command_line::read(flags.split(' ').map(Into::into).chain([file.into()]));
+        let topic = cli.state_topic();
         Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
             topic.try_group().await.unwrap_err();
-            timeout(Duration::from_secs(30), topic.join()).await.unwrap().unwrap_err()
+            timeout(Duration::from_secs(30), topic.join()).await.unwrap().unwrap_err().to_string()
         })
     }
 
@@ -211,7 +211,7 @@ fn a_wrong_password_or_a_revoked_acl_holds_the_position_and_the_relay_resumes_by
     secured.acl("--add --operation Write --operation Describe --topic out");
     secured.append(100);
     let shows_no_secret = |relay: &Relay| {
-        let all = ["/ready", "/stats", "/metrics"].map(|route| relay.get(route).1).concat()
+        let all = ["/ready", "/stats", "/metrics"].map(|topics| relay.get(topics).1).concat()
             + &relay.log();
         assert!(!all.contains(SECRET), "{all}");
     };

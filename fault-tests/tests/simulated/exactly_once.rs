@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::num::NonZero;
 
-use booblik_relay::pipeline::RunError;
-use booblik_sim::edges::Edge;
+use booblik_relay::core::error::RunError;
 use booblik_sim::history::{Entry, Fact, Fault};
+use booblik_sim::plan::crash_point::CrashPoint;
 use booblik_sim::plan::{Action, Crash, KafkaFault, Mode, Setup, TransactionFault};
 
 use crate::{append, landed, pick, place, play};
@@ -37,7 +37,8 @@ fn load(steps: usize) -> impl Iterator<Item = (u16, Action)> {
 #[test]
 fn a_kill_at_any_point_of_a_transaction_repeats_nothing() {
     let mut aborts = 0;
-    for (seed, at) in (0..).zip(Edge::all(Mode::ExactlyOnce).into_iter().flat_map(|edge| [edge; 4]))
+    for (seed, at) in
+        (0..).zip(CrashPoint::all(Mode::ExactlyOnce).into_iter().flat_map(|point| [point; 4]))
     {
         let crash =
             Crash { at: Some(at), skip: u16::try_from(seed % 4).unwrap(), ..Crash::default() };

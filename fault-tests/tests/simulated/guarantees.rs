@@ -2,17 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use booblik_sim::edges::Edge;
-use booblik_sim::explore::{explore, workloads};
 use booblik_sim::history::{Entry, Fact, Fault};
+use booblik_sim::plan::crash_point::CrashPoint;
 use booblik_sim::plan::{Action, Crash, Damage, Data, KafkaFault, Names, Plan, PowerCut, Setup};
-use booblik_sim::sweep::Sweep;
+use booblik_sim::search::explore::{explore, workloads};
+use booblik_sim::search::sweep::Sweep;
 use indicatif::ProgressBar;
 use strum::VariantArray;
 
 use crate::{append, holds, landed};
 
-fn crash(at: Edge, skip: u16, power_cut: Option<PowerCut>) -> Action {
+fn crash(at: CrashPoint, skip: u16, power_cut: Option<PowerCut>) -> Action {
     Action::Crash(vec![Crash { at: Some(at), skip, power_cut, down_ms: 0 }])
 }
 
@@ -43,11 +43,11 @@ fn a_crash_between_flush_and_checkpoint_delivers_at_least_once() {
             let setup = Setup { backlog: 40, ..Setup::default() };
             let history = holds(&Plan {
                 seed,
-                ..Plan::new(setup, [(0, crash(Edge::AfterFlush, flushes, power_cut))])
+                ..Plan::new(setup, [(0, crash(CrashPoint::AfterFlush, flushes, power_cut))])
             });
             let died = history
                 .iter()
-                .position(|entry| entry.fact == Fact::Crashed(Some(Edge::AfterFlush)))
+                .position(|entry| entry.fact == Fact::Crashed(Some(CrashPoint::AfterFlush)))
                 .unwrap();
             let (resumed, arrived) = (resumes(&history)[0], landed(&history, 0));
             let times = |offset| arrived.iter().filter(|&&other| other == offset).count();
@@ -69,13 +69,14 @@ fn a_crash_between_flush_and_checkpoint_delivers_at_least_once() {
 #[test]
 fn no_truncated_offset_is_replayed_whenever_the_power_fails_in_a_save() {
     let mut seen = BTreeSet::new();
-    for &edge in Edge::VARIANTS.iter().filter(|&&edge| edge >= Edge::BeforeCreate) {
+    for &point in CrashPoint::VARIANTS.iter().filter(|&&point| point >= CrashPoint::BeforeCreate) {
         for power_cut in power_cuts() {
-            let steps = [(1000, crash(edge, 0, Some(power_cut))), (0, append(0, 1))];
+            let steps = [(1000, crash(point, 0, Some(power_cut))), (0, append(0, 1))];
             let resumed =
                 resumes(&holds(&Plan::new(Setup { backlog: 12, ..Setup::default() }, steps)));
-            let is_allowed = resumed == [13] || resumed == [12] && edge != Edge::AfterDirFsync;
-            assert!(is_allowed, "{resumed:?} after {power_cut:?} at {edge}");
+            let is_allowed =
+                resumed == [13] || resumed == [12] && point != CrashPoint::AfterDirFsync;
+            assert!(is_allowed, "{resumed:?} after {power_cut:?} at {point}");
             seen.extend(resumed);
         }
     }
@@ -158,19 +159,19 @@ fn a_rewind_is_noticed_on_reconnect_and_on_restart_however_the_log_refills() {
 
 #[test]
 fn every_guarantee_holds_after_every_single_crash() {
-    let mut edges = BTreeSet::new();
+    let mut points = BTreeSet::new();
     for (name, workload) in workloads() {
         let Sweep { coverage, failure } =
             explore(&workload, None, false, &ProgressBar::hidden()).sweep;
         assert!(failure.is_none(), "{name}: {failure:#?}");
         assert_eq!(
-            coverage.edges.values().sum::<u64>(),
+            coverage.points.values().sum::<u64>(),
             coverage.runs,
             "{name}: each run crashes once"
         );
-        edges.extend(coverage.edges.into_keys());
+        points.extend(coverage.points.into_keys());
     }
-    assert_eq!(Vec::from_iter(edges), Edge::VARIANTS);
+    assert_eq!(Vec::from_iter(points), CrashPoint::VARIANTS);
 }
 
 #[test]
@@ -183,7 +184,7 @@ fn every_guarantee_holds_in_random_plans_which_reach_every_fault_and_crash_point
     let mut faults = coverage.faults;
     faults.insert(Fault::HangingTransaction, 1);
     assert_eq!(faults.into_keys().collect::<Vec<_>>(), Fault::VARIANTS);
-    assert_eq!(coverage.edges.into_keys().collect::<Vec<_>>(), Edge::VARIANTS);
+    assert_eq!(coverage.points.into_keys().collect::<Vec<_>>(), CrashPoint::VARIANTS);
 }
 
 #[test]

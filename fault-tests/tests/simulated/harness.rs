@@ -2,16 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use booblik_sim::bugs::Bug;
 use booblik_sim::checker::check;
-use booblik_sim::edges::Edge;
-use booblik_sim::explore::{explore, workloads};
-use booblik_sim::generate::Generated;
-use booblik_sim::guarantee::Guarantee;
 use booblik_sim::history::{Entry, Fact, Fault};
+use booblik_sim::plan::bug::Bug;
+use booblik_sim::plan::crash_point::CrashPoint;
+use booblik_sim::plan::generate::Generated;
+use booblik_sim::plan::guarantee::Guarantee;
 use booblik_sim::plan::{Action, Crash, Data, Mode, Names, Plan, PowerCut, Setup};
-use booblik_sim::sweep::Sweep;
-use booblik_sim::{timeline, world};
+use booblik_sim::report::timeline;
+use booblik_sim::search::explore::{explore, workloads};
+use booblik_sim::search::sweep::Sweep;
+use booblik_sim::world;
 use indicatif::ProgressBar;
 use strum::VariantArray;
 
@@ -66,7 +67,7 @@ fn exploring_finds_the_bugs_that_need_only_a_crash() {
 #[test]
 fn a_rename_can_persist_before_its_data() {
     let power_cut = Some(PowerCut { names: Names::Kept, data: Data::Lost });
-    let crash = Crash { at: Some(Edge::AfterRename), power_cut, ..Crash::default() };
+    let crash = Crash { at: Some(CrashPoint::AfterRename), power_cut, ..Crash::default() };
     let plan = Plan::new(Setup::default(), [(0, Action::Crash(vec![crash]))]);
     holds(&plan);
     let trace = timeline::trace(&world::play(&Plan { bug: Some(Bug::NoFileFsync), ..plan }), &[]);

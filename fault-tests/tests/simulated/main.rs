@@ -13,7 +13,8 @@ mod to_booblik;
 use booblik_sim::checker::check;
 use booblik_sim::history::{Entry, Fact};
 use booblik_sim::plan::{Action, Plan, Setup};
-use booblik_sim::{timeline, world};
+use booblik_sim::report::timeline;
+use booblik_sim::world;
 
 fn append(partition: u8, count: u8) -> Action {
     Action::Append { partition, count, bytes: 24 }

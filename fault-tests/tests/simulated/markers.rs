@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use booblik_sim::bugs::Bug;
 use booblik_sim::checker::check;
-use booblik_sim::guarantee::Guarantee;
 use booblik_sim::history::{Entry, Fact, Fault};
+use booblik_sim::plan::bug::Bug;
+use booblik_sim::plan::guarantee::Guarantee;
 use booblik_sim::plan::{Action, MarkerFault, Plan, Setup};
 use booblik_sim::world;
 

@@ -1,8 +1,7 @@
 //! What the guarantees leave open: deadlines, pacing and what the relay says. All time is simulated.
 
-use booblik_sim::broker::Quirk;
 use booblik_sim::history::{Entry, Fact, Fault};
-use booblik_sim::plan::{Action, DiskCall, KafkaFault, Plan, Setup};
+use booblik_sim::plan::{Action, DiskCall, KafkaFault, Plan, Quirk, Setup};
 
 use crate::{append, holds, landed};
 

@@ -2,27 +2,34 @@
 //! The clock is paused, replies take no time, and Kafka acknowledges everything at once.
 
 use std::cell::{Cell, RefCell};
+use std::future::pending;
 use std::io;
 use std::time::Duration;
 
-use booblik_relay::decide::batch::{Batch, Position};
-use booblik_relay::decide::checkpoint::Positions;
-use booblik_relay::decide::delivery::Report;
-use booblik_relay::decide::event::{Event, Origin};
-use booblik_relay::decide::letter::Letter;
-use booblik_relay::decide::route::{Direction, Route};
-use booblik_relay::decide::throttle::Rate;
-use booblik_relay::pipeline::ports::{
-    DeadLetters, Dial, Observer, OffsetStore, Ports, Producer, Sink, StartMark, StoreError,
+use booblik_relay::adapters::disk::RealDisk;
+use booblik_relay::adapters::kafka::{KafkaGroup, KafkaState};
+use booblik_relay::core::batch::Batch;
+use booblik_relay::core::delivery::Report;
+use booblik_relay::core::error::{Result, RunError};
+use booblik_relay::core::event::{Event, Origin};
+use booblik_relay::core::position::{Position, Positions};
+use booblik_relay::core::rate::Rate;
+use booblik_relay::core::settings::{Mode, OnBadRecord, OnGap, OnRewind, Settings, Start};
+use booblik_relay::core::topics::Topics;
+use booblik_relay::format::dead_letter::DeadLetter;
+use booblik_relay::modes::to_kafka;
+use booblik_relay::pipeline::context::Context;
+use booblik_relay::pipeline::stores::checkpoint_file::CheckpointFile;
+use booblik_relay::ports::{
+    Adapters, DeadLetters, Dial, Observer, OffsetStore, Producer, Sink, StartMark,
 };
-use booblik_relay::pipeline::settings::{OnBadRecord, OnGap, OnRewind, Settings, Start};
-use booblik_relay::pipeline::{self, RunError};
-use booblik_sim::broker::stored_record;
+use booblik_sim::brokers::booblik::stored_record;
 use bytes::Buf;
 use futures_util::stream::{self, StreamExt};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
 
 /// A fetch that is no probe: a quarter of the window.
 const FULL: u32 = 1024;
@@ -62,7 +69,7 @@ impl StartMark for &Peers {
         None
     }
 
-    async fn write(&self, _: Option<u128>) -> Result<(), StoreError> {
+    async fn write(&self, _: Option<u128>) -> Result<()> {
         Ok(())
     }
 }
@@ -70,7 +77,7 @@ impl StartMark for &Peers {
 impl Sink for &Peers {
     type Producer = Self;
 
-    async fn connect(&self, _: usize) -> Result<Self, String> {
+    async fn connect(&self, _: usize) -> Result<Self> {
         Ok(self)
     }
 }
@@ -80,24 +87,63 @@ impl Producer for &Peers {
         Report::new()
     }
 
-    async fn check(&self) -> Result<(), String> {
+    async fn check(&self) -> Result<()> {
         Ok(())
     }
 }
 
 impl OffsetStore for &Peers {
-    async fn load(&mut self) -> Result<(Positions, Origin), StoreError> {
+    async fn load(&mut self) -> Result<(Positions, Origin)> {
         Ok((self.stored.clone(), Origin::Checkpoint))
     }
 
-    async fn save(&mut self, _: &Positions) -> Result<(), StoreError> {
+    async fn save(&mut self, _: &Positions) -> Result<()> {
         Ok(())
     }
 }
 
 impl DeadLetters for &Peers {
-    async fn store(&self, _: &[Letter]) -> Result<(), StoreError> {
+    async fn store(&self, _: &[DeadLetter]) -> Result<()> {
         Ok(())
+    }
+}
+
+#[allow(refining_impl_trait, reason = "a port that is never made still needs a type")]
+impl Adapters for Peers {
+    fn booblik(&self) -> impl Dial {
+        self
+    }
+
+    fn kafka_sink(&self) -> impl Sink {
+        self
+    }
+
+    fn checkpoint(&self) -> impl OffsetStore {
+        self
+    }
+
+    fn dead_letters(&self) -> impl DeadLetters {
+        self
+    }
+
+    fn start_mark(&self) -> impl StartMark {
+        self
+    }
+
+    fn booblik_sink(&self) -> &Self {
+        unreachable!()
+    }
+
+    fn group(&self) -> KafkaGroup {
+        unreachable!()
+    }
+
+    fn state_topic(&self) -> KafkaState {
+        unreachable!()
+    }
+
+    fn handover(&self) -> CheckpointFile<RealDisk> {
+        unreachable!()
     }
 }
 
@@ -127,20 +173,13 @@ impl Outcome {
     }
 }
 
-/// Relays for ten seconds from the `stored` offsets. `ends` gives each listed partition's end at a time.
-fn play(
-    stored: &[u64],
-    until_caught_up: bool,
-    ends: impl Fn(u128) -> Vec<u64>,
-    script: impl Fn(Fetch) -> Answer,
-) -> Outcome {
-    let settings = Settings {
+fn settings(until_caught_up: bool) -> Settings {
+    Settings {
         booblik_address: String::new(),
-        keeper: String::new(),
-        exactly_once: false,
-        direction: Direction::BooblikToKafka,
+        group: String::new(),
+        mode: Mode::ToKafka,
         envelope: false,
-        route: Route { booblik_topic: "t".into(), kafka_topic: "t".into() },
+        topics: Topics { booblik_topic: "t".into(), kafka_topic: "t".into() },
         start: Start::Earliest,
         on_gap: OnGap::Halt,
         on_rewind: OnRewind::Halt,
@@ -151,7 +190,17 @@ fn play(
         window_records: 100,
         shutdown_timeout: Duration::from_secs(1),
         seed: 0,
-    };
+    }
+}
+
+/// Relays for ten seconds from the `stored` offsets. `ends` gives each listed partition's end at a time.
+fn play(
+    stored: &[u64],
+    until_caught_up: bool,
+    ends: impl Fn(u128) -> Vec<u64>,
+    script: impl Fn(Fetch) -> Answer,
+) -> Outcome {
+    let settings = settings(until_caught_up);
     let ((dialled, mut accepted), fetches) = (mpsc::unbounded_channel(), RefCell::new(Vec::new()));
     let peers = Peers {
         stored: (0..).zip(stored.iter().copied().map(Position::bare)).collect(),
@@ -166,19 +215,51 @@ fn play(
     let result = runtime.block_on(async {
         let began = Instant::now();
         let answer = |mut request: &[u8]| {
-            let (api, _, id, at_ms) = (request.get_u16(), request.get_u16(), request.get_u32(), began.elapsed().as_millis());
+            let (api, _, id, at_ms) = (
+                request.get_u16(),
+                request.get_u16(),
+                request.get_u32(),
+                began.elapsed().as_millis(),
+            );
             let body = if api == 3 {
-                let lines: Vec<_> = (0_u32..).zip(ends(at_ms)).map(|(id, end)| [&id.to_be_bytes()[..], &[0; 8], &end.to_be_bytes()].concat()).collect();
-                Ok([&b"\0\0\0\x01\0\x01t\0\0\0"[..], &[u8::try_from(lines.len()).unwrap()], &lines.concat()].concat())
+                let lines: Vec<_> = (0_u32..)
+                    .zip(ends(at_ms))
+                    .map(|(id, end)| [&id.to_be_bytes()[..], &[0; 8], &end.to_be_bytes()].concat())
+                    .collect();
+                Ok([
+                    &b"\0\0\0\x01\0\x01t\0\0\0"[..],
+                    &[u8::try_from(lines.len()).unwrap()],
+                    &lines.concat(),
+                ]
+                .concat())
             } else {
                 request.advance(3);
-                let fetch = Fetch { id, at_ms, partition: request.get_u32(), offset: request.get_u64(), max_bytes: request.get_u32() };
+                let fetch = Fetch {
+                    id,
+                    at_ms,
+                    partition: request.get_u32(),
+                    offset: request.get_u64(),
+                    max_bytes: request.get_u32(),
+                };
                 fetches.borrow_mut().push(fetch);
                 assert!(fetches.borrow().len() < 5000, "a busy loop");
-                script(fetch).map(|(watermark, records)| [&watermark.to_be_bytes()[..], &u32::try_from(records.len()).unwrap().to_be_bytes(), &records].concat())
+                script(fetch).map(|(watermark, records)| {
+                    [
+                        &watermark.to_be_bytes()[..],
+                        &u32::try_from(records.len()).unwrap().to_be_bytes(),
+                        &records,
+                    ]
+                    .concat()
+                })
             };
             let (code, body) = body.map_or_else(|code| (code, Vec::new()), |body| (0, body));
-            [&u32::try_from(6 + body.len()).unwrap().to_be_bytes()[..], &id.to_be_bytes(), &[0, code], &body].concat()
+            [
+                &u32::try_from(6 + body.len()).unwrap().to_be_bytes()[..],
+                &id.to_be_bytes(),
+                &[0, code],
+                &body,
+            ]
+            .concat()
         };
         let converse = async |mut stream: DuplexStream| -> io::Result<()> {
             loop {
@@ -191,11 +272,19 @@ fn play(
                 stream.write_all(&reply).await?;
             }
         };
-        let serve = stream::poll_fn(|cx| accepted.poll_recv(cx)).for_each_concurrent(None, async |stream| drop(converse(stream).await));
-        let ports = Ports { dial: &peers, sink: &peers, store: &peers, letters: &peers, mark: &peers };
+        let serve = stream::poll_fn(|cx| accepted.poll_recv(cx))
+            .for_each_concurrent(None, async |stream| drop(converse(stream).await));
+        let shutdown = CancellationToken::new();
+        let context = Context::new(&settings, &peers, shutdown.clone());
+        let stop = async {
+            sleep(Duration::from_secs(10)).await;
+            shutdown.cancel();
+            pending().await
+        };
         tokio::select! {
             biased;
-            result = pipeline::run(&settings, ports, &peers, sleep(Duration::from_secs(10))) => result,
+            never = stop => never,
+            result = to_kafka::run(&context, &peers) => result,
             () = serve => panic!("nothing can dial any more"),
         }
     });
@@ -275,7 +364,7 @@ fn a_record_larger_than_a_fetch_is_asked_for_again_with_room_and_is_no_trouble()
         [FULL, 3016, FULL]
     );
     assert_eq!(
-        (outcome.count("Acknowledged"), outcome.count("Trouble"), outcome.count("Unverified")),
+        (outcome.count("Acknowledged"), outcome.count("Degraded"), outcome.count("Unverified")),
         (1, 0, 0)
     );
 }
@@ -304,7 +393,7 @@ fn going_on_without_a_record_before_the_position_is_reported() {
 
 #[test]
 fn out_of_range_is_believed_only_after_four_looks_and_a_search() {
-    for (refusals, troubles, result) in
+    for (refusals, degraded, result) in
         [(3, 0, Ok(())), (4, 1, Ok(())), (u32::MAX, 0, Err(RunError::Halted))]
     {
         let asked = Cell::new(0);
@@ -328,7 +417,7 @@ fn out_of_range_is_believed_only_after_four_looks_and_a_search() {
             outcome.fetches[..4].iter().map(|fetch| fetch.at_ms).collect::<Vec<_>>(),
             [0, 250, 500, 750]
         );
-        assert_eq!((outcome.count("Trouble"), outcome.result), (troubles, result), "{refusals}");
+        assert_eq!((outcome.count("Degraded"), outcome.result), (degraded, result), "{refusals}");
     }
 }
 
@@ -342,7 +431,7 @@ fn a_stored_partition_that_is_not_listed_is_warned_of_once_and_holds_nothing_up(
             |fetch| if fetch.partition < 2 { Ok((0, Vec::new())) } else { Err(1) },
         );
         assert_eq!(
-            (outcome.count("Unlisted { partition: 2 }"), outcome.count("Trouble"), outcome.result),
+            (outcome.count("Unlisted { partition: 2 }"), outcome.count("Degraded"), outcome.result),
             (1, 0, Ok(()))
         );
     }

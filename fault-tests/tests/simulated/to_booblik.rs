@@ -2,11 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use booblik_relay::decide::event::Release;
-use booblik_sim::broker::Quirk;
-use booblik_sim::edges::Edge;
+use booblik_relay::core::event::Release;
 use booblik_sim::history::{Entry, Fact, Fault};
-use booblik_sim::plan::{Action, Crash, GroupFault, Setup, ToBooblik};
+use booblik_sim::plan::crash_point::CrashPoint;
+use booblik_sim::plan::{Action, Crash, GroupFault, Quirk, Setup, ToBooblik};
 
 use crate::{append, pick, place, play};
 
@@ -32,7 +31,7 @@ fn commits(history: &[Entry]) -> Vec<u64> {
 #[test]
 fn a_crash_between_the_acknowledgement_and_the_commit_repeats_what_was_not_committed() {
     for (seed, skip) in (0..40).zip((0..8).cycle()) {
-        let crash = Crash { at: Some(Edge::AfterFlush), skip, ..Crash::default() };
+        let crash = Crash { at: Some(CrashPoint::AfterFlush), skip, ..Crash::default() };
         let history = play(seed, setup(1, 40), [(0, Action::Crash(vec![crash]))]);
         let (first, second) = history
             .split_at(history.iter().rposition(|it| matches!(it.fact, Fact::Assigned(_))).unwrap());

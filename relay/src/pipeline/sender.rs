@@ -1,266 +1,245 @@
-//! Hands the window's records to the destination, and settles each one by its delivery report.
+//! The send and flush steps on one producer, for every mode.
 //!
-//! A producer is used until its first failure. Then its outstanding reports are collected, it is
-//! dropped, and a new one is given whatever is still unsettled. A dropped producer's reports die
-//! with it, so a late one can never settle anything.
-
-use std::cell::Cell;
+//! A producer is used only until its first failure. The sender then waits a while for the reports that
+//! are still out, and names the failure that caused the others. The caller drops both. Reports die with
+//! their producer, so a late one can never settle a record.
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::pin::pin;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use futures_util::stream::{FuturesUnordered, StreamExt};
+use futures_util::future::{Fuse, LocalBoxFuture};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::ports::{Producer, Sink};
-use super::shared::{ANSWER_DEADLINE, STALL, Shared};
-use crate::decide::delivery::{Failure, Fate, Report, judge};
-use crate::decide::event::{Event, Part};
-use crate::decide::send_limit::SendLimit;
-use crate::decide::window::{Chunk, Window};
+use super::context::Context;
+use super::health::{ANSWER_DEADLINE, Health, STALL, with_deadline};
+use super::in_flight::InFlight;
+use crate::core::delivery::{Failure, Fate, Report, judge};
+use crate::core::error::Error;
+use crate::core::event::{Component, Event};
+use crate::core::halt::Cause;
+use crate::core::position::Position;
+use crate::core::send_limit::SendLimit;
+use crate::core::window::{Chunk, Window};
+use crate::ports::Producer;
 
-/// Just under what a Kafka topic takes by default.
-pub const FIRST_BATCH_BYTES: usize = 1_000_000;
+/// A producer that reports nothing for this long is given up.
+pub(crate) const FIRST_PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const SILENT: &str = "nothing is acknowledged; starting a new producer";
+pub(crate) const KAFKA_STALLED: &str = "records have waited over 5 s for Kafka's acknowledgement, so it is slow or the relay is throttled; check the topic's leaders and in-sync replicas, and the quotas";
+const BOOBLIK_STALLED: &str =
+    "records have waited over 5 s for booblik's acknowledgement; check the broker and its disk";
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
-/// How long new records wait for those on their way, unless the window is filling. librdkafka sends
-/// a partition's next request only after the last is answered, and spins a core while it has one to send.
-const HOLD_BACK: Duration = Duration::from_millis(100);
-/// After a late answer, chunks travel one at a time for this long, which outlasts a quota's window.
-/// Kafka delays every request of a throttled client, however small, and a stop has to wait for them all.
-const SINGLE_FILE: Duration = Duration::from_secs(15);
-/// A producer that reports nothing for this long is replaced. The time doubles with each such
-/// producer, so that a link which is merely slow gets long enough in the end.
-pub(super) const FIRST_PATIENCE: Duration = Duration::from_secs(60);
-const MAX_PATIENCE: Duration = Duration::from_secs(16 * 60);
 
-/// Why a producer was given up. Of several reasons, the greatest is the cause of the others.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum End {
-    Broken,
-    Abandoned,
-    Silent,
-    Failed(String),
-    BadRecord,
+/// Why a producer is given up.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum SendError {
+    #[error(transparent)]
+    Failed(#[from] Error),
+    /// The oldest records have waited this long for their report.
+    #[error("{SILENT}")]
+    Silent(Duration),
+    /// The reason has been reported already.
+    #[error("the producer has lost its connection")]
+    Disconnected,
+    #[error("{}", .0.cause)]
+    BadRecord(BadRecord),
+    /// The next producer gets smaller batches.
+    #[error("{}", Failure::TooLarge)]
     BatchTooLarge,
 }
 
-impl End {
-    /// A record's fate, if that ends its producer.
-    pub(super) fn of(fate: &Fate) -> Option<Self> {
-        match fate {
-            Fate::Acknowledged => None,
-            Fate::Bad(_) => Some(Self::BadRecord),
-            Fate::Retry(Failure::TooLarge) => Some(Self::BatchTooLarge),
-            Fate::Retry(Failure::Abandoned | Failure::Bystander) => Some(Self::Abandoned),
-            Fate::Retry(failure) => Some(Self::Failed(failure.to_string())),
-        }
-    }
+/// The first record that the destination has refused for what it is.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct BadRecord {
+    /// The position after it. The fingerprint matters, since a rewound log can reuse the offset.
+    pub(crate) end: Position,
+    pub(crate) cause: Cause,
 }
 
-pub(super) const SILENT: &str = "nothing is acknowledged; starting a new producer";
-const BOOBLIK_STALLED: &str =
-    "records have waited over 5 s for booblik's acknowledgement; check the broker and its disk";
-pub(super) const KAFKA_STALLED: &str = "records have waited over 5 s for Kafka's acknowledgement, so it is slow or the relay is throttled; check the topic's leaders and in-sync replicas, and the quotas";
-
-pub(super) async fn run(shared: &Shared<'_>, sink: &impl Sink) -> Infallible {
-    let (_, (part, stalled, limit)) = shared.settings.direction.order(
-        (Part::Booblik, BOOBLIK_STALLED, SendLimit::NONE),
-        (Part::Kafka, KAFKA_STALLED, SendLimit::REQUESTS),
-    );
-    let mut sender = Sender {
-        shared,
-        part,
-        stalled,
-        batch_bytes: FIRST_BATCH_BYTES,
-        patience: Cell::new(FIRST_PATIENCE),
-        limit: Cell::new(limit),
-    };
-    let mut backoff = shared.backoff();
-    loop {
-        if let Some(producer) = shared.ask(part, sink.connect(sender.batch_bytes)).await {
-            shared.change(Window::resend);
-            let began = Instant::now();
-            let end = tokio::select! {
-                biased;
-                end = sender.pump(&producer) => end,
-                never = watch(shared, part, &producer) => match never {},
-            };
-            if !sender.learn(end) || began.elapsed() >= STALL {
-                backoff.reset();
-                continue;
-            }
-        }
-        sleep(backoff.delay()).await;
-    }
+/// What the destination said about one chunk.
+pub(crate) struct Answer {
+    pub(crate) runs: Vec<(Chunk, Fate)>,
+    /// Counts the chunks of one sender, from 1.
+    pub(crate) ticket: u64,
+    pub(crate) bytes: usize,
+    /// The bytes that were on their way once this chunk was sent.
+    pub(crate) load: usize,
+    pub(crate) took: Duration,
 }
 
-struct Sender<'a> {
-    shared: &'a Shared<'a>,
-    /// The destination, and what to say when it is late.
-    part: Part,
-    stalled: &'static str,
+pub(crate) struct Sender<'a, P> {
+    context: &'a Context<'a>,
+    producer: &'a P,
+    /// The component that is degraded while reports are late.
+    component: Component,
     batch_bytes: usize,
-    patience: Cell<Duration>,
-    limit: Cell<SendLimit>,
+    pub(crate) patience: Duration,
+    work: Fuse<LocalBoxFuture<'a, Error>>,
+    flushes: FuturesUnordered<LocalBoxFuture<'a, (u64, usize, Chunk, Report)>>,
+    /// When each chunk without a report was sent, by its ticket.
+    sent_at: BTreeMap<u64, Instant>,
+    tickets: u64,
+    /// The bytes that are sent and not yet reported on.
+    pub(crate) load: usize,
+    heard_at: Instant,
+    pub(crate) is_stalled: bool,
+    failed_at: Option<Instant>,
+    /// The failed records that are most likely to be the cause of the others.
+    worst: Option<(Chunk, Fate)>,
 }
 
-impl Sender<'_> {
-    /// Sends until something fails.
-    async fn pump(&self, producer: &impl Producer) -> End {
-        let (mut flushes, mut work) = (FuturesUnordered::new(), pin!(producer.work().fuse()));
-        // When each outstanding chunk was sent, oldest first.
-        let (mut sent_at, mut tickets, mut load) = (BTreeMap::new(), 0_u64, 0);
-        let (mut heard_at, mut is_stalled) = (Instant::now(), false);
-        let (mut held_until, rested_at) = (Instant::now(), &self.shared.common.rested_at);
-        let mut single_until = Instant::now();
-        let mut end = loop {
-            let is_held =
-                !sent_at.is_empty() && Instant::now() < held_until && !self.shared.is_pressed();
-            let (mut is_resting, limit) =
-                (rested_at.get() > Instant::now(), self.limit.get().bytes());
-            while !is_held
-                && !is_resting
-                && load < limit
-                && (load == 0 || Instant::now() >= single_until)
-                && let Some(chunk) = self.shared.next_chunk((limit - load).max(limit / 4))
-            {
-                held_until = Instant::now() + HOLD_BACK;
-                for chunk in self.shared.screen(chunk) {
-                    is_resting = self.shared.charge(&chunk).end > Instant::now();
-                    (tickets, load) = (tickets + 1, load + chunk.batch.bytes());
-                    sent_at.insert(tickets, Instant::now());
-                    let flush = producer.send(chunk.partition, chunk.batch.clone());
-                    flushes.push(async move { (tickets, load, chunk, flush.await) });
-                }
-            }
-            let oldest = sent_at.values().next().copied().unwrap_or_else(Instant::now);
-            let alarm = if is_stalled {
-                heard_at.max(oldest) + self.patience.get()
-            } else {
-                oldest + STALL
+impl<'a, P: Producer> Sender<'a, P> {
+    /// `batch_bytes` is the batch size that the producer was made with.
+    pub(crate) fn new(
+        context: &'a Context<'a>,
+        producer: &'a P,
+        component: Component,
+        batch_bytes: usize,
+    ) -> Self {
+        Self {
+            context,
+            producer,
+            component,
+            batch_bytes,
+            patience: FIRST_PATIENCE,
+            work: producer.work().boxed_local().fuse(),
+            flushes: FuturesUnordered::new(),
+            sent_at: BTreeMap::new(),
+            tickets: 0,
+            load: 0,
+            heard_at: Instant::now(),
+            is_stalled: false,
+            failed_at: None,
+            worst: None,
+        }
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.failed_at.is_some()
+    }
+
+    /// Queues a chunk in the producer. `guard` is dropped when the chunk's report comes.
+    pub(crate) fn send(&mut self, chunk: Chunk, guard: impl Sized + 'a) {
+        assert!(!self.has_failed(), "records are sent behind one that has failed");
+        (self.tickets, self.load) = (self.tickets + 1, self.load + chunk.batch.bytes());
+        let Self { tickets: ticket, load, .. } = *self;
+        self.sent_at.insert(ticket, Instant::now());
+        let report = self.producer.send(chunk.partition, chunk.batch.clone());
+        self.flushes.push(Box::pin(async move {
+            let _guard = guard;
+            (ticket, load, chunk, report.await)
+        }));
+    }
+
+    /// Succeeds only if the destination acknowledges every record that was sent.
+    pub(crate) async fn flush_all(&mut self) -> Result<(), SendError> {
+        while self.load > 0 || self.has_failed() {
+            self.flush_next().await?;
+        }
+        Ok(())
+    }
+
+    /// Waits for the next report. After a failure it still returns the reports that come in time, since
+    /// each can spare a repeat, and then the error. Cancelling it loses no report.
+    pub(crate) async fn flush_next(&mut self) -> Result<Answer, SendError> {
+        let Context { health, settings, .. } = self.context;
+        loop {
+            let oldest = self.sent_at.values().next().copied().unwrap_or_else(Instant::now);
+            let alarm = match self.failed_at {
+                Some(_) if self.load == 0 => return Err(self.give_up()),
+                Some(failed_at) => failed_at + ANSWER_DEADLINE,
+                None if self.is_stalled => self.heard_at.max(oldest) + self.patience,
+                None => oldest + STALL,
             };
             tokio::select! {
-                           biased;
-                           Some((ticket, its_load, chunk, report)) = flushes.next() => {
-                               // Each partition's first record travels alone, and says nothing about the link.
-                               let is_later = ticket > self.shared.window().partitions().len() as u64;
-                               let took = sent_at.remove(&ticket).map_or(Duration::ZERO, |at| at.elapsed());
-                               self.shared.emit(Event::FlushTook(took));
-                               if took < STALL && is_later {
-                                   self.patience.set(FIRST_PATIENCE);
-                               }
-                               (heard_at, load) = (Instant::now(), load - chunk.batch.bytes());
-                               if self.shared.answered(&self.limit, chunk.batch.bytes(), its_load, took) {
-            single_until = Instant::now() + SINGLE_FILE;
-            }
-                               if let Some(end) = self.settle(chunk, &report) {
-                                   break end;
-                               }
-                               if sent_at.values().next().is_none_or(|oldest| oldest.elapsed() < STALL) {
-                                   is_stalled = false;
-                                   self.shared.working(Part::Delivery);
-                               }
-                           }
-                           reason = &mut work => {
-                               self.shared.trouble(self.part, reason);
-                               break End::Broken;
-                           }
-                           () = sleep_until(alarm), if !sent_at.is_empty() => {
-                               if is_stalled {
-                                   self.shared.answered(&self.limit, 0, 0, oldest.elapsed());
-                                   return End::Silent;
-                               }
-                               is_stalled = true;
-                               self.shared.trouble(Part::Delivery, self.stalled);
-                           }
-                           () = sleep_until(held_until), if is_held => {}
-                           () = sleep_until(rested_at.get()), if is_resting => {}
-                           () = self.shared.wake_sender.notified() => {}
-                       }
-        };
-        // Each report that still comes spares a repeat.
-        let mut deadline = pin!(sleep(ANSWER_DEADLINE));
-        loop {
-            tokio::select! {
                 biased;
-                next = flushes.next() => match next {
-                    Some((_, _, chunk, report)) => end = self.settle(chunk, &report).into_iter().fold(end, End::max),
-                    None => return end,
+                Some((ticket, load, chunk, report)) = self.flushes.next() => {
+                    return Ok(self.take_report(ticket, load, chunk, &report));
+                }
+                error = &mut self.work => if !self.has_failed() {
+                    health.degraded(settings.mode.destination().into(), error);
+                    self.failed_at = Some(Instant::now());
                 },
-                _ = &mut work => {}
-                () = &mut deadline => return end,
+                () = sleep_until(alarm), if self.load > 0 => {
+                    if self.has_failed() {
+                        return Err(self.give_up());
+                    } else if std::mem::replace(&mut self.is_stalled, true) {
+                        return Err(SendError::Silent(oldest.elapsed()));
+                    }
+                    health.degraded(self.component, settings.mode.order(BOOBLIK_STALLED, KAFKA_STALLED).1);
+                }
             }
         }
     }
 
-    /// Settles what the report allows, and says why the producer must go if any record failed.
-    fn settle(&self, chunk: Chunk, report: &Report) -> Option<End> {
-        let settle_run = |(run, fate): (Chunk, Fate)| {
-            match fate {
-                Fate::Acknowledged => {
-                    self.shared.change(|window| window.settle(&run));
-                    self.shared.delivered(run);
-                }
-                Fate::Bad(cause) => drop(self.shared.refuse(&run, cause)),
-                Fate::Retry(_) => {}
-            }
-            End::of(&fate)
-        };
-        let runs = judge(chunk, report, self.shared.settings.content(), self.batch_bytes);
-        runs.into_iter().filter_map(settle_run).max()
+    fn take_report(&mut self, ticket: u64, load: usize, chunk: Chunk, report: &Report) -> Answer {
+        let took = self.sent_at.remove(&ticket).map_or(Duration::ZERO, |at| at.elapsed());
+        self.context.health.emit(Event::FlushTook(took));
+        let bytes = chunk.batch.bytes();
+        (self.heard_at, self.load) = (Instant::now(), self.load - bytes);
+        self.is_stalled &= self.sent_at.values().next().is_some_and(|at| at.elapsed() >= STALL);
+
+        let size_of =
+            |record: &[u8]| self.context.content.open(record).map_or(0, |it| it.content_bytes());
+        let runs = judge(chunk, report, size_of, self.batch_bytes);
+        let failed = runs.iter().filter(|(_, fate)| *fate != Fate::Acknowledged).cloned();
+        self.worst = failed
+            .chain(self.worst.take())
+            .max_by_key(|(run, fate)| (fate.rank(), Reverse(run.sequence)));
+        self.failed_at = self.failed_at.or(self.worst.as_ref().map(|_| Instant::now()));
+        Answer { runs, ticket, bytes, load, took }
     }
 
-    /// Adapts to how a producer ended, and returns whether that was a fault of the destination.
-    fn learn(&mut self, end: End) -> bool {
-        let reason = match end {
-            End::BadRecord | End::BatchTooLarge => {
-                if end == End::BatchTooLarge {
-                    // This ends: at one byte, every record is alone in its batch.
-                    self.batch_bytes = self.batch_bytes.div_ceil(2);
-                    self.shared.emit(Event::SmallerBatches { bytes: self.batch_bytes });
+    fn give_up(&mut self) -> SendError {
+        match self.worst.take() {
+            Some((mut run, Fate::Bad(cause))) => {
+                run.split_off(1);
+                SendError::BadRecord(BadRecord { end: run.batch.end(), cause })
+            }
+            Some((_, Fate::Retry(Failure::TooLarge))) => {
+                // The halving ends: at one byte, every record is alone in its batch.
+                let bytes = self.batch_bytes.div_ceil(2);
+                if bytes < self.context.batch_bytes.get() {
+                    self.context.batch_bytes.set(bytes);
+                    self.context.health.emit(Event::SmallerBatches { bytes });
                 }
-                self.shared.working(Part::Delivery);
-                return false;
+                SendError::BatchTooLarge
             }
-            End::Silent => {
-                self.patience.update(|patience| (patience * 2).min(MAX_PATIENCE));
-                SILENT.to_owned()
-            }
-            End::Broken => return true,
-            End::Abandoned => Failure::Abandoned.to_string(),
-            End::Failed(reason) => reason,
-        };
-        self.shared.trouble(Part::Delivery, reason);
-        true
-    }
-}
-
-impl Shared<'_> {
-    /// Adapts a send limit to an answer, and reports a late one. See [`SendLimit::answered`].
-    pub(super) fn answered(
-        &self,
-        limit: &Cell<SendLimit>,
-        bytes: usize,
-        load: usize,
-        took: Duration,
-    ) -> bool {
-        let mut new = limit.get();
-        let is_late = new.answered(bytes, load, took);
-        if is_late {
-            self.emit(Event::Throttled { bytes: new.bytes() });
+            Some((_, Fate::Retry(failure))) => Error::retry(failure).into(),
+            Some((_, Fate::Acknowledged)) | None => SendError::Disconnected,
         }
-        limit.set(new);
-        is_late
     }
 }
 
-/// Looks after an idle producer too: its readiness stays true, and Kafka may have forgotten it.
-pub(super) async fn watch(shared: &Shared<'_>, part: Part, producer: &impl Producer) -> Infallible {
+/// Adapts a send limit to an answer, and reports a late one. See [`SendLimit::answered`].
+pub(crate) fn adapt(
+    health: &Health<'_>,
+    limit: &mut SendLimit,
+    bytes: usize,
+    load: usize,
+    took: Duration,
+) -> bool {
+    let is_late = limit.answered(bytes, load, took);
+    if is_late {
+        health.emit(Event::Throttled { bytes: limit.bytes() });
+    }
+    is_late
+}
+
+/// Checks a producer regularly, so that an idle route's readiness stays true. Kafka can also forget an
+/// idle producer, so each idle partition starts with a single record again.
+pub(crate) async fn watch_producer(
+    in_flight: &InFlight<'_>,
+    producer: &impl Producer,
+) -> Infallible {
+    let Context { health, settings, .. } = in_flight.context;
+    let peer = settings.mode.destination();
     loop {
         sleep(CHECK_INTERVAL).await;
-        shared.change(Window::distrust_idle);
-        shared.ask(part, producer.check()).await;
+        in_flight.change(Window::distrust_idle);
+        health.report(peer.into(), with_deadline(peer, producer.check()).await);
     }
 }

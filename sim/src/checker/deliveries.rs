@@ -1,10 +1,10 @@
 //! What reached Kafka: only booblik's records, in order, and each again only for a cause.
 
-use booblik_relay::decide::checkpoint::Positions;
+use booblik_relay::core::position::Positions;
 
 use super::{Checker, Judge, Sent};
-use crate::guarantee::Guarantee::{BoundedDuplicates, ExactlyOnce, NoInvention, Order};
 use crate::history::Records;
+use crate::plan::guarantee::Guarantee::{BoundedDuplicates, ExactlyOnce, NoInvention, Order};
 
 impl Checker {
     pub(super) fn landed(&mut self, records: &Records) {
@@ -61,7 +61,7 @@ impl Checker {
     pub(super) fn saved(&mut self, positions: &Positions) {
         (self.stored, self.begun) = (Some(positions.clone()), Vec::new());
         self.imported.retain(|partition, imported| positions.get(partition) == Some(imported));
-        if std::mem::replace(&mut self.life.has_saved, true) {
+        if std::mem::replace(&mut self.incarnation.has_saved, true) {
             return;
         }
         let Sent { numbers, windows, replays } = std::mem::take(&mut self.sent);

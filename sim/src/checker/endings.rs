@@ -1,12 +1,12 @@
 //! How each life of the relay ends, and where the whole run does.
 
-use booblik_relay::decide::batch::Position;
-use booblik_relay::pipeline::RunError;
+use booblik_relay::core::error::RunError;
+use booblik_relay::core::position::Position;
 
 use super::ledger::Record;
-use super::{Checker, Judge, Life};
-use crate::guarantee::Guarantee::{NoLoss, Progress};
-use crate::process::SHUTDOWN_MS;
+use super::{Checker, Incarnation, Judge};
+use crate::plan::SHUTDOWN_MS;
+use crate::plan::guarantee::Guarantee::{NoLoss, Progress};
 
 /// A record this old is below the watermark, however that trails.
 const PUBLISHED_MS: u64 = 300;
@@ -14,11 +14,11 @@ const PUBLISHED_MS: u64 = 300;
 pub(super) const SLACK_MS: u64 = 100;
 
 impl Checker {
-    pub(super) fn ended_life(&mut self, is_drained: bool) {
-        self.sent.windows += u64::from(self.life.has_saved && !is_drained);
-        self.life.has_kafka_fault = false;
+    pub(super) fn ended_incarnation(&mut self, is_drained: bool) {
+        self.sent.windows += u64::from(self.incarnation.has_saved && !is_drained);
+        self.incarnation.has_kafka_fault = false;
         if self
-            .life
+            .incarnation
             .stopping_ms
             .take()
             .is_some_and(|since_ms| self.verdict.now.1 > since_ms + SHUTDOWN_MS + SLACK_MS)
@@ -29,10 +29,10 @@ impl Checker {
 
     pub(super) fn exited(&mut self, result: &Result<(), RunError>) {
         let (is_stopping, until_caught_up) =
-            (self.life.stopping_ms.is_some(), self.setup.until_caught_up);
+            (self.incarnation.stopping_ms.is_some(), self.setup.until_caught_up);
         let has_cause = match result {
             Ok(()) if until_caught_up => {
-                let Life { booted_ms, share, halts, .. } = &self.life;
+                let Incarnation { booted_ms, share, halts, .. } = &self.incarnation;
                 let is_owed = |record: &Record| {
                     record.appended_ms + PUBLISHED_MS <= *booted_ms
                         && !record.is_destroyed
@@ -47,22 +47,23 @@ impl Checker {
             }
             Ok(()) => is_stopping,
             Err(RunError::Refused(_)) => self.is_damaged,
-            Err(RunError::Halted) => until_caught_up && !self.life.halts.is_empty(),
+            Err(RunError::Halted) => until_caught_up && !self.incarnation.halts.is_empty(),
             Err(RunError::Interrupted) => until_caught_up && is_stopping,
-            Err(RunError::Undrained(_) | RunError::Unfinished) => {
-                self.life.stopping_ms.is_some_and(|since_ms| self.verdict.stalls.excuse(since_ms))
-            }
+            Err(RunError::Undrained(_) | RunError::Unfinished) => self
+                .incarnation
+                .stopping_ms
+                .is_some_and(|since_ms| self.verdict.stalls.excuse(since_ms)),
         };
         if !has_cause {
             let how =
                 result.as_ref().map_or_else(RunError::to_string, |()| "with success".to_owned());
             self.broken(Progress, format!("the relay exited without cause: {how}"));
         }
-        self.ended_life(!matches!(result, Err(RunError::Undrained(_))));
+        self.ended_incarnation(!matches!(result, Err(RunError::Undrained(_))));
     }
 
     pub(super) fn ended(&mut self, unready: &[String]) {
-        self.ended_life(true);
+        self.ended_incarnation(true);
         for partition in self.ledger.partitions() {
             let stored = self
                 .stored
@@ -70,7 +71,7 @@ impl Checker {
                 .and_then(|stored| stored.get(&partition))
                 .copied()
                 .unwrap_or(Position::bare(0));
-            let halt = self.life.halts.get(&partition).copied();
+            let halt = self.incarnation.halts.get(&partition).copied();
             // A halted position may lie in an earlier log, and then says nothing of reused offsets.
             let is_lost = |record: &&Record| {
                 record.offset < stored.next

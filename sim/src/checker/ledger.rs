@@ -5,10 +5,10 @@
 
 use std::collections::BTreeMap;
 
-use booblik_relay::decide::batch::{Fingerprint, Position};
+use booblik_relay::core::position::{Fingerprint, Position};
 
 use crate::history::Records;
-use crate::model::booblik::has_refused_timestamp;
+use crate::history::message::has_refused_timestamp;
 
 #[derive(Default)]
 #[expect(clippy::struct_excessive_bools, reason = "independent facts, each set once")]

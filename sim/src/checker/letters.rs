@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use booblik_relay::decide::event::Cause;
+use booblik_relay::core::halt::Cause;
 
 use crate::history::{Entry, Fact};
 

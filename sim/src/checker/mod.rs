@@ -15,13 +15,13 @@ mod to_booblik;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use booblik_relay::decide::checkpoint::Positions;
+use booblik_relay::core::position::Positions;
 
 use self::ledger::{Ledger, Record};
 use self::stalls::Stalls;
-use crate::guarantee::Guarantee::{self, NoLoss, Progress};
 use crate::history::{Entry, Fact, Records, seconds};
 use crate::plan::Setup;
+use crate::plan::guarantee::Guarantee::{self, NoLoss, Progress};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Violation {
@@ -90,7 +90,7 @@ trait Judge {
 
 /// One run of the relay's process.
 #[derive(Default)]
-struct Life {
+struct Incarnation {
     booted_ms: u64,
     stopping_ms: Option<u64>,
     is_first_start: bool,
@@ -118,7 +118,7 @@ struct Checker {
     setup: Setup,
     verdict: Verdict,
     ledger: Ledger,
-    life: Life,
+    incarnation: Incarnation,
     /// The last completed save.
     stored: Option<Positions>,
     /// Saves begun since then. A crash may leave any of them.
@@ -152,8 +152,8 @@ impl Judge for Checker {
             ),
             Fact::Landed(records) => self.landed(records),
             Fact::Sent(records) => self.sending(records),
-            Fact::Doubted(records) if self.life.has_kafka_fault => {
-                self.life
+            Fact::Doubted(records) if self.incarnation.has_kafka_fault => {
+                self.incarnation
                     .doubted
                     .extend(records.payloads.iter().filter_map(|it| self.ledger.find(it)));
                 self.mark(records, |record| record.allowed_landings += 1)
@@ -170,9 +170,12 @@ impl Judge for Checker {
             Fact::Loaded(positions) => self.loaded(positions),
             Fact::SaveBegan(positions) => self.saving(positions),
             Fact::SaveCompleted(positions) => self.saved(positions),
-            Fact::Booted => self.life = Life { booted_ms: self.verdict.now.1, ..Life::default() },
-            Fact::Crashed(_) => self.ended_life(false),
-            Fact::Stopping => self.life.stopping_ms = Some(self.verdict.now.1),
+            Fact::Booted => {
+                self.incarnation =
+                    Incarnation { booted_ms: self.verdict.now.1, ..Incarnation::default() }
+            }
+            Fact::Crashed(_) => self.ended_incarnation(false),
+            Fact::Stopping => self.incarnation.stopping_ms = Some(self.verdict.now.1),
             Fact::Exited(result) => self.exited(result),
             Fact::Skipped { partition, loss } => self.skipped(*partition, loss),
             Fact::Replaying { partition, position } => self.replaying(*partition, *position, true),
@@ -180,7 +183,7 @@ impl Judge for Checker {
                 self.ledger.excuse_hidden(*partition, *position)
             }
             Fact::Halted { partition, halt } => self.halted(*partition, halt),
-            Fact::Fault(fault) => self.life.has_kafka_fault |= fault.is_kafkas(),
+            Fact::Fault(fault) => self.incarnation.has_kafka_fault |= fault.is_kafkas(),
             Fact::Panicked(message) => self.broken(Progress, format!("a task panicked: {message}")),
             Fact::Ended { unready } => self.ended(unready),
             _ => {}
@@ -201,8 +204,9 @@ impl Checker {
         for payload in &records.payloads {
             let Some(number) = self.ledger.find(payload) else { continue };
             self.sent.numbers.insert(number);
-            if self.life.doubted.contains(&number) {
-                (self.life.has_kafka_fault, self.life.doubted) = (false, BTreeSet::new());
+            if self.incarnation.doubted.contains(&number) {
+                (self.incarnation.has_kafka_fault, self.incarnation.doubted) =
+                    (false, BTreeSet::new());
             }
         }
     }

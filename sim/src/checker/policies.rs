@@ -1,10 +1,10 @@
 //! Skips, replays and halts. Each needs the operator's choice, and a cause in what really happened.
 
-use booblik_relay::decide::event::{Cause, Halt, Loss, Rewind};
+use booblik_relay::core::halt::{Cause, Halt, Loss, Rewind};
 
 use super::ledger::Record;
 use super::{Checker, Judge};
-use crate::guarantee::Guarantee::{BoundedDuplicates, NoLoss, Progress};
+use crate::plan::guarantee::Guarantee::{BoundedDuplicates, NoLoss, Progress};
 
 impl Checker {
     /// The records that give cause for a loss, if there is one for each of its offsets.
@@ -90,7 +90,7 @@ impl Checker {
                 (*position, !self.setup.replay_rewinds && self.was_rewound(partition, *position))
             }
         };
-        self.life.halts.insert(partition, offset);
+        self.incarnation.halts.insert(partition, offset);
         // What was sent behind a refused record is given up, and sent again by the next life.
         self.sent.windows += u64::from(
             matches!(halt, Halt::Loss(loss) | Halt::AllRefused(loss) if matches!(loss.cause, Cause::TooLarge { .. } | Cause::Timestamp { .. })),

@@ -1,10 +1,10 @@
 //! The positions that the relay saves, and those it resumes from.
 
-use booblik_relay::decide::checkpoint::Positions;
+use booblik_relay::core::position::Positions;
 
 use super::{Checker, Judge};
-use crate::guarantee::Guarantee::{NoEarlyCheckpoint, NoSilentSkip, NoTruncatedReplay};
 use crate::history::show;
+use crate::plan::guarantee::Guarantee::{NoEarlyCheckpoint, NoSilentSkip, NoTruncatedReplay};
 
 impl Checker {
     pub(super) fn loaded(&mut self, positions: &Positions) {
@@ -14,7 +14,7 @@ impl Checker {
                 .map(|(&partition, position)| (partition, position.next))
                 .collect::<Vec<_>>()
         };
-        self.life.is_first_start = positions.is_empty();
+        self.incarnation.is_first_start = positions.is_empty();
         let was_saved =
             self.stored.iter().chain(&self.begun).any(|saved| offsets(saved) == offsets(positions));
         if self.is_damaged {
@@ -51,7 +51,7 @@ impl Checker {
 
     /// A save may reach the disk at any instant after it begins, so it is judged then.
     pub(super) fn saving(&mut self, positions: &Positions) {
-        if std::mem::take(&mut self.life.is_first_start) {
+        if std::mem::take(&mut self.incarnation.is_first_start) {
             self.start_at(positions, self.setup.start_latest);
         }
         for (&partition, &position) in positions {

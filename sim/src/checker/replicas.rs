@@ -4,17 +4,17 @@
 use std::collections::BTreeMap;
 use std::mem::swap;
 
-use booblik_relay::decide::checkpoint::Positions;
+use booblik_relay::core::position::Positions;
 
-use super::{Checker, Judge, Life, Verdict};
-use crate::guarantee::Guarantee::{NoTruncatedReplay, OneWriter};
+use super::{Checker, Incarnation, Judge, Verdict};
 use crate::history::{Fact, show};
+use crate::plan::guarantee::Guarantee::{NoTruncatedReplay, OneWriter};
 use crate::plan::{Action, MAX_RELAYS};
 
 #[derive(Default)]
 pub(super) struct Replicas {
     checker: Checker,
-    lives: BTreeMap<u8, Life>,
+    incarnations: BTreeMap<u8, Incarnation>,
     generation: u32,
     /// The latest generation in which each replica was given each partition.
     given: BTreeMap<(u8, u32), u32>,
@@ -38,13 +38,14 @@ impl Replicas {
 
     /// Judges a replica's own fact as if it were the only relay.
     fn read_own(&mut self, relay: u8, fact: &Fact) {
-        let (checker, life) = (&mut self.checker, self.lives.entry(relay).or_default());
+        let (checker, incarnation) =
+            (&mut self.checker, self.incarnations.entry(relay).or_default());
         match fact {
-            Fact::Loaded(positions) if life.stopping_ms.is_none() => {
-                life.halts.retain(|at, _| !positions.contains_key(at))
+            Fact::Loaded(positions) if incarnation.stopping_ms.is_none() => {
+                incarnation.halts.retain(|at, _| !positions.contains_key(at))
             }
             Fact::Loaded(_) => {}
-            Fact::Released(_) => life.halts.clear(),
+            Fact::Released(_) => incarnation.halts.clear(),
             // An attempt that fails announces its replay again, and that is no second cause.
             &Fact::Replaying { partition, position } => {
                 let cuts = checker.ledger.cuts(partition).len();
@@ -54,17 +55,18 @@ impl Replicas {
             }
             _ => {
                 let woken_ms = self.woken_ms.get(&relay).copied().unwrap_or(0);
-                life.stopping_ms = life.stopping_ms.map(|since_ms| since_ms.max(woken_ms));
-                swap(&mut checker.life, life);
+                incarnation.stopping_ms =
+                    incarnation.stopping_ms.map(|since_ms| since_ms.max(woken_ms));
+                swap(&mut checker.incarnation, incarnation);
                 checker.read(fact);
-                swap(&mut checker.life, life);
+                swap(&mut checker.incarnation, incarnation);
             }
         }
     }
 
     fn started(&mut self, positions: &Positions) {
-        let Checker { stored, life, .. } = &mut self.checker;
-        life.is_first_start = stored.is_none();
+        let Checker { stored, incarnation, .. } = &mut self.checker;
+        incarnation.is_first_start = stored.is_none();
         let is_inherited = stored.as_ref().is_none_or(|inherited| inherited == positions);
         if std::mem::replace(&mut self.has_start, true) || !is_inherited {
             self.broken(
@@ -97,7 +99,8 @@ impl Replicas {
                 format!("#{relay} committed in p{partition}, after a newer owner had"),
             );
         }
-        if self.lives.get(&relay).is_none_or(|life| life.stopping_ms.is_none()) {
+        if self.incarnations.get(&relay).is_none_or(|incarnation| incarnation.stopping_ms.is_none())
+        {
             self.writers.insert(partition, relay);
         }
     }
@@ -124,7 +127,7 @@ impl Judge for Replicas {
                 self.generation += 1;
                 for (&relay, share) in shares {
                     self.given.extend(share.iter().map(|&at| ((relay, at), self.generation)));
-                    self.lives.entry(relay).or_default().share = Some(share.clone());
+                    self.incarnations.entry(relay).or_default().share = Some(share.clone());
                 }
             }
             Fact::Placed { relay, is_start, positions } => {
@@ -151,9 +154,10 @@ impl Judge for Replicas {
                 *woken_ms = (self.checker.verdict.now.1 + u64::from(ms)).max(*woken_ms);
             }
             Fact::Ended { .. } => {
-                let halt =
-                    |(&at, relay): (&u32, &u8)| Some((at, *self.lives.get(relay)?.halts.get(&at)?));
-                self.checker.life.halts = self.writers.iter().filter_map(halt).collect();
+                let halt = |(&at, relay): (&u32, &u8)| {
+                    Some((at, *self.incarnations.get(relay)?.halts.get(&at)?))
+                };
+                self.checker.incarnation.halts = self.writers.iter().filter_map(halt).collect();
                 self.checker.read(fact);
             }
             _ => self.checker.read(fact),

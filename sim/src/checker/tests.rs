@@ -2,16 +2,17 @@
 
 use std::ops::Range;
 
-use booblik_relay::decide::batch::{Fingerprint, Position};
-use booblik_relay::decide::event::{Cause, Halt, Loss, Rewind};
-use booblik_relay::pipeline::RunError;
+use booblik_relay::core::error::{Error, RunError};
+use booblik_relay::core::halt::{Cause, Halt, Loss, Rewind};
+use booblik_relay::core::position::{Fingerprint, Position};
+use booblik_relay::core::topics::Peer;
 
 use super::*;
-use crate::guarantee::Guarantee::{
+use crate::history::Fault;
+use crate::plan::guarantee::Guarantee::{
     BoundedDuplicates, ExactlyOnce, NoEarlyCheckpoint, NoInvention, NoLoss, NoSilentSkip,
     NoTruncatedReplay, OneWriter, Order,
 };
-use crate::history::Fault;
 
 /// Records of partition 0, from the log called `log`.
 fn records(log: char, offsets: Range<u64>) -> Records {
@@ -69,7 +70,7 @@ fn facts(line: &str) -> Vec<Fact> {
         "reset" => vec![Fact::Fault(Fault::Reset)],
         "outage" => vec![Fact::Fault(Fault::Outage)],
         "damage" => vec![Fact::Damaged(true)],
-        "refuse" => vec![Fact::Exited(Err(RunError::Refused(String::new())))],
+        "refuse" => vec![Fact::Exited(Err(RunError::Refused(Error::halt(""))))],
         "sigterm" => vec![Fact::Stopping],
         "exit" => vec![Fact::Exited(Ok(()))],
         "exit-undrained" => vec![Fact::Exited(Err(RunError::Undrained(1)))],
@@ -81,7 +82,7 @@ fn facts(line: &str) -> Vec<Fact> {
         "halt-gap" => vec![Fact::Halted { partition: 0, halt: Halt::Loss(loss(Cause::Hole)) }],
         "halt-rewind" => vec![Fact::Halted {
             partition: 0,
-            halt: Halt::Rewind(Rewind { position: from, log: 0..0, is_kafkas: false }),
+            halt: Halt::Rewind(Rewind { position: from, log: 0..0, peer: Peer::Booblik }),
         }],
         "replay" => vec![Fact::Replaying { partition: 0, position: from }],
         "panic" => vec![Fact::Panicked(String::new())],

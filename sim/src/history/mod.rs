@@ -2,6 +2,7 @@
 //!
 //! What booblik held and what Kafka took come from the models, or from reading them, and not from the relay's word for it.
 
+pub mod message;
 mod text;
 
 use std::cell::{Cell, RefCell};
@@ -9,16 +10,17 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use booblik_relay::decide::batch::Batch;
-use booblik_relay::decide::checkpoint::Positions;
-use booblik_relay::decide::event::{Halt, Loss, Release};
-use booblik_relay::pipeline::RunError;
+use booblik_relay::core::batch::Batch;
+use booblik_relay::core::error::RunError;
+use booblik_relay::core::event::Release;
+use booblik_relay::core::halt::{Halt, Loss};
+use booblik_relay::core::position::Positions;
 use serde::{Deserialize, Serialize};
 
+use self::message::Message;
 pub(crate) use self::text::{seconds, show};
-use crate::edges::Edge;
-use crate::message::Message;
 use crate::plan::Action;
+use crate::plan::crash_point::CrashPoint;
 
 /// A fault that really took effect, which a planned one may not.
 #[derive(
@@ -266,7 +268,7 @@ pub enum Fact {
     SaveCompleted(Positions),
 
     Booted,
-    Crashed(Option<Edge>),
+    Crashed(Option<CrashPoint>),
     Stopping,
     Exited(Result<(), RunError>),
     Fetched {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use booblik_relay::decide::checkpoint::Positions;
+use booblik_relay::core::position::Positions;
 
 use super::{Entry, Fact, Records};
 use crate::plan::json;
@@ -106,7 +106,7 @@ impl Fact {
             Self::SaveBegan(positions) => ("relay", format!("saving {}", show(positions))),
             Self::SaveCompleted(positions) => ("relay", format!("saved {}", show(positions))),
             Self::Booted => ("relay", "started".to_owned()),
-            Self::Crashed(Some(edge)) => ("relay", format!("died at {edge}")),
+            Self::Crashed(Some(point)) => ("relay", format!("died at {point}")),
             Self::Crashed(None) => ("relay", "died".to_owned()),
             Self::Stopping => ("relay", "got SIGTERM".to_owned()),
             Self::Exited(Ok(())) => ("relay", "exited".to_owned()),

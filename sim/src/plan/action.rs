@@ -4,8 +4,7 @@ use std::num::NonZero;
 
 use serde::{Deserialize, Serialize};
 
-use crate::broker::Quirk;
-use crate::edges::Edge;
+use super::crash_point::CrashPoint;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, strum::EnumDiscriminants)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
@@ -243,7 +242,7 @@ pub enum GroupFault {
 #[serde(default, deny_unknown_fields)]
 pub struct Crash {
     /// Any edge counts if none is named.
-    pub at: Option<Edge>,
+    pub at: Option<CrashPoint>,
     /// How many such edges to pass first.
     pub skip: u16,
     /// Without one it is a kill, which keeps the page cache.
@@ -327,4 +326,16 @@ pub enum KafkaFault {
     NoOffset,
     /// The producer goes on writing and never reports again.
     Silent,
+}
+
+/// A wrong answer to one fetch. `Unavailable` also refuses a write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::VariantArray)]
+#[serde(rename_all = "kebab-case")]
+pub enum Quirk {
+    /// Error 2 for an offset that is in range.
+    OutOfRange,
+    /// Error 6.
+    Unavailable,
+    /// The first record's payload changes on its way out.
+    Garbled,
 }

@@ -4,23 +4,29 @@
 //! the partitions there are, so that a plan still makes sense while it shrinks.
 
 mod action;
+pub mod bug;
+pub mod crash_point;
+pub mod generate;
+pub mod guarantee;
 
 use std::io::Read;
 use std::num::NonZero;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-
-use booblik_relay::decide::trim;
+pub use booblik_relay::core::settings::Mode;
+use booblik_relay::core::text::trim;
 use serde::{Deserialize, Serialize};
 
 pub use self::action::*;
-use crate::bugs::Bug;
+use self::bug::Bug;
 
 /// Version 2 added `to_booblik`, dead letters and the rate, version 3 `exactly_once`, and version 4
 /// the rest. A plan is saved as the first version that has its settings and steps.
 const NEWEST_VERSION: u32 = 4;
 pub(crate) const MAX_RELAYS: u8 = 3;
+/// How long the simulated relay has to drain after it is told to stop.
+pub(crate) const SHUTDOWN_MS: u64 = 8000;
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_STEPS: usize = 1000;
 
@@ -75,16 +81,6 @@ pub struct Setup {
     /// With `exactly_once`, the login may not read the destination. Markers are then never lost or late.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub write_only: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
-pub enum Mode {
-    #[strum(to_string = "to Kafka")]
-    ToKafka,
-    #[strum(to_string = "exactly once")]
-    ExactlyOnce,
-    #[strum(to_string = "to booblik")]
-    ToBooblik,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,12 +1,14 @@
 //! Up to three relays in one consumer group, each started again when it has died or exited.
 
+use anyhow::Result;
+
 use super::RERUN_MS;
+use super::process::{End, Process};
 use super::stage::{Stage, is_due};
 use crate::history::Fault;
-use crate::model::disk::Failing;
-use crate::model::group::SimGroup;
+use crate::models::disk::Failing;
+use crate::models::group::SimGroup;
 use crate::plan::{Action, Crash, MAX_RELAYS, Plan};
-use crate::process::{End, Process};
 
 const HOSTS: [&str; MAX_RELAYS as usize] = ["relay-0", "relay-1", "relay-2"];
 
@@ -63,7 +65,7 @@ impl<'a> Fleet<'a> {
 
     pub(super) fn kill_all(&self) {
         for Relay { process, .. } in self.running() {
-            if process.state.borrow().life.end.is_none() {
+            if process.state.borrow().incarnation.end.is_none() {
                 process.crash(None, &Crash::default());
             }
         }
@@ -75,7 +77,7 @@ impl<'a> Fleet<'a> {
         self.relays.iter().any(|it| {
             it.ended_ms == now_ms
                 && matches!(
-                    it.process.state.borrow().life.end,
+                    it.process.state.borrow().incarnation.end,
                     Some(End::Exited { is_refusal: true })
                 )
         })
@@ -125,7 +127,7 @@ impl<'a> Fleet<'a> {
     }
 
     /// Starts what is due, moves the group and the stage by a tick, and takes down what has ended.
-    pub(super) fn tick(&mut self, stage: &mut Stage<'a>) -> Result<(), String> {
+    pub(super) fn tick(&mut self, stage: &mut Stage<'a>) -> Result<()> {
         let now_ms = self.first().history.now_ms();
         stage.restore();
         for (relay, host) in self.relays.iter_mut().zip(HOSTS).take(self.scale) {
@@ -141,7 +143,7 @@ impl<'a> Fleet<'a> {
         stage.topic.tick();
         for (relay, host) in self.relays.iter_mut().zip(HOSTS).filter(|(it, _)| it.up_ms.is_none())
         {
-            let down_ms = match relay.process.state.borrow().life.end {
+            let down_ms = match relay.process.state.borrow().incarnation.end {
                 None => continue,
                 Some(End::Crashed { down_ms }) => down_ms.into(),
                 Some(End::Exited { .. }) => relay.stop_down_ms.unwrap_or(RERUN_MS),

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use booblik_relay::decide::batch::{Fingerprint, Position};
+use booblik_relay::core::position::{Fingerprint, Position};
 
 use super::RECORD_BYTES;
 use super::stage::Stage;
+use crate::history::message::REFUSED_TIMESTAMP_MS;
 use crate::history::{Fact, Recorder};
-use crate::model::booblik::{REFUSED_TIMESTAMP_MS, TOPIC, Topic};
-use crate::model::kafka::SimKafka;
+use crate::models::booblik::{TOPIC, Topic};
+use crate::models::kafka::SimKafka;
 use crate::plan::{Action, Setup};
 
 /// A relay with work left either saves within this time or says that it is stalled.

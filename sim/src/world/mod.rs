@@ -3,8 +3,10 @@
 //! After the last step every fault is healed. The relay then has a bounded time to catch up or
 //! halt, and is stopped. A relay that dies or exits is started again, unless it refuses its checkpoint for good.
 
+mod adapters;
 mod fleet;
 mod forward;
+mod process;
 mod replicas;
 mod stage;
 mod to_booblik;
@@ -13,9 +15,11 @@ mod to_kafka;
 use std::num::NonZero;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use anyhow::{Result, anyhow};
+
+use self::process::{Passage, Process};
 use crate::history::{Entry, Fact, Recorder};
 use crate::plan::{Action, Plan, Setup};
-use crate::process::{Passage, Process};
 
 /// Time for the last step's fault to strike before it is healed.
 const SETTLE_MS: u64 = 600;
@@ -29,7 +33,7 @@ pub fn play(plan: &Plan) -> Vec<Entry> {
     run(plan, false).0
 }
 
-/// The edges that the relay passes after its last crash, if any, until the faults are healed.
+/// The crash points that the relay passes after its last crash, if any, until the faults are healed.
 pub(crate) fn passages(plan: &Plan) -> Vec<Passage> {
     run(plan, true).1
 }
@@ -43,17 +47,17 @@ fn run(plan: &Plan, wants_passages: bool) -> (Vec<Entry>, Vec<Passage>) {
         None => to_kafka::ToKafka::new(plan, &history).play(plan, wants_passages),
         Some(setup) => to_booblik::ToBooblik::new(plan, setup, &history).play(plan, wants_passages),
     }));
-    let passages = played.unwrap_or_else(|panic| Err(message(panic))).unwrap_or_else(|message| {
-        history.record(Fact::Panicked(message));
+    let passages = played.unwrap_or_else(|panic| Err(panic_error(panic))).unwrap_or_else(|error| {
+        history.record(Fact::Panicked(error.to_string()));
         Vec::new()
     });
     (history.take(), passages)
 }
 
-fn message(panic: Box<dyn std::any::Any + Send>) -> String {
+fn panic_error(panic: Box<dyn std::any::Any + Send>) -> anyhow::Error {
     match panic.downcast::<String>() {
-        Ok(text) => *text,
-        Err(panic) => panic.downcast_ref::<&str>().unwrap_or(&"a panic").to_string(),
+        Ok(text) => anyhow!(*text),
+        Err(panic) => anyhow!(*panic.downcast_ref::<&str>().unwrap_or(&"a panic")),
     }
 }
 
@@ -62,11 +66,11 @@ trait World: Sized {
     /// The relay that the plan's crashes strike.
     fn process(&self) -> &Process;
     fn apply(&mut self, action: &Action);
-    fn tick(&mut self) -> Result<(), String>;
+    fn tick(&mut self) -> Result<()>;
     /// Heals, lets the relay catch up, and ends the history.
-    fn finish(&mut self) -> Result<(), String>;
+    fn finish(&mut self) -> Result<()>;
 
-    fn play(mut self, plan: &Plan, wants_passages: bool) -> Result<Vec<Passage>, String> {
+    fn play(mut self, plan: &Plan, wants_passages: bool) -> Result<Vec<Passage>> {
         self.process().state.borrow_mut().passages = wants_passages.then(Vec::new);
         let mut due_ms = 0;
         for step in &plan.steps {
@@ -93,11 +97,7 @@ trait World: Sized {
     }
 
     /// Returns whether `is_done` came first.
-    fn tick_until(
-        &mut self,
-        deadline_ms: u64,
-        is_done: impl Fn(&Self) -> bool,
-    ) -> Result<bool, String> {
+    fn tick_until(&mut self, deadline_ms: u64, is_done: impl Fn(&Self) -> bool) -> Result<bool> {
         while !is_done(self) {
             if self.process().history.now_ms() >= deadline_ms {
                 return Ok(false);

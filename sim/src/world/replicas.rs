@@ -2,20 +2,21 @@
 
 use std::rc::Rc;
 
-use booblik_relay::decide::batch::Position;
-use booblik_relay::decide::event::Part;
+use anyhow::Result;
+use booblik_relay::core::event::Component;
+use booblik_relay::core::position::Position;
 
 use super::World;
 use super::fleet::Fleet;
 use super::forward::{QUIET_MS, source};
+use super::process::Process;
 use super::stage::Stage;
 use crate::history::{Fact, Fault, Recorder};
-use crate::model::group::{SESSION_MS, SimGroup};
-use crate::model::kafka::SimKafka;
-use crate::model::network::Network;
-use crate::model::transactions::StateDamage;
+use crate::models::group::{SESSION_MS, SimGroup};
+use crate::models::kafka::SimKafka;
+use crate::models::network::Network;
+use crate::models::transactions::StateDamage;
 use crate::plan::{Action, Crash, MAX_RELAYS, Plan};
-use crate::process::Process;
 
 /// How long a replica that wakes goes on before it hears from the group.
 const UNAWARE_MS: u64 = 300;
@@ -50,7 +51,7 @@ impl<'a> Replicas<'a> {
 
     fn alive(&self, relay: u8) -> Option<&Process> {
         let relay = &self.fleet.relays[usize::from(relay % MAX_RELAYS)];
-        (relay.up_ms.is_none() && relay.process.state.borrow().life.end.is_none())
+        (relay.up_ms.is_none() && relay.process.state.borrow().incarnation.end.is_none())
             .then_some(&relay.process)
     }
 
@@ -66,7 +67,7 @@ impl<'a> Replicas<'a> {
                     let may_move = setup.replay_rewinds
                         && !setup.until_caught_up
                         && self.history.now_ms() < at_ms + QUIET_MS;
-                    let halt = state.life.halts.get(&partition);
+                    let halt = state.incarnation.halts.get(&partition);
                     halt.map_or_else(
                         || is_end(partition, position),
                         |&offset| position.next == offset && !may_move,
@@ -101,7 +102,7 @@ impl World for Replicas<'_> {
                     process
                         .state
                         .borrow_mut()
-                        .life
+                        .incarnation
                         .paused_ms
                         .get_or_insert((now_ms, now_ms + u64::from(ms)));
                 }
@@ -132,12 +133,12 @@ impl World for Replicas<'_> {
         }
     }
 
-    fn tick(&mut self) -> Result<(), String> {
+    fn tick(&mut self) -> Result<()> {
         let now_ms = self.history.now_ms();
         for (relay, process) in
             (0..MAX_RELAYS).filter_map(|relay| Some((relay, self.alive(relay)?)))
         {
-            let paused_ms = process.state.borrow().life.paused_ms;
+            let paused_ms = process.state.borrow().incarnation.paused_ms;
             match paused_ms {
                 Some((_, until_ms)) if until_ms <= now_ms => process.resume(),
                 Some((since_ms, until_ms)) if since_ms + SESSION_MS <= now_ms => {
@@ -161,7 +162,7 @@ impl World for Replicas<'_> {
         if self
             .fleet
             .running()
-            .any(|it| it.process.state.borrow().life.status.is_troubled(Part::Hanging))
+            .any(|it| it.process.state.borrow().incarnation.status.is_degraded(Component::Hanging))
         {
             self.kafka.0.borrow_mut().transactions.abort_hanging();
         }
@@ -169,7 +170,7 @@ impl World for Replicas<'_> {
     }
 
     /// As for one relay: the ends must be reached unaided, and then one more record relayed.
-    fn finish(&mut self) -> Result<(), String> {
+    fn finish(&mut self) -> Result<()> {
         self.kafka.0.borrow_mut().heal();
         self.stage.heal();
         self.fleet.heal();

@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
+use anyhow::{Result, anyhow};
+use tokio::task::JoinError;
 use turmoil::net::TcpListener;
 
-use super::message;
+use super::panic_error;
+use super::process::Process;
 use crate::history::{Fact, Fault, Recorder};
-use crate::model::booblik::{TOPIC, Topic};
-use crate::model::network::{BOOBLIK, Faults, Network, PORT};
+use crate::models::booblik::{TOPIC, Topic};
+use crate::models::network::{BOOBLIK, Faults, Network, PORT};
 use crate::plan::{Action, Plan};
-use crate::process::Process;
 
 const TICK_MS: u64 = 10;
 
@@ -124,10 +126,10 @@ impl<'a> Stage<'a> {
     }
 
     /// Each host is one task, so this reports every panic.
-    pub(super) fn step(&mut self) -> Result<(), String> {
-        self.sim.step().map_err(|error| match error.downcast::<tokio::task::JoinError>() {
-            Ok(error) => error.try_into_panic().map_or_else(|error| error.to_string(), message),
-            Err(error) => error.to_string(),
+    pub(super) fn step(&mut self) -> Result<()> {
+        self.sim.step().map_err(|error| match error.downcast::<JoinError>() {
+            Ok(error) => error.try_into_panic().map_or_else(anyhow::Error::new, panic_error),
+            Err(error) => anyhow!("{error}"),
         })?;
         self.history.advance(TICK_MS);
         Ok(())

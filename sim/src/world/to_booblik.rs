@@ -3,20 +3,20 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use booblik_relay::decide::batch::Position;
-use booblik_relay::decide::checkpoint::Positions;
+use anyhow::Result;
+use booblik_relay::core::position::{Position, Positions};
 
 use super::fleet::{Fleet, Relay};
+use super::process::Process;
 use super::stage::Stage;
 use super::{NEVER, RECORD_BYTES, World};
 use crate::history::{Fact, Fault, Recorder};
-use crate::model::booblik::Topic;
-use crate::model::disk::SimDisk;
-use crate::model::group::{Coordinator, Offsets, SimGroup};
-use crate::model::network::Network;
-use crate::model::source::Source;
+use crate::models::booblik::Topic;
+use crate::models::disk::SimDisk;
+use crate::models::group::{Coordinator, Offsets, SimGroup};
+use crate::models::network::Network;
+use crate::models::source::Source;
 use crate::plan::{self, Action, Plan};
-use crate::process::Process;
 
 /// Long enough for a power cut to find records that are written and not yet forced.
 const FORCE_TIME: Duration = Duration::from_millis(15);
@@ -84,8 +84,9 @@ impl<'a> ToBooblik<'a> {
     /// Whether each partition is committed up to its end, or up to where its owner has halted.
     fn has_caught_up(&self) -> bool {
         let halt = |partition| {
-            let halt =
-                |relay: &Relay| relay.process.state.borrow().life.halts.get(&partition).copied();
+            let halt = |relay: &Relay| {
+                relay.process.state.borrow().incarnation.halts.get(&partition).copied()
+            };
             // One that the group has dropped may stand at a halt that its successor has passed.
             let has_zombie = self.group.look(Coordinator::has_zombie);
             self.fleet.relays[..self.fleet.scale]
@@ -176,7 +177,7 @@ impl World for ToBooblik<'_> {
         }
     }
 
-    fn tick(&mut self) -> Result<(), String> {
+    fn tick(&mut self) -> Result<()> {
         self.fleet.tick(&mut self.stage)?;
         self.stage.topic.note_writes();
         if self.fleet.has_refused() {
@@ -186,7 +187,7 @@ impl World for ToBooblik<'_> {
         Ok(())
     }
 
-    fn finish(&mut self) -> Result<(), String> {
+    fn finish(&mut self) -> Result<()> {
         self.stage.topic.broker.set_force_time(FORCE_TIME);
         self.stage.heal();
         self.fleet.heal();

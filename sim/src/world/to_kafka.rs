@@ -3,16 +3,18 @@
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use booblik_relay::decide::batch::Position;
+use anyhow::Result;
+use booblik_relay::core::position::Position;
 
 use super::forward::{QUIET_MS, source};
+use super::process::{End, Process};
 use super::stage::{Stage, is_due};
 use super::{NEVER, RERUN_MS, World};
 use crate::history::{Fact, Fault, Recorder};
-use crate::model::disk::{self, Failing};
-use crate::model::network::Network;
+use crate::models::booblik::topics;
+use crate::models::disk::{self, Failing};
+use crate::models::network::Network;
 use crate::plan::{Action, Crash, Damage, Data, Names, Plan, PowerCut};
-use crate::process::{self, End, Process};
 
 const RELAY: &str = "relay";
 
@@ -63,11 +65,11 @@ impl<'a> ToKafka<'a> {
         let state = self.process.state.borrow();
         // Before a replay, the position may pass a halted offset in the earlier log.
         let may_move = self.plan.setup.replay_rewinds
-            && !state.life.halts.is_empty()
+            && !state.incarnation.halts.is_empty()
             && self.history.now_ms() < state.saved_ms + QUIET_MS;
         self.relay_up_ms.is_none()
             && self.stop_down_ms.is_none()
-            && state.life.has_started
+            && state.incarnation.has_started
             && !may_move
     }
 
@@ -77,7 +79,7 @@ impl<'a> ToKafka<'a> {
         self.stage.topic.partitions().all(|partition| {
             let saved = state.saved.get(&partition).copied().unwrap_or(Position::bare(0));
             state
-                .life
+                .incarnation
                 .halts
                 .get(&partition)
                 .map_or_else(|| is_end(partition, saved), |&offset| saved.next == offset)
@@ -103,7 +105,7 @@ impl<'a> ToKafka<'a> {
 
     /// Takes down a relay whose life has ended, and schedules the next.
     fn bury(&mut self) {
-        let down_ms = match self.process.state.borrow().life.end {
+        let down_ms = match self.process.state.borrow().incarnation.end {
             _ if self.relay_up_ms.is_some() => return,
             None => return,
             Some(End::Crashed { down_ms }) => down_ms.into(),
@@ -149,7 +151,7 @@ impl World for ToKafka<'_> {
         }
     }
 
-    fn tick(&mut self) -> Result<(), String> {
+    fn tick(&mut self) -> Result<()> {
         self.stage.restore();
         if is_due(&mut self.relay_up_ms, self.history.now_ms()) {
             self.booted_ms = self.history.now_ms();
@@ -164,7 +166,7 @@ impl World for ToKafka<'_> {
 
     /// The relay must reach the logs' ends with no new record to wake it. Then it must relay one
     /// more, which shows that the ends it stands at are those of the current logs.
-    fn finish(&mut self) -> Result<(), String> {
+    fn finish(&mut self) -> Result<()> {
         self.heal();
         let deadline_ms = self.catch_up_deadline_ms(&self.plan.setup, self.stage.topic.records);
         let mut is_done = self.tick_until(deadline_ms, |world| {
@@ -200,5 +202,5 @@ impl World for ToKafka<'_> {
 }
 
 fn checkpoint() -> PathBuf {
-    Path::new(disk::DIR).join(process::route().file_name("checkpoint"))
+    Path::new(disk::DIR).join(topics().file_name("checkpoint"))
 }

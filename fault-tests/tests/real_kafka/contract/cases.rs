@@ -4,7 +4,8 @@
 //! `R` refused, `-` abandoned, `U` a success without an offset, and `?` no report. `wait` means that
 //! there was none while the upset lasted. After `=>` come the numbers of the records that landed.
 
-use booblik_sim::plan::KafkaFault::{self, Fatal, NoOffset, Partial};
+use booblik_sim::plan::KafkaFault;
+use booblik_sim::plan::KafkaFault::{Fatal, NoOffset, Partial};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Upset {

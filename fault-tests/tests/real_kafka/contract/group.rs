@@ -5,13 +5,13 @@
 
 use std::time::Duration;
 
-use booblik_relay::decide::batch::Position;
-use booblik_relay::decide::bookmark::Stamp;
-use booblik_relay::edge::{app, usage};
-use booblik_relay::pipeline::ports::{Group, ReadError, Reader};
+use booblik_relay::app::command_line;
+use booblik_relay::core::position::Position;
+use booblik_relay::format::commit_metadata::Stamp;
+use booblik_relay::ports::{Adapters, Group, ReadError, Reader};
 use booblik_sim::history::Recorder;
-use booblik_sim::message::Message;
-use booblik_sim::model::group::SimGroup;
+use booblik_sim::history::message::Message;
+use booblik_sim::models::group::SimGroup;
 use fault_tests::produce;
 use futures_util::future::join;
 use rdkafka::ClientConfig;
@@ -81,7 +81,7 @@ async fn read(reader: &mut impl Reader) -> String {
             Err(ReadError::OutOfRange | ReadError::Diverged(_)) => {
                 return "out-of-range".to_owned();
             }
-            Err(ReadError::Failed(reason)) => return reason,
+            Err(ReadError::Failed(reason)) => return reason.to_string(),
             Ok(polled) => {
                 first = first.or(polled.batches.first().map(|(_, batch)| batch.first()));
                 if let Some((first, (_, end))) = first.zip(polled.ends.first()) {
@@ -203,8 +203,8 @@ fn real_kafka_gives_each_outcome_of_a_group_that_the_model_is_held_to() {
             "--direction kafka-to-booblik --booblik-topic in --kafka-topic {topic} --kafka-group {topic} --kafka-bootstrap {}",
             kafka.bootstrap
         );
-        let (_, cli) = usage::read(flags.split(' ').map(Into::into));
-        let clients = [(); 2].map(|()| app::member_ports(&cli, cli.dial()).group);
+        let (_, cli) = command_line::read(flags.split(' ').map(Into::into));
+        let clients = [(); 2].map(|()| cli.group());
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
         assert_eq!(runtime.block_on(play(script, clients, change)), *seen, "{name}");
     }

@@ -9,10 +9,11 @@ mod transactions;
 use std::pin::pin;
 use std::time::Duration;
 
-use booblik_relay::decide::batch::Batch;
-use booblik_relay::decide::delivery::{Failure, Report};
-use booblik_relay::pipeline::ports::{Producer, Sink};
-use booblik_sim::broker::stored_record;
+use booblik_relay::booblik::frames;
+use booblik_relay::core::batch::Batch;
+use booblik_relay::core::delivery::{Failure, Report};
+use booblik_relay::ports::{Producer, Sink};
+use booblik_sim::brokers::booblik::stored_record;
 use futures_util::future::{join_all, maybe_done};
 use tokio::time::{sleep, timeout};
 
@@ -28,7 +29,7 @@ const WARM_UP: usize = 100;
 fn batch(first: usize, sizes: &[usize]) -> Batch {
     let frame = |(number, size)| stored_record(format!("{number:.<size$}").as_bytes());
     let frames = (first..).zip(sizes.iter().copied()).flat_map(frame).collect();
-    Batch::parse(first as u64, &frames).0.unwrap()
+    frames::parse(first as u64, &frames).0.unwrap()
 }
 
 fn number(payload: &[u8]) -> usize {

@@ -3,14 +3,14 @@
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::Duration;
 
-use booblik_relay::edge::kafka::KafkaSink;
-use booblik_relay::edge::{app, usage};
-use booblik_relay::pipeline::ports::Sink;
-use booblik_sim::cluster::{Cluster, Configs};
+use booblik_relay::adapters::kafka::KafkaSink;
+use booblik_relay::app::command_line;
+use booblik_relay::ports::{Adapters, Sink};
 use booblik_sim::history::{Fact, Recorder};
-use booblik_sim::model::kafka::SimKafka;
+use booblik_sim::models::kafka::SimKafka;
 use booblik_sim::plan::KafkaFault;
-use booblik_sim::read_back::read_topic;
+use booblik_sim::real::cluster::{Cluster, Configs};
+use booblik_sim::real::read_back::read_topic;
 use tokio::runtime::{Builder, Runtime};
 
 use super::cases::{Case, LIMIT, Upset};
@@ -128,7 +128,7 @@ impl<'a> Real<'a> {
             "--direction booblik-to-kafka --booblik-topic in --kafka-topic {topic} --kafka-bootstrap {bootstrap} --partitioning {}",
             if case.mirror { "mirror" } else { "kafka" }
         );
-        let sink = app::ports(&usage::read(flags.split(' ').map(Into::into)).1).sink;
+        let sink = command_line::read(flags.split(' ').map(Into::into)).1.kafka_sink();
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
         Self { upset: case.upset, kafka, topic, sink, held, runtime }
     }

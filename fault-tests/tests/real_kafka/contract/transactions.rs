@@ -7,14 +7,14 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use booblik_relay::edge::{app, usage};
-use booblik_relay::pipeline::ports::{Isolation, Producer, StateTopic, Transactor};
+use booblik_relay::app::command_line;
+use booblik_relay::ports::{Adapters, Isolation, Producer, StateTopic, Transactor};
 use booblik_sim::history::{Fact, Recorder};
-use booblik_sim::model::group::SimGroup;
-use booblik_sim::model::kafka::SimKafka;
-use booblik_sim::model::state::SimState;
+use booblik_sim::models::group::SimGroup;
+use booblik_sim::models::kafka::SimKafka;
+use booblik_sim::models::state::SimState;
 use booblik_sim::plan::TransactionFault;
-use booblik_sim::read_back::read_topic;
+use booblik_sim::real::read_back::read_topic;
 use futures_util::future::join;
 use tokio::runtime::Builder;
 use tokio::time::sleep;
@@ -212,8 +212,8 @@ fn every_real_outcome_of_a_transaction_is_one_that_the_model_can_give() {
         let flags = format!(
             "--direction booblik-to-kafka --state kafka --booblik-topic in --kafka-topic {topic} --kafka-bootstrap 127.0.0.1:{port}"
         );
-        let (_, cli) = usage::read(flags.split(' ').map(Into::into));
-        let clients = [(); 2].map(|()| app::replica_ports(&cli).topic);
+        let (_, cli) = command_line::read(flags.split(' ').map(Into::into));
+        let clients = [(); 2].map(|()| cli.state_topic());
         let plan = |fault: Option<_>| {
             if fault.is_none() {
                 deliver_copy()

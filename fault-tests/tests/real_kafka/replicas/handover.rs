@@ -5,8 +5,8 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use booblik_sim::edges::Edge;
-use booblik_sim::victim::PARKED;
+use booblik_sim::plan::crash_point::CrashPoint;
+use booblik_sim::real::victim::PARKED;
 use fault_tests::{Relay, meanwhile, until};
 use rustix::process::Signal;
 use tempfile::NamedTempFile;
@@ -27,12 +27,12 @@ fn stop(replica: Relay) -> String {
 }
 
 /// Runs a replica until it has come to a crash point, and leaves it standing there.
-fn park(scene: &Scene, edge: Edge) -> Relay {
+fn park(scene: &Scene, point: CrashPoint) -> Relay {
     let output = NamedTempFile::new().unwrap();
-    let mut command = hasty(scene.replica_of(scene.victim(Some(edge), 3, false)));
+    let mut command = hasty(scene.replica_of(scene.victim(Some(point), 3, false)));
     let replica = Relay::spawn(command.stdout(output.reopen().unwrap()));
     let is_parked = || fs::read_to_string(&output).unwrap().contains(PARKED).then_some(());
-    until(|| format!("{edge} after:\n{}", replica.log()), is_parked);
+    until(|| format!("{point} after:\n{}", replica.log()), is_parked);
     replica
 }
 
@@ -42,12 +42,12 @@ fn three_replicas_killed_paused_and_rescaled_thirty_times_deliver_each_record_on
     let scene = Scene::new(shared_kafka(), true, &[]);
     let start = || Relay::spawn(&mut hasty(scene.replica_command()));
     let mut rng = fastrand::Rng::with_seed(8);
-    let mut edges = [
-        Edge::AfterFlush,
-        Edge::BeforePosition,
-        Edge::AfterPosition,
-        Edge::BeforeCommit,
-        Edge::AfterCommit,
+    let mut points = [
+        CrashPoint::AfterFlush,
+        CrashPoint::BeforePosition,
+        CrashPoint::AfterPosition,
+        CrashPoint::BeforeCommit,
+        CrashPoint::AfterCommit,
     ]
     .into_iter();
     let mut replicas = vec![start(), start(), start()];
@@ -76,7 +76,7 @@ fn three_replicas_killed_paused_and_rescaled_thirty_times_deliver_each_record_on
                 }
                 _ => {
                     stop(chosen);
-                    drop(park(&scene, edges.next().unwrap()));
+                    drop(park(&scene, points.next().unwrap()));
                 }
             }
             replicas.resize_with(3, start);

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
-use booblik_sim::cluster::Cluster;
-use booblik_sim::message::Message;
-use booblik_sim::read_back::{count_written, read_messages};
+use booblik_sim::history::message::Message;
+use booblik_sim::real::cluster::Cluster;
+use booblik_sim::real::read_back::{count_written, read_messages};
 use fault_tests::{Relay, assert_says, produce};
 use rdkafka::producer::Producer;
 use rustix::process::Signal;
@@ -16,7 +16,7 @@ use super::{COMPACT, DEADLINE, reach};
 use crate::scene::Scene;
 use crate::{own_kafka, proxy, shared_kafka};
 
-type Hold<'a> = &'a dyn Fn(&dyn Fn()) -> Sender<()>;
+type Permit<'a> = &'a dyn Fn(&dyn Fn()) -> Sender<()>;
 
 /// `ci/dropped-marker` sets `ROUNDS`.
 #[test]
@@ -37,7 +37,7 @@ fn a_commit_whose_marker_kafka_drops_loses_nothing() {
 
 /// Three routes each have a commit on its way when their replica is killed, and then a broker. That
 /// has the only copy of the first two's destination, and of the third's state topic.
-fn drop_markers(kafka: &Arc<Cluster>, hold: Hold) -> [Scene; 3] {
+fn drop_markers(kafka: &Arc<Cluster>, hold: Permit) -> [Scene; 3] {
     let coordinator = kafka.leader("__transaction_state", 0).unwrap().port;
     let safe = kafka.nodes.iter().position(|it| it.port == coordinator).unwrap();
     let (doomed, proxied) = ((safe + 1) % 3, format!("127.0.0.1:{}", kafka.nodes[safe].proxy_port));

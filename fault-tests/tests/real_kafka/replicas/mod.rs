@@ -10,8 +10,8 @@ use std::collections::BTreeMap;
 use std::process::Command;
 use std::time::Duration;
 
-use booblik_sim::cluster::Configs;
-use booblik_sim::read_back::count_written;
+use booblik_sim::real::cluster::Configs;
+use booblik_sim::real::read_back::count_written;
 use fault_tests::{Relay, output, until};
 use rdkafka::ClientConfig;
 use rdkafka::producer::{BaseProducer, Producer};
@@ -45,7 +45,7 @@ impl Scene {
     }
 
     fn state_topic(&self) -> String {
-        self.route().state_topic()
+        self.topics().state_topic()
     }
 
     /// A producer that has fenced `id`, and begun a transaction.

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use booblik_relay::decide::batch::Position;
-use booblik_relay::decide::checkpoint;
-use booblik_sim::cluster::Cluster;
-use booblik_sim::message::Message;
+use booblik_relay::core::position::Position;
+use booblik_relay::format::checkpoint;
+use booblik_sim::history::message::Message;
+use booblik_sim::real::cluster::Cluster;
 use fault_tests::{Relay, meanwhile, produce, until};
 use rdkafka::producer::Producer;
 
@@ -77,7 +77,7 @@ fn kafka_fails_to_end_a_transaction(kafka: &Arc<Cluster>) {
     scene.append_to_all(10, 0);
 
     let owner = scene.transactor(&format!("{topic}.1"));
-    let value = checkpoint::encode(&scene.route(), &[(1, Position::bare(20))].into());
+    let value = checkpoint::encode(&scene.topics(), &[(1, Position::bare(20))].into());
     let (key, value) = (Some("position".into()), Some(value.into()));
     produce(&owner, &topic, &[Message { partition: 1, key, value, ..Message::default() }]);
     kafka.nodes[2].kill().unwrap();

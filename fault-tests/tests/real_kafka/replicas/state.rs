@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, Mutex};
 
-use booblik_relay::decide::batch::{Fingerprint, Position};
-use booblik_relay::decide::checkpoint;
-use booblik_sim::message::Message;
-use booblik_sim::read_back::read_messages;
+use booblik_relay::core::position::{Fingerprint, Position};
+use booblik_relay::format::checkpoint;
+use booblik_sim::history::message::Message;
+use booblik_sim::real::read_back::read_messages;
 use fault_tests::{Relay, assert_says, output, produce};
 use rdkafka::ClientConfig;
 use rdkafka::producer::Producer;
@@ -193,7 +193,7 @@ fn a_position_behind_an_open_transaction_is_waited_for() {
     first.exits(0);
     // In format 1, as the first release wrote it. Format 2 counts without its commit, and is never hidden.
     let position = checkpoint::encode(
-        &scene.route(),
+        &scene.topics(),
         &[(1, Position { next: 10, before: Fingerprint::Unknown })].into(),
     );
     put(&scene, &scene.state_topic(), &[(1, "position".to_owned(), Some(position))]);

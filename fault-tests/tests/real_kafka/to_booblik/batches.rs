@@ -1,6 +1,6 @@
 //! Batches that are damaged, or that unpack to far more than they take.
 
-use booblik_sim::message::Message;
+use booblik_sim::history::message::Message;
 use fault_tests::{assert_says, produce};
 
 use super::bridge::Bridge;

@@ -10,18 +10,18 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{env, fs};
 
-use booblik_relay::decide::batch::Position;
-use booblik_sim::broker::{Broker, Server};
-use booblik_sim::bugs::Bug;
+use booblik_relay::core::position::Position;
+use booblik_sim::brokers::booblik::{Broker, Server};
 use booblik_sim::checker::{Violation, check};
-use booblik_sim::cluster::{Cluster, Configs, free_port};
-use booblik_sim::edges::Edge;
+use booblik_sim::history::message::Message;
 use booblik_sim::history::{Entry, Fact, Fault, Records};
-use booblik_sim::message::Message;
+use booblik_sim::plan::bug::Bug;
+use booblik_sim::plan::crash_point::CrashPoint;
 use booblik_sim::plan::{Setup, ToBooblik};
-use booblik_sim::read_back::read_messages;
-use booblik_sim::victim::{PARKED, Victim};
-use fault_tests::{Relay, meanwhile, output, produce, route, until};
+use booblik_sim::real::cluster::{Cluster, Configs, free_port};
+use booblik_sim::real::read_back::read_messages;
+use booblik_sim::real::victim::{PARKED, Victim};
+use fault_tests::{Relay, meanwhile, output, produce, topics, until};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::producer::BaseProducer;
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
@@ -219,8 +219,8 @@ impl Bridge {
         self.record(Fact::Committed { relay: None, offsets });
     }
 
-    fn victim(&self, park_at: Option<Edge>, skip: u32) -> Command {
-        let victim = Victim { park_at, skip, bug: self.bug, testify: false, relay: Vec::new() };
+    fn victim(&self, park_at: Option<CrashPoint>, skip: u32) -> Command {
+        let victim = Victim { park_at, skip, bug: self.bug, journal: false, relay: Vec::new() };
         victim.command(env!("CARGO_BIN_EXE_victim").as_ref())
     }
 
@@ -236,7 +236,7 @@ impl Bridge {
     }
 
     fn configure<'a>(&self, command: &'a mut Command, flags: &str) -> &'a mut Command {
-        command.env_clear().envs(route(self.port, &self.kafka.bootstrap, &self.topic)).envs([
+        command.env_clear().envs(topics(self.port, &self.kafka.bootstrap, &self.topic)).envs([
             ("RELAY_DIRECTION", "kafka-to-booblik"),
             ("KAFKA_GROUP", &self.topic),
             ("RELAY_WINDOW_RECORDS", &WINDOW_RECORDS.to_string()),
@@ -259,11 +259,11 @@ impl Bridge {
     }
 
     /// Starts a relay, lets it pass a crash point `skip` times, and kills it there the next time.
-    pub(super) fn crash_at(&self, edge: Edge, skip: u32) {
+    pub(super) fn crash_at(&self, point: CrashPoint, skip: u32) {
         let output = NamedTempFile::new().unwrap();
-        let relay = self.boot(self.victim(Some(edge), skip).stdout(output.reopen().unwrap()), "");
+        let relay = self.boot(self.victim(Some(point), skip).stdout(output.reopen().unwrap()), "");
         let is_parked = || fs::read_to_string(&output).unwrap().contains(PARKED).then_some(());
-        until(|| format!("{edge} after:\n{}", relay.log()), is_parked);
+        until(|| format!("{point} after:\n{}", relay.log()), is_parked);
         self.kill(relay);
     }
 

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use booblik_sim::bugs::Bug;
-use booblik_sim::edges::Edge;
-use booblik_sim::guarantee::Guarantee;
 use booblik_sim::history::Fault;
+use booblik_sim::plan::bug::Bug;
+use booblik_sim::plan::crash_point::CrashPoint;
+use booblik_sim::plan::guarantee::Guarantee;
 use fault_tests::{Relay, assert_says, produce, until};
 use rustix::process::Signal;
 
@@ -24,8 +24,13 @@ pub(super) fn share(relays: &[&Relay]) {
 fn a_kill_at_each_crash_point_in_full_flow_loses_nothing() {
     let bridge = Bridge::new(shared_kafka(), &[]);
     bridge.under_load(|| {
-        for edge in [Edge::AfterPoll, Edge::MidSend, Edge::AfterRequest, Edge::AfterCommit] {
-            bridge.crash_at(edge, 12);
+        for point in [
+            CrashPoint::AfterPoll,
+            CrashPoint::MidSend,
+            CrashPoint::AfterRequest,
+            CrashPoint::AfterCommit,
+        ] {
+            bridge.crash_at(point, 12);
         }
     });
     bridge.finish(bridge.start(""));
@@ -36,8 +41,8 @@ fn a_kill_at_each_crash_point_in_full_flow_loses_nothing() {
 fn a_kill_between_the_acknowledgement_and_the_commit_repeats_exactly_what_was_not_committed() {
     let bridge = Bridge::new(shared_kafka(), &[]);
     bridge.produce(30_000);
-    for edge in [Edge::AfterFlush, Edge::BeforeCommit] {
-        bridge.crash_at(edge, 8);
+    for point in [CrashPoint::AfterFlush, CrashPoint::BeforeCommit] {
+        bridge.crash_at(point, 8);
     }
     let uncommitted = bridge.stored().len() as u64 - bridge.committed().iter().sum::<u64>();
     assert!(uncommitted > 0);

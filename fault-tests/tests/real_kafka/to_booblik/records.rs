@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use booblik_sim::message::Message;
-use booblik_sim::read_back::read_messages;
-use fault_tests::{Relay, assert_says, produce, route, until};
+use booblik_sim::history::message::Message;
+use booblik_sim::real::read_back::read_messages;
+use fault_tests::{Relay, assert_says, produce, topics, until};
 use rdkafka::producer::Producer;
 
 use super::bridge::{Bridge, KEEP, SEGMENT_BYTES, WAIT};
@@ -202,7 +202,7 @@ fn envelopes_bring_back_keys_headers_timestamps_and_tombstones_though_both_relay
     bridge.kafka.create_topic(&copy, 5, KEEP).unwrap();
     let back = |flags: &[&str]| {
         let mut command = shipped();
-        command.env_clear().envs(route(bridge.port, &bridge.kafka.bootstrap, &copy));
+        command.env_clear().envs(topics(bridge.port, &bridge.kafka.bootstrap, &copy));
         Relay::spawn(
             command
                 .env("STATE_DIR", state.path())

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::Wrapping;
 
-use super::{Checker, Judge, Place};
-use crate::guarantee::Guarantee::{BoundedDuplicates, NoInvention, NoLoss, Order};
+use super::{Checker, Place};
+use crate::checker::Judge;
 use crate::history::Records;
+use crate::plan::guarantee::Guarantee::{BoundedDuplicates, NoInvention, NoLoss, Order};
 
 pub(super) struct Arrival {
     from: Place,

@@ -10,15 +10,16 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use booblik_relay::decide::event::Release;
+use booblik_relay::core::event::Release;
 
 use self::arrivals::Arrival;
 use self::budgets::Budget;
 use super::{Judge, Verdict};
-use crate::guarantee::Guarantee::{NoEarlyCheckpoint, NoSilentSkip, NoTruncatedReplay, Progress};
 use crate::history::{Fact, Fault};
-use crate::plan::{Setup, ToBooblik};
-use crate::process::SHUTDOWN_MS;
+use crate::plan::guarantee::Guarantee::{
+    NoEarlyCheckpoint, NoSilentSkip, NoTruncatedReplay, Progress,
+};
+use crate::plan::{SHUTDOWN_MS, Setup, ToBooblik};
 
 /// A Kafka partition and an offset in it.
 type Place = (u32, u64);
@@ -51,7 +52,7 @@ struct Partition {
 }
 
 #[derive(Default)]
-struct Life {
+struct Incarnation {
     booted_entry: usize,
     stopping_ms: Option<u64>,
     has_halted: bool,
@@ -70,7 +71,7 @@ pub(super) struct Checker {
     by_payload: BTreeMap<Vec<u8>, Place>,
     booblik_partitions: u32,
     arrivals: Vec<Arrival>,
-    lives: BTreeMap<u8, Life>,
+    incarnations: BTreeMap<u8, Incarnation>,
     shares: BTreeMap<u8, Vec<u32>>,
     first_commit_entry: Option<usize>,
     /// One for each fault that can make records repeat.
@@ -135,7 +136,7 @@ impl Judge for Checker {
             Fact::Assigned(shares) => {
                 self.shares.clone_from(shares);
                 for (&relay, share) in shares {
-                    self.lives.entry(relay).or_default().share.clone_from(share);
+                    self.incarnations.entry(relay).or_default().share.clone_from(share);
                 }
             }
             Fact::Committed { relay, offsets } => offsets
@@ -145,10 +146,12 @@ impl Judge for Checker {
             Fact::Replaying { partition, position } => self.replaying(relay, *partition, *position),
             Fact::Halted { partition, halt } => self.halted(relay, *partition, halt),
             Fact::Booted => {
-                *self.lives.entry(relay).or_default() =
-                    Life { booted_entry: entry, ..Life::default() };
+                *self.incarnations.entry(relay).or_default() =
+                    Incarnation { booted_entry: entry, ..Incarnation::default() };
             }
-            Fact::Stopping => self.lives.entry(relay).or_default().stopping_ms = Some(now_ms),
+            Fact::Stopping => {
+                self.incarnations.entry(relay).or_default().stopping_ms = Some(now_ms)
+            }
             Fact::Crashed(_) => self.allow_window(),
             Fact::Released(Release::Undrained(_))
                 if self.verdict.stalls.excuse(now_ms.saturating_sub(SHUTDOWN_MS)) =>
@@ -188,7 +191,7 @@ impl Checker {
         use Fault::{BooblikRestart, Delay, Reset, Silence, SlowDisk};
         let relays = match fault {
             Reset | Silence | Fault::SessionExpired => 1,
-            BooblikRestart | Delay | SlowDisk => self.lives.len(),
+            BooblikRestart | Delay | SlowDisk => self.incarnations.len(),
             _ => 0,
         };
         (0..relays).for_each(|_| self.allow_window());
@@ -201,7 +204,7 @@ impl Checker {
         (self.partitions, self.arrivals, self.has_lost_offsets) =
             (BTreeMap::new(), Vec::new(), false);
         self.budgets.iter_mut().for_each(Budget::start_over);
-        self.lives.values_mut().for_each(|life| life.is_outdated = true);
+        self.incarnations.values_mut().for_each(|incarnation| incarnation.is_outdated = true);
         self.first_commit_entry = Some(0);
     }
 
@@ -224,7 +227,7 @@ impl Checker {
                 format!("#{relay} moved p{number}, which is not its own"),
             );
         }
-        relay.inspect(|&relay| self.lives.entry(relay).or_default().is_outdated = false);
+        relay.inspect(|&relay| self.incarnations.entry(relay).or_default().is_outdated = false);
         let first_entry = *self.first_commit_entry.get_or_insert(self.verdict.now.0);
         let start_latest = self.setup.start_latest && self.setup.imported.is_none();
         let partition = self.partition(number);

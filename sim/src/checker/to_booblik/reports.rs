@@ -1,17 +1,18 @@
 //! What a relay says of itself: a skip, a replay, a halt or an exit. Each needs a cause in what really happened.
 
-use booblik_relay::decide::event::{Cause, Halt, Loss};
-use booblik_relay::pipeline::RunError;
+use booblik_relay::core::error::RunError;
+use booblik_relay::core::halt::{Cause, Halt, Loss};
 
-use super::{Checker, Judge, Life, Record};
+use super::{Checker, Incarnation, Record};
+use crate::checker::Judge;
 use crate::checker::endings::SLACK_MS;
-use crate::guarantee::Guarantee::{BoundedDuplicates, NoLoss, Progress};
-use crate::process::SHUTDOWN_MS;
+use crate::plan::SHUTDOWN_MS;
+use crate::plan::guarantee::Guarantee::{BoundedDuplicates, NoLoss, Progress};
 
 impl Checker {
     /// What it says may then be about the topic that was deleted.
     fn is_outdated(&self, relay: u8) -> bool {
-        self.lives.get(&relay).is_some_and(|life| life.is_outdated)
+        self.incarnations.get(&relay).is_some_and(|incarnation| incarnation.is_outdated)
     }
 
     fn skips(&self, loss: &Loss) -> bool {
@@ -65,7 +66,7 @@ impl Checker {
             }
             Halt::AllRefused(_) => false,
         };
-        self.lives.entry(relay).or_default().has_halted = true;
+        self.incarnations.entry(relay).or_default().has_halted = true;
         if has_cause {
             self.partition(partition).halt = Some(halt.offset());
         } else if !self.is_outdated(relay) {
@@ -74,8 +75,9 @@ impl Checker {
     }
 
     pub(super) fn exited(&mut self, relay: u8, result: &Result<(), RunError>) {
-        self.lives.entry(relay).or_default();
-        let Life { booted_entry, stopping_ms, has_halted, ref share, .. } = self.lives[&relay];
+        self.incarnations.entry(relay).or_default();
+        let Incarnation { booted_entry, stopping_ms, has_halted, ref share, .. } =
+            self.incarnations[&relay];
         let (is_stopping, until_caught_up) = (stopping_ms.is_some(), self.setup.until_caught_up);
         let is_behind = |number: &u32| {
             let owed =

@@ -1,15 +1,13 @@
 //! Small histories, written out, with the verdict that each must get.
 
-use booblik_relay::decide::event::{Cause, Halt, Loss};
-
-use booblik_relay::pipeline::RunError;
+use booblik_relay::core::error::RunError;
+use booblik_relay::core::halt::{Cause, Halt, Loss};
 
 use super::*;
 use crate::checker::check;
-use crate::guarantee::Guarantee::{self, NoInvention, Order};
-use crate::guarantee::Guarantee::{BoundedDuplicates, NoLoss};
+use crate::history::message::Message;
 use crate::history::{Entry, Records};
-use crate::message::Message;
+use crate::plan::guarantee::Guarantee::{self, BoundedDuplicates, NoInvention, NoLoss, Order};
 
 /// Kafka has offsets 0, 1, 3 and 4 of one key, whose home is booblik's partition 1. Offset 3 has no
 /// value if `has_tombstone`. Each step is a verb and its numbers.

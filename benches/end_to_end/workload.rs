@@ -1,0 +1,43 @@
+//! What a run is asked to carry, and where it counts what has arrived.
+
+pub(crate) const TOPIC: &str = "in";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// A backlog, as fast as it goes.
+    Drain,
+    /// The same, with the destination frozen for a while after its first record.
+    Stalled,
+    /// No backlog, and 10,000 records a second.
+    Steady,
+    /// A backlog, and then a second of nothing for every 300 records of it.
+    Idle,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Workload {
+    pub(crate) name: &'static str,
+    pub(crate) kind: Kind,
+    pub(crate) records: u64,
+    pub(crate) bytes: usize,
+    pub(crate) partitions: u8,
+    /// How long the mock cluster holds each answer back.
+    pub(crate) round_trip_ms: u64,
+    pub(crate) variables: &'static [(&'static str, &'static str)],
+    /// Whether the other subjects and real Kafka get it too.
+    pub(crate) is_compared: bool,
+    /// `partitions` are then Kafka's.
+    pub(crate) is_to_booblik: bool,
+}
+
+impl Workload {
+    pub(crate) fn is_wrapped(&self) -> bool {
+        self.variables.contains(&("RELAY_ENVELOPE", "on"))
+    }
+}
+
+pub(crate) trait Destination {
+    /// The records that have arrived.
+    fn count(&self) -> anyhow::Result<u64>;
+    fn freeze(&self, is_frozen: bool) -> anyhow::Result<()>;
+}

@@ -1,0 +1,116 @@
+//! Reads the headers of the destination's batches, for the proof that a transaction is committed.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use rdkafka::error::RDKafkaErrorCode as Code;
+use tokio::sync::Semaphore;
+
+use super::errors::code;
+use super::wire::{self, Brokers, Fetch, Topic, Wanted};
+use crate::core::error::Error;
+use crate::ports::{Isolation, Page, ReadBackError, leaderless};
+
+/// Each takes a connection and a reply.
+const MAX_FETCHES: usize = 8;
+/// A guess, by which to ask for not much more than a transaction's own records.
+const RECORD_BYTES: u64 = 128;
+
+pub(super) struct ReadBack {
+    brokers: Rc<Brokers>,
+    name: String,
+    /// Forgotten after any failure.
+    topic: RefCell<Option<Rc<Topic>>>,
+    fetches: Semaphore,
+}
+
+impl ReadBack {
+    pub(super) fn new(brokers: Rc<Brokers>, name: String) -> Self {
+        Self { brokers, name, topic: RefCell::default(), fetches: Semaphore::new(MAX_FETCHES) }
+    }
+
+    pub(super) async fn page(
+        &self,
+        partition: u32,
+        from: u64,
+        records: u64,
+        isolation: Isolation,
+    ) -> Result<Page, ReadBackError> {
+        let _permit = self.fetches.acquire().await;
+        let known = self.topic.borrow().clone().filter(|it| it.leaders.contains_key(&partition));
+        let topic = match known {
+            Some(topic) => topic,
+            None => Rc::new(self.brokers.topic(&self.name).await.map_err(ReadBackError::Failed)?),
+        };
+        let page = self
+            .fetch(&topic, Wanted { partition, offset: from, last_epoch: -1 }, records, isolation)
+            .await;
+        self.topic.replace(page.is_ok().then_some(topic));
+        page
+    }
+
+    async fn fetch(
+        &self,
+        topic: &Topic,
+        wanted: Wanted,
+        records: u64,
+        isolation: Isolation,
+    ) -> Result<Page, ReadBackError> {
+        let Wanted { partition, offset, .. } = wanted;
+        let unled =
+            || ReadBackError::Failed(leaderless(partition).context(format!("topic {}", self.name)));
+        let leader = match topic.leaders.get(&partition) {
+            None if partition >= topic.partitions => return Err(ReadBackError::Gone),
+            leader => leader.ok_or_else(unled)?,
+        };
+        // A new leader can show less than the old one did, and that must not pass for a missing marker.
+        // It names its end only once it has caught up.
+        if isolation == Isolation::ReadUncommitted {
+            self.brokers
+                .ends(&topic.only(partition), isolation)
+                .await
+                .get(&partition)
+                .ok_or_else(unled)?;
+        }
+        let max_bytes = records
+            .saturating_mul(RECORD_BYTES)
+            .clamp(16 << 10, 2 << 20)
+            .try_into()
+            .unwrap_or(i32::MAX);
+        let (wanted, rack) = (vec![wanted], String::new());
+        let fetch = Fetch {
+            wanted,
+            isolation,
+            wait_ms: 0,
+            min_bytes: 0,
+            max_bytes,
+            partition_bytes: max_bytes,
+            rack,
+        };
+        let data = loop {
+            let answer = self.brokers.fetch(leader, topic, &fetch).await;
+            // A throttled reply has no partitions.
+            if let Some(data) = answer
+                .map_err(|error| ReadBackError::Failed(Error::retry(format!("{leader} {error}"))))?
+                .pop()
+            {
+                break data;
+            }
+        };
+        match code(data.error_code) {
+            Code::NoError => {}
+            Code::TopicAuthorizationFailed => return Err(ReadBackError::Forbidden),
+            Code::OffsetOutOfRange | Code::InvalidMessage => return Err(ReadBackError::Gone),
+            code => {
+                return Err(ReadBackError::Failed(self.brokers.remedies.explain(code, &self.name)));
+            }
+        }
+        let [stable, end] =
+            [data.last_stable_offset, data.high_watermark].map(|it| it.max(0).cast_unsigned());
+        let mut batches = wire::batches(data, offset, isolation).peekable();
+        if let Some(Err(_)) = batches.peek() {
+            return Err(ReadBackError::Gone);
+        }
+        Ok(Page { batches: batches.map_while(|it| Some(it.ok()?.head)).collect(), stable, end })
+    }
+}

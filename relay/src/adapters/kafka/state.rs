@@ -1,0 +1,294 @@
+//! The state topic, its group and its transactions, which all go by one name. So no setting can
+//! give two writers of one position different transactional ids.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use rdkafka::error::{KafkaError, KafkaResult};
+use rdkafka::producer::Producer as _;
+use tokio::sync::Semaphore;
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+
+use super::producer::MAX_CLIENTS;
+use super::queue::Queue;
+use super::read_back::ReadBack;
+use super::reader::{KafkaReader, Reading};
+use super::{KafkaGroup, KafkaOptions, KafkaProducer, KafkaSink, Remedies};
+use crate::core::batch::Batch;
+use crate::core::delivery::{Failure, Report};
+use crate::core::error::{Error, Result};
+use crate::core::position::Bounds;
+use crate::core::settings::Settings;
+use crate::core::transaction::Spans;
+use crate::format::envelope::Envelope;
+use crate::modes::exactly_once::state_store::lost;
+use crate::ports::{
+    Found, Group, Isolation, Membership, OpenTransaction, Page, Polled, Producer, ReadBackError,
+    ReadError, Reader, Revocation, StateTopic, Transactor, leaderless,
+};
+
+/// Within the pipeline's own deadlines, so that librdkafka gets to name the cause.
+const FENCE_DEADLINE: Duration = Duration::from_secs(8);
+const COMMIT_DEADLINE: Duration = Duration::from_secs(30);
+/// A long run of markers and aborted records is read without a word.
+const SILENCE: Duration = Duration::from_secs(30);
+const DELETION_CHECK: Duration = Duration::from_secs(5);
+/// Each takes a connection and a reply.
+const MAX_READERS: usize = 8;
+/// The metadata of the start mark, which is the group's offset 0 in the destination's partition 0.
+const MARK: &str = "booblik-relay started 1";
+
+pub struct KafkaState {
+    name: String,
+    options: KafkaOptions,
+    destination: String,
+    group: KafkaGroup,
+    sink: KafkaSink,
+    slots: RefCell<BTreeMap<u32, Arc<Semaphore>>>,
+    readers: Semaphore,
+    read_back: ReadBack,
+}
+
+impl KafkaState {
+    pub fn new(options: KafkaOptions, settings: &Settings) -> Self {
+        let sink = KafkaSink::new(options.clone(), settings);
+        Self {
+            group: KafkaGroup::of_state(options.clone(), settings),
+            read_back: ReadBack::new(sink.brokers.clone(), settings.topics.kafka_topic.clone()),
+            sink,
+            destination: settings.topics.kafka_topic.clone(),
+            name: settings.group.clone(),
+            options,
+            slots: RefCell::default(),
+            readers: Semaphore::new(MAX_READERS),
+        }
+    }
+
+    /// Whether the relay may use the group. It joins nothing.
+    pub async fn try_group(&self) -> Result<()> {
+        self.group.describe().await.map(drop)
+    }
+}
+
+impl Membership for KafkaState {
+    async fn join(&self) -> Result<Vec<u32>> {
+        // The group of a deleted topic waits for good, and does not say why.
+        let deleted = async {
+            loop {
+                sleep(DELETION_CHECK).await;
+                if let Ok(None) = self.partitions().await {
+                    return lost(&self.name);
+                }
+            }
+        };
+        tokio::select! { joined = self.group.join() => joined, error = deleted => Err(error) }
+    }
+
+    async fn revoked(&self) -> Revocation {
+        self.group.revoked().await
+    }
+
+    async fn leave(&self) {
+        self.group.leave().await;
+    }
+}
+
+impl StateTopic for KafkaState {
+    type Producer = KafkaTransactor;
+
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    async fn partitions(&self) -> Result<Option<u32>> {
+        self.group.brokers().state_partitions(&self.name).await
+    }
+
+    async fn extend(&self, partitions: u32, is_new: bool) -> Result<()> {
+        // A new one gets as many replicas as the destination has. The brokers' default is often one.
+        let replicas = if is_new {
+            Some(self.sink.brokers.topic(&self.destination).await?.replicas)
+        } else {
+            None
+        };
+        self.options.extend_state(&self.name, partitions, replicas).await
+    }
+
+    /// A commit is the one request whose answer depends on the generation. Nobody reads its offset.
+    async fn confirm(&self, partition: u32) -> Result<()> {
+        let committed =
+            self.group.store(&self.name, [(partition, (0, String::new()))].into()).await;
+        committed.map_err(|error| error.context("cannot own the partition"))
+    }
+
+    async fn fence(&self, partition: u32, batch_bytes: usize) -> Result<KafkaTransactor> {
+        let mut config = self.sink.config(batch_bytes);
+        config.set("transactional.id", format!("{}.{partition}", self.name));
+        let new_slots = || Arc::new(Semaphore::new(MAX_CLIENTS));
+        let slots = self.slots.borrow_mut().entry(partition).or_insert_with(new_slots).clone();
+        let producer = KafkaTransactor {
+            producer: self.sink.start(config, slots).await?,
+            topic: self.name.clone(),
+        };
+        producer.call("fence", |queue| queue.producer().init_transactions(FENCE_DEADLINE)).await?;
+        Ok(producer)
+    }
+
+    async fn bounds(&self, partition: u32) -> Result<Bounds> {
+        let brokers = self.group.brokers();
+        let topic = brokers.topic(&self.name).await?;
+        let log = brokers.logs(&topic.only(partition)).await?.remove(&partition);
+        log.ok_or_else(|| leaderless(partition).context(format!("topic {}", self.name)))
+    }
+
+    async fn mark(&self) -> Result<()> {
+        let mark = [(0, (0, MARK.to_owned()))].into();
+        self.group
+            .store(&self.destination, mark)
+            .await
+            .map_err(|error| error.context("cannot commit"))
+    }
+
+    async fn is_marked(&self) -> Result<bool> {
+        Ok(!self.group.committed(&self.destination, 1).await?.is_empty())
+    }
+
+    async fn read_back(
+        &self,
+        partition: u32,
+        from: u64,
+        records: u64,
+        isolation: Isolation,
+    ) -> Result<Page, ReadBackError> {
+        self.read_back.page(partition, from, records, isolation).await
+    }
+
+    async fn open_transactions(&self) -> Result<Vec<OpenTransaction>> {
+        let (brokers, mut open) = (self.group.brokers(), Vec::new());
+        for name in [&self.destination, &self.name] {
+            let topic = brokers.topic(name).await?;
+            let stable = brokers.ends(&topic, Isolation::ReadCommitted).await;
+            let ends = brokers.ends(&topic, Isolation::ReadUncommitted).await;
+            let held = stable
+                .into_iter()
+                .filter(|(at, offset)| ends.get(at).is_some_and(|end| offset < end));
+            open.extend(held.map(|(partition, offset)| OpenTransaction {
+                topic: name.clone(),
+                partition,
+                offset,
+            }));
+        }
+        Ok(open)
+    }
+
+    async fn last(
+        &self,
+        partition: u32,
+        key: &str,
+        from: u64,
+        isolation: Isolation,
+    ) -> Result<Found> {
+        let _permit = self.readers.acquire().await;
+        let read = |from| {
+            KafkaReader::start(
+                Reading { isolation, ..self.group.reading.clone() },
+                &[(partition, from)].into(),
+            )
+        };
+        let (mut reader, mut value) = (read(from), None);
+        loop {
+            let error = match timeout(SILENCE, reader.poll()).await {
+                Ok(Ok(Polled { mut failures, .. })) if !failures.is_empty() => {
+                    Error::retry(failures.remove(0).1)
+                }
+                Ok(Ok(Polled { batches, ends, unreadable, .. })) => {
+                    let records = batches.iter().flat_map(|(_, batch)| batch.records());
+                    let own = records
+                        .filter_map(|(_, it)| Envelope::read(it))
+                        .filter(|it| it.key == Some(key.as_bytes()));
+                    value = own.last().map(|it| it.value.unwrap_or_default().to_vec()).or(value);
+                    // A damaged batch may have held the last value, and only a later record makes up for it.
+                    if let Some((_, loss)) = unreadable.first() {
+                        (reader, value) = (read(loss.offsets.end), Some(Vec::new()));
+                    }
+                    match ends.first() {
+                        Some(&(_, reached)) => return Ok(Found { value, reached }),
+                        None => continue,
+                    }
+                }
+                Ok(Err(ReadError::Failed(error))) => error,
+                Ok(Err(ReadError::OutOfRange | ReadError::Diverged(_))) => {
+                    Error::retry("its log has changed")
+                }
+                Err(_) => Error::retry("Kafka sent nothing for 30 s").remedy("check its brokers"),
+            };
+            return Err(
+                error.context(format!("cannot read partition {partition} of the state topic"))
+            );
+        }
+    }
+}
+
+/// It is always in a transaction, which Kafka hears of only with the first record.
+pub struct KafkaTransactor {
+    producer: KafkaProducer,
+    topic: String,
+}
+
+impl KafkaTransactor {
+    /// Makes a blocking call, and begins the next transaction.
+    async fn call(&self, verb: &str, call: fn(&Queue) -> KafkaResult<()>) -> Result<()> {
+        let client = self.producer.client.clone();
+        let call =
+            move || call(&client.queue).and_then(|()| client.queue.producer().begin_transaction());
+        let explain = |error| match error {
+            KafkaError::Transaction(error) => {
+                Remedies::default().explain(error.code(), &self.topic)
+            }
+            error => Error::retry(error),
+        };
+        let result = spawn_blocking(call).await.map_err(Error::retry)?;
+        result.map_err(|error| explain(error).context(format!("cannot {verb}")))
+    }
+}
+
+impl Producer for KafkaTransactor {
+    fn send(&self, partition: u32, batch: Batch) -> impl Future<Output = Report> {
+        self.producer.send(partition, batch)
+    }
+
+    async fn check(&self) -> Result<()> {
+        self.producer.check().await
+    }
+}
+
+impl Transactor for KafkaTransactor {
+    async fn write(&self, partition: u32, key: &str, value: &str) -> Result<()> {
+        let client = &self.producer.client;
+        let report = client.queue.send_to(&self.topic, partition.cast_signed(), key, value).await;
+        let mut report = report.unwrap_or_else(|_| [(0, Failure::Abandoned)].into());
+        client.add_fatal_cause(&mut report);
+        report.remove(&0).map_or(Ok(()), |failure| {
+            Err(Error::retry(format!("cannot write the {key}: {failure}")))
+        })
+    }
+
+    fn take_spans(&self) -> Spans {
+        self.producer.client.queue.take_spans()
+    }
+
+    async fn commit(&self) -> Result<()> {
+        let commit = |queue: &Queue| {
+            // The last report is still being served, and rdkafka would wait 100 ms to see it done.
+            for _ in (0..100).take_while(|_| queue.producer().in_flight_count() > 0) {
+                thread::sleep(Duration::from_micros(100));
+            }
+            queue.producer().commit_transaction(COMMIT_DEADLINE)
+        };
+        self.call("commit", commit).await
+    }
+}

@@ -1,0 +1,128 @@
+//! Kafka's wire protocol, for all that only reads: metadata, offsets, settings and records.
+//!
+//! librdkafka unpacks a whole fetch at once, whatever that takes, and hides a topic's id, a
+//! transaction's markers and the extent of a damaged batch. The relay's guarantees need all four.
+
+mod connection;
+mod decode;
+mod fetch;
+mod sasl;
+mod tls;
+mod topic;
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use tokio::time::{Instant, sleep, timeout_at};
+
+pub(super) use self::connection::{Address, WireError};
+use self::connection::{Call, Connection};
+pub(super) use self::fetch::{Fetch, Wanted, batches};
+pub(super) use self::topic::Topic;
+use super::{ClientSettings, DEADLINE, KafkaOptions, Remedies};
+use crate::core::error::{Error, Result};
+
+/// How long one broker has to itself before the next is asked too.
+const STAGGER: Duration = Duration::from_millis(300);
+
+/// The brokers of one cluster, and the connections to them that are not in use.
+pub struct Brokers {
+    client: ClientSettings,
+    pub(super) remedies: Remedies,
+    /// The bootstrap addresses.
+    seeds: Vec<Address>,
+    /// By node id, as of the latest metadata.
+    nodes: RefCell<BTreeMap<i32, Address>>,
+    idle: RefCell<BTreeMap<Address, Vec<Connection>>>,
+    answering: RefCell<Option<Address>>,
+}
+
+impl Brokers {
+    pub fn new(options: &KafkaOptions) -> Self {
+        let address = |text: &str| {
+            let (host, port) = text.rsplit_once(':')?;
+            Some(Address {
+                host: host.trim_matches(['[', ']']).to_owned(),
+                port: port.parse().ok()?,
+            })
+        };
+        Self {
+            client: options.client.clone(),
+            remedies: options.remedies.clone(),
+            seeds: options.bootstrap.split(',').filter_map(address).collect(),
+            nodes: RefCell::default(),
+            idle: RefCell::default(),
+            answering: RefCell::default(),
+        }
+    }
+
+    /// A broker closes a connection that has been idle for long, so a failure on an old one is tried again.
+    async fn on<T>(
+        &self,
+        address: &Address,
+        talk: impl AsyncFn(&mut Connection) -> Result<T, WireError>,
+    ) -> Result<T, WireError> {
+        let idle = self.idle.borrow_mut().get_mut(address).and_then(Vec::pop);
+        let mut idle = idle.filter(|it| it.expires.is_none_or(|at| Instant::now() < at));
+        loop {
+            let is_new = idle.is_none();
+            let mut connection = match idle.take() {
+                Some(connection) => connection,
+                None => Connection::open(address, &self.client).await?,
+            };
+            match talk(&mut connection).await {
+                Ok(answer) => {
+                    self.idle.borrow_mut().entry(address.clone()).or_default().push(connection);
+                    return Ok(answer);
+                }
+                Err(WireError::Silent(_)) if !is_new => {
+                    drop(self.idle.borrow_mut().remove(address))
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    async fn ask<R: Call>(&self, address: &Address, request: &R) -> Result<R::Response, WireError> {
+        self.on(address, async |it| it.call(request, it.version::<R>()).await).await
+    }
+
+    /// Asks the broker that answered last, and then the others, until one answers.
+    async fn ask_any<R: Call>(&self, request: &R) -> Result<R::Response> {
+        let mut addresses = Vec::from_iter(self.answering.borrow().clone());
+        let mut others =
+            [self.seeds.clone(), self.nodes.borrow().values().cloned().collect()].concat();
+        fastrand::shuffle(&mut others);
+        for address in others {
+            addresses.extend((!addresses.contains(&address)).then_some(address));
+        }
+        let ask = async |(turn, address): (u32, Address)| {
+            if turn > 0 {
+                sleep(STAGGER * turn).await;
+            }
+            (self.ask(&address, request).await, address)
+        };
+        let mut answers: FuturesUnordered<_> = (0..).zip(addresses).map(ask).collect();
+        let (deadline, mut failures) = (Instant::now() + DEADLINE, Vec::new());
+        while let Ok(Some((answer, address))) = timeout_at(deadline, answers.next()).await {
+            match answer {
+                Ok(answer) => {
+                    self.answering.replace(Some(address));
+                    return Ok(answer);
+                }
+                Err(error) => failures.push((error, address)),
+            }
+        }
+        let silence = || {
+            Some((
+                WireError::Silent("it was silent for 4 s".to_owned()),
+                self.seeds.first()?.clone(),
+            ))
+        };
+        let (error, address) = (failures.into_iter().max().or_else(silence))
+            .ok_or(Error::retry("KAFKA_BOOTSTRAP names no broker"))?;
+        Err(Error::retry(format!("{address} {error}")))
+    }
+}

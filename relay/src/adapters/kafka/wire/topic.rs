@@ -1,0 +1,168 @@
+//! Questions about a topic: its id and leaders, its offsets, and its settings.
+
+use std::collections::BTreeMap;
+
+use futures_util::future::join_all;
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::{
+    DescribeConfigsRequest, ListOffsetsRequest, MetadataRequest, TopicName,
+};
+use rdkafka::error::RDKafkaErrorCode as Code;
+use tokio::time::timeout;
+
+use super::{Address, Brokers};
+use crate::adapters::kafka::DEADLINE;
+use crate::adapters::kafka::errors::code;
+use crate::core::error::{Error, Result};
+use crate::core::position::{Bounds, Logs, MAX_PARTITIONS, TopicId};
+use crate::kafka::topic_config::TopicConfig;
+use crate::ports::Isolation;
+
+const EARLIEST: i64 = -2;
+const LATEST: i64 = -1;
+const TOPIC_RESOURCE: i8 = 2;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Topic {
+    pub(crate) name: String,
+    pub(crate) id: TopicId,
+    /// Never zero.
+    pub(crate) partitions: u32,
+    /// Of the partitions that have one.
+    pub(crate) leaders: BTreeMap<u32, Address>,
+    /// The fewest replicas that any partition has.
+    pub(crate) replicas: usize,
+}
+
+impl Topic {
+    /// The same, with only one partition to ask about.
+    pub(crate) fn only(&self, partition: u32) -> Self {
+        let leaders = self.leaders.get_key_value(&partition).map(|(&at, it)| (at, it.clone()));
+        Self { name: self.name.clone(), leaders: leaders.into_iter().collect(), ..*self }
+    }
+
+    pub(super) fn wire_name(&self) -> TopicName {
+        TopicName(self.name.clone().into())
+    }
+}
+
+impl Brokers {
+    pub(crate) async fn topic(&self, name: &str) -> Result<Topic> {
+        self.find_topic(name).await?.map_err(|code| self.remedies.explain(code, name))
+    }
+
+    /// The same, with the topic's own error apart. It never makes the topic.
+    pub(crate) async fn find_topic(&self, name: &str) -> Result<Result<Topic, Code>> {
+        let wanted =
+            MetadataRequestTopic::default().with_name(Some(TopicName(name.to_owned().into())));
+        let request = MetadataRequest::default()
+            .with_topics(Some(vec![wanted]))
+            .with_allow_auto_topic_creation(false);
+        let answer = self.ask_any(&request).await?;
+        let nodes = answer.brokers.iter().filter_map(|it| {
+            Some((
+                it.node_id.0,
+                Address { host: it.host.to_string(), port: it.port.try_into().ok()? },
+            ))
+        });
+        self.nodes.replace(nodes.collect());
+        let topic = match answer.topics.first() {
+            Some(topic) if topic.error_code != 0 => return Ok(Err(code(topic.error_code))),
+            Some(topic) if !topic.partitions.is_empty() => topic,
+            _ => return Ok(Err(Code::UnknownTopicOrPartition)),
+        };
+        let leaders = topic.partitions.iter().filter_map(|it| {
+            Some((it.partition_index.try_into().ok()?, self.node(it.leader_id.0)?))
+        });
+        Ok(Ok(Topic {
+            name: name.to_owned(),
+            id: Some(topic.topic_id.as_u128()).filter(|&id| id != 0),
+            partitions: topic.partitions.len().try_into().unwrap_or(u32::MAX),
+            leaders: leaders.collect(),
+            replicas: topic.partitions.iter().map(|it| it.replica_nodes.len()).min().unwrap_or(1),
+        }))
+    }
+
+    pub(crate) fn node(&self, id: i32) -> Option<Address> {
+        self.nodes.borrow().get(&id).cloned()
+    }
+
+    /// Each partition's start and high watermark, so that an open transaction does not look like a
+    /// rewind. It leaves out a partition whose leader does not answer.
+    pub(crate) async fn logs(&self, topic: &Topic) -> Result<Logs> {
+        if topic.partitions > MAX_PARTITIONS {
+            let Topic { name, partitions, .. } = topic;
+            let cause = format!("topic {name} has {partitions} partitions");
+            return Err(
+                Error::retry(cause).remedy(format!("the relay reads at most {MAX_PARTITIONS}"))
+            );
+        }
+        let (starts, ends) = tokio::join!(
+            self.offsets(topic, EARLIEST, Isolation::ReadUncommitted),
+            self.ends(topic, Isolation::ReadUncommitted)
+        );
+        // Retention can move a start past an end that was read before it.
+        let bounds =
+            |(at, start): (u32, u64)| Some((at, Bounds { start, end: start.max(*ends.get(&at)?) }));
+        Ok(starts.into_iter().filter_map(bounds).collect())
+    }
+
+    /// A new leader gives none until its high watermark has caught up with the old one's.
+    pub(crate) async fn ends(&self, topic: &Topic, isolation: Isolation) -> BTreeMap<u32, u64> {
+        self.offsets(topic, LATEST, isolation).await
+    }
+
+    async fn offsets(&self, topic: &Topic, which: i64, isolation: Isolation) -> BTreeMap<u32, u64> {
+        let mut by_leader = BTreeMap::<_, Vec<_>>::new();
+        for (&at, leader) in &topic.leaders {
+            let partition = ListOffsetsPartition::default().with_partition_index(at.cast_signed());
+            by_leader.entry(leader).or_default().push(partition.with_timestamp(which));
+        }
+        let ask = async |(leader, partitions)| {
+            let wanted = ListOffsetsTopic::default()
+                .with_name(topic.wire_name())
+                .with_partitions(partitions);
+            let request = ListOffsetsRequest::default()
+                .with_replica_id((-1).into())
+                .with_isolation_level((isolation == Isolation::ReadCommitted).into())
+                .with_topics(vec![wanted]);
+            timeout(DEADLINE, self.ask(leader, &request)).await.ok()?.ok()
+        };
+        let answers = join_all(by_leader.into_iter().map(ask)).await.into_iter().flatten();
+        let partitions = answers.flat_map(|it| it.topics).flat_map(|it| it.partitions);
+        partitions
+            .filter(|it| it.error_code == 0)
+            .filter_map(|it| {
+                Some((it.partition_index.try_into().ok()?, it.offset.try_into().ok()?))
+            })
+            .collect()
+    }
+
+    pub(crate) async fn settings(
+        &self,
+        topic: &str,
+    ) -> Result<Result<BTreeMap<String, String>, Code>> {
+        let resource = DescribeConfigsResource::default()
+            .with_resource_type(TOPIC_RESOURCE)
+            .with_resource_name(topic.to_owned().into())
+            .with_configuration_keys(None);
+        let request = DescribeConfigsRequest::default().with_resources(vec![resource]);
+        let result = self.ask_any(&request).await?.results.pop().unwrap_or_default();
+        let settings = result
+            .configs
+            .iter()
+            .filter_map(|it| Some((it.name.to_string(), it.value.as_ref()?.to_string())));
+        Ok(if result.error_code == 0 {
+            Ok(settings.collect())
+        } else {
+            Err(code(result.error_code))
+        })
+    }
+
+    /// No rule is known if Kafka does not say, as when the relay lacks the right to ask.
+    pub async fn rules(&self, topic: &str) -> TopicConfig {
+        TopicConfig::new(&self.settings(topic).await.ok().and_then(Result::ok).unwrap_or_default())
+    }
+}

@@ -1,0 +1,226 @@
+//! The commands, and how the command line and the environment are read.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use clap::error::ErrorKind;
+use clap::{Arg, ArgAction, Args, FromArgMatches, Subcommand};
+use clap_complete::Shell;
+
+use super::cli::Cli;
+use super::values::{number, switch, word};
+use crate::core::error::{Error, Result};
+use crate::core::position::{MAX_OFFSET, MAX_PARTITIONS};
+use crate::core::settings::Start;
+use crate::core::text::clean;
+
+const ABOUT: &str = "Carries a topic from booblik to Apache Kafka or back, at least once through any crash,
+or into Kafka exactly once.
+Every command takes the same settings. Each flag's variable is shown as its value, and the flag wins.";
+
+const EXAMPLES: &str = "Examples:
+  export RELAY_DIRECTION=booblik-to-kafka BOOBLIK_TOPIC=orders STATE_DIR=state
+  export KAFKA_BOOTSTRAP=localhost:19092 KAFKA_TOPIC=orders
+  booblik-relay check --kafka-properties client.properties
+  booblik-relay --until-caught-up --max-records-per-second 5000 -X compression.type=zstd
+  booblik-relay offsets set 0=1200 2=earliest --yes
+  booblik-relay verify --json
+  booblik-relay --state kafka
+  booblik-relay --direction kafka-to-booblik --envelope";
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Relay; this is the default
+    Run,
+    /// Try the settings, both brokers, both topics and the state, and say what to fix
+    Check(Output),
+    /// Show or change the stored positions
+    #[command(subcommand)]
+    Offsets(Offsets),
+    /// Read both sides and report missing, repeated and foreign records; exit 1 on a loss
+    Verify(Verify),
+    /// Exit 0 if the relay at HTTP_HOST and HTTP_PORT answers /health
+    #[expect(clippy::doc_markdown, reason = "it is the help text")]
+    Health(Output),
+    /// Print a completion script for a shell
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: Shell,
+    },
+}
+
+impl Command {
+    pub fn prints_json(&self) -> bool {
+        match self {
+            Self::Run | Self::Completions { .. } => false,
+            Self::Check(output)
+            | Self::Health(output)
+            | Self::Offsets(Offsets::Show(output))
+            | Self::Verify(Verify { output, .. }) => output.json,
+            Self::Offsets(Offsets::Set { change, .. } | Offsets::Reset { change, .. }) => {
+                change.output.json
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Args)]
+pub struct Output {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Offsets {
+    /// Each partition's position, end and lag; it works beside a running relay
+    Show(Output),
+    /// Move some partitions
+    Set {
+        /// The next offset to relay, or earliest or latest
+        #[arg(value_name = "PARTITION=OFFSET", required = true, value_delimiter = ',', value_parser = target)]
+        targets: Vec<(u32, Target)>,
+        #[command(flatten)]
+        change: Change,
+    },
+    /// Move all partitions to one end of their logs
+    Reset {
+        /// earliest, which loses nothing, or latest
+        #[arg(long, default_value = "earliest", value_parser = word::<Start>)]
+        to: Start,
+        #[command(flatten)]
+        change: Change,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Args)]
+pub struct Change {
+    /// Make the change; without it there is only a preview, and the exit status is 1
+    #[arg(long)]
+    pub yes: bool,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+#[derive(Debug, Args)]
+pub struct Verify {
+    /// Where the relay began, if that was not the log's start
+    #[arg(long, value_name = "PARTITION=OFFSET", value_delimiter = ',', value_parser = place)]
+    pub from: Vec<(u32, u64)>,
+    /// Expect every record up to the end, whatever position is stored
+    #[arg(long)]
+    pub to_end: bool,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Target {
+    End(Start),
+    Offset(u64),
+}
+
+fn target(text: &str) -> Result<(u32, Target)> {
+    let (partition, to) =
+        text.split_once(['=', ':']).ok_or(Error::usage("write it like 0=1200"))?;
+    let to = word(to).map(Target::End).or_else(|_| number(0..=MAX_OFFSET)(to).map(Target::Offset));
+    Ok((number(0..=MAX_PARTITIONS - 1)(partition)?, to?))
+}
+
+fn place(text: &str) -> Result<(u32, u64)> {
+    match target(text)? {
+        (partition, Target::Offset(offset)) => Ok((partition, offset)),
+        _ => Err(Error::usage("use an offset")),
+    }
+}
+
+/// The whole command line, and the settings that every command requires.
+pub fn definition() -> (clap::Command, Vec<Arg>) {
+    let program = clap::Command::new("booblik-relay")
+        .bin_name("booblik-relay")
+        .version(env!("CARGO_PKG_VERSION"))
+        .propagate_version(true);
+    let settings = Cli::augment_args(program).mut_args(lenient);
+    // A setting may stand before or after its command, and clap cannot require such a one.
+    let required: Vec<_> =
+        settings.get_arguments().filter(|it| it.is_required_set()).cloned().collect();
+    let program =
+        Command::augment_subcommands(settings.mut_args(|it| it.required(false).global(true)))
+            .subcommand_required(false)
+            .about(ABOUT)
+            .long_about(None)
+            .after_help(EXAMPLES)
+            .no_binary_name(true)
+            .subcommand_precedence_over_arg(true)
+            .args_override_self(true);
+    (with_client_flags(program), required)
+}
+
+/// Reads the arguments that follow the program's name, and the environment. On bad usage it
+/// explains and exits with status 2.
+pub fn read(arguments: impl Iterator<Item = OsString>) -> (Command, Cli) {
+    let (mut program, required) = definition();
+    let matches = program.clone().get_matches_from(arguments);
+    let command =
+        matches.subcommand().map_or(Ok(Command::Run), |_| Command::from_arg_matches(&matches));
+    let command = command.unwrap_or_else(|error| error.exit());
+    if let Command::Completions { shell } = command {
+        let mut script = Vec::new();
+        clap_complete::generate(shell, &mut program, "booblik-relay", &mut script);
+        std::process::exit(io::stdout().write_all(&script).is_err().into());
+    }
+    let missing =
+        required.iter().filter(|it| !matches.contains_id(it.get_id().as_str())).map(|it| {
+            let variable =
+                it.get_value_names().and_then(<[_]>::first).map_or("", |name| name.as_str());
+            format!(
+                "{variable} is required: set it, or give --{}",
+                it.get_long().unwrap_or_default()
+            )
+        });
+    let missing = missing.collect::<Vec<_>>().join("\n       ");
+    if !missing.is_empty() {
+        program.error(ErrorKind::MissingRequiredArgument, missing).exit();
+    }
+    let levels = std::iter::successors(Some(&matches), |it| Some(it.subcommand()?.1));
+    let client_flags: Vec<String> =
+        levels.filter_map(|it| it.get_many("X")).flatten().cloned().collect();
+    let mut cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    if !matches!(command, Command::Health(_))
+        && let Err(reason) = cli.complete(&client_flags)
+    {
+        let reason = reason.to_string();
+        let lines = reason.lines().map(|line| line.replace(char::is_control, " "));
+        program.error(ErrorKind::InvalidValue, lines.collect::<Vec<_>>().join("\n       ")).exit();
+    }
+    (command, cli)
+}
+
+/// At each level on its own. Of a global flag, clap would keep only the values after the command.
+fn with_client_flags(command: clap::Command) -> clap::Command {
+    let help =
+        "One setting of Kafka's client. As a variable, sasl.password is KAFKA_X_SASL_PASSWORD";
+    let flag =
+        Arg::new("X").short('X').value_name("NAME=VALUE").action(ArgAction::Append).help(help);
+    command.arg(flag.help_heading("Settings")).mut_subcommands(with_client_flags)
+}
+
+/// Names the variable in every message about a flag, takes a blank variable for an unset one, and
+/// lets a switch have a value, so that a flag can turn off what a variable turned on.
+fn lenient(mut arg: Arg) -> Arg {
+    let Some(variable) = arg.get_env().map(|name| name.to_string_lossy().into_owned()) else {
+        return arg;
+    };
+    if matches!(arg.get_action(), ArgAction::SetTrue) {
+        arg = arg
+            .action(ArgAction::Set)
+            .num_args(0..=1)
+            .default_value("off")
+            .default_missing_value("on")
+            .value_parser(switch);
+    }
+    if std::env::var(&variable).is_ok_and(|value| clean(&value).is_empty()) {
+        arg = arg.env(None);
+    }
+    arg.value_name(variable).hide_env(true)
+}

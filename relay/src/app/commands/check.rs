@@ -1,0 +1,213 @@
+//! `check`: tries everything that can be tried without relaying, and changes nothing.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use rustix::fs::{Access, access};
+use serde_json::json;
+use tokio::time::timeout;
+
+use super::halts::Obstacle;
+use super::inspector::Inspector;
+use super::print;
+use super::scan::SILENCE;
+use crate::adapters::disk::RealDisk;
+use crate::adapters::kafka::KafkaState;
+use crate::app::cli::Cli;
+use crate::app::command_line::Output;
+use crate::core::error::{Error, Result};
+use crate::core::event::{Origin, Warning};
+use crate::core::position::{Fingerprint, Logs, Position};
+use crate::core::settings::{Mode, OnBadRecord, Settings, Start};
+use crate::core::topics::Peer;
+use crate::modes::exactly_once::state_store::{Reach, partition_count};
+use crate::ports::{Disk, Group, Isolation, ReadBackError, ReadError, Reader, StateTopic};
+
+#[derive(Default)]
+struct Lines(Vec<(&'static str, String, String)>);
+
+impl Lines {
+    fn add(&mut self, what: &str, result: Result<String>) {
+        let verdict = if result.is_ok() { "ok" } else { "FAIL" };
+        self.0.push((verdict, what.to_owned(), result.unwrap_or_else(|error| error.to_string())));
+    }
+
+    fn note(&mut self, what: &str, text: String) {
+        self.0.push(("note", what.to_owned(), text));
+    }
+}
+
+pub(in crate::app) async fn check(cli: &Cli, output: Output) -> bool {
+    let (inspector, mut lines) = (Inspector::new(cli), Lines::default());
+    let (Settings { topics, booblik_address, .. }, kafka) = (&inspector.settings, cli.kafka());
+    let direction = inspector.settings.mode.order("booblik to Kafka", "Kafka to booblik").0;
+    lines.add(
+        "settings",
+        Ok(format!("{direction}, over {}", kafka.client.protocol().to_uppercase())),
+    );
+    for warning in cli.idle_settings().into_iter().chain(kafka.client.warnings()) {
+        lines.note("settings", warning.to_owned());
+    }
+    if !kafka.client.ignored.is_empty() {
+        lines.note(
+            "settings",
+            format!("these have no effect here: {}", kafka.client.ignored.join(" ")),
+        );
+    }
+
+    let (booblik_logs, kafka_logs) =
+        tokio::join!(inspector.logs(Peer::Booblik), inspector.logs(Peer::Kafka));
+    let has = |logs: &Result<Logs>, address: &str, topic: &str| {
+        logs.as_ref()
+            .map(|logs| format!("{address} has {topic}, with {} partitions", logs.len()))
+            .map_err(Error::clone)
+    };
+    lines.add("booblik", has(&booblik_logs, booblik_address, &topics.booblik_topic));
+    lines.add("kafka", has(&kafka_logs, &kafka.bootstrap, &topics.kafka_topic));
+    match (&kafka_logs, inspector.source) {
+        (Ok(logs), Peer::Kafka) => lines.add("reading", read(&inspector, logs).await),
+        (Ok(_), Peer::Booblik) => {
+            if !inspector.settings.envelope && inspector.rules().await.is_compacted {
+                lines.add(
+                    "writing",
+                    Err(Error::halt("a compacted topic refuses records without a key")
+                        .remedy("relay into a topic that is not compacted")),
+                );
+            } else {
+                lines.note(
+                    "writing",
+                    "the right to write to Kafka shows only with the first record".to_owned(),
+                );
+            }
+        }
+        (Err(_), _) => {}
+    }
+
+    match inspector.store() {
+        Some(store) if kafka_logs.is_ok() => {
+            state_topic(store.topic, booblik_logs.map_or(0, |it| partition_count(&it)), &mut lines)
+                .await
+        }
+        None if inspector.source == Peer::Booblik => lines.add("state", writable(&cli.state_dir)),
+        None => {
+            if let Err(reason) = writable(&cli.state_dir) {
+                lines.note("state", Warning::Unmarked(reason.to_string()).to_string());
+            }
+        }
+        Some(_) => {}
+    }
+    if inspector.settings.on_bad_record == OnBadRecord::DeadLetter {
+        lines.add("dead letters", writable(&cli.dead_letters_dir()));
+    }
+    if inspector.settings.mode == Mode::ToKafka || kafka_logs.is_ok() {
+        positions(&inspector, &mut lines).await;
+    }
+
+    let is_good = lines.0.iter().all(|(verdict, ..)| *verdict != "FAIL");
+    if output.json {
+        let each = lines.0.iter().map(|(verdict, what, text)| json!({"result": verdict.to_lowercase(), "check": what, "detail": text}));
+        print(json!({"ok": is_good, "checks": each.collect::<Vec<_>>()}));
+    } else {
+        lines
+            .0
+            .iter()
+            .for_each(|(verdict, what, text)| print(format!("{verdict:<5} {what}: {text}")));
+    }
+    is_good
+}
+
+async fn read(inspector: &Inspector<'_>, logs: &Logs) -> Result<String> {
+    let starts: BTreeMap<_, _> =
+        logs.iter().map(|(&partition, log)| (partition, log.start)).collect();
+    match timeout(SILENCE, inspector.kafka.read(&starts).poll()).await {
+        Ok(Ok(_) | Err(ReadError::OutOfRange | ReadError::Diverged(_))) => {
+            Ok("Kafka lets the relay read the topic".to_owned())
+        }
+        Ok(Err(ReadError::Failed(reason))) => Err(reason),
+        Err(_) => Err(Error::retry("Kafka answers no fetch")
+            .remedy("check the addresses that its brokers advertise")),
+    }
+}
+
+async fn state_topic(topic: &KafkaState, wanted: u32, lines: &mut Lines) {
+    match topic.read_back(0, 0, 1, Isolation::ReadCommitted).await {
+        Err(ReadBackError::Forbidden) => lines.note("transactions", Warning::WriteOnly.to_string()),
+        Err(ReadBackError::Failed(reason)) => lines.add("transactions", Err(reason)),
+        Ok(_) | Err(ReadBackError::Gone) => {
+            lines.add("transactions", Ok("the relay can read its records back".to_owned()))
+        }
+    }
+    let name = topic.name();
+    match topic.partitions().await {
+        Err(error) => lines.add("state", Err(error)),
+        Ok(None) => {
+            lines.note("state", format!("the relay will make the topic {name}, if Kafka allows it"))
+        }
+        Ok(Some(count)) => {
+            let usable = topic.try_group().await;
+            lines.add(
+                "state",
+                usable.map(|()| format!("{name} is compacted, with {count} partitions")),
+            );
+            if count < wanted {
+                lines.note("state", format!("the relay will give it {wanted}, if Kafka allows it"));
+            }
+        }
+    }
+}
+
+fn writable(dir: &Path) -> Result<String> {
+    let nearest = dir.ancestors().find(|path| path.symlink_metadata().is_ok()).unwrap_or(dir);
+    if !nearest.is_dir() {
+        return Err(
+            Error::halt(format!("{} is no directory", nearest.display())).remedy("set STATE_DIR")
+        );
+    }
+    let user = RealDisk::default().user();
+    access(nearest, Access::WRITE_OK | Access::EXEC_OK).map_err(|error| {
+        Error::halt(format!("{user} cannot write to {}: {error}", nearest.display()))
+            .remedy("allow that, or set STATE_DIR")
+    })?;
+    Ok(format!("{user} can {} {}", if nearest == dir { "write to" } else { "make" }, dir.display()))
+}
+
+async fn positions(inspector: &Inspector<'_>, lines: &mut Lines) {
+    let (mut positions, origin) = match inspector.positions(Reach::TrueEnd).await {
+        Ok(found) => found,
+        Err(error) => return lines.add("positions", Err(error)),
+    };
+    let whence = match origin {
+        Origin::Checkpoint if inspector.settings.mode == Mode::ExactlyOnce => {
+            "the checkpoint will be taken over"
+        }
+        Origin::Checkpoint => "the checkpoint opens",
+        Origin::Group => "the group has offsets",
+        Origin::StateTopic => "the state topic has them",
+        Origin::Imported => "the original relay's .offset files will be taken over",
+        Origin::FirstStart => "none is stored, so RELAY_START applies",
+    };
+    let mut start = inspector.settings.start;
+    match inspector.earlier_start().await {
+        Ok(Some(warning)) if origin == Origin::FirstStart => {
+            start = Start::Earliest;
+            lines.note("positions", warning.to_string());
+        }
+        _ => lines.add("positions", Ok(whence.to_owned())),
+    }
+    // A broker that does not answer has its line already.
+    let Ok(logs) = inspector.logs(inspector.source).await else { return };
+    if origin == Origin::FirstStart && start == Start::Earliest {
+        positions
+            .extend(logs.iter().map(|(&at, log)| {
+                (at, Position { next: log.start, before: Fingerprint::Unknown })
+            }));
+    }
+    let obstacles = inspector.obstacles(&positions, &logs).await;
+    let obstacles = obstacles.inspect_err(|reason| {
+        lines.note("next records", format!("they could not be looked at: {reason}"))
+    });
+    for (partition, Obstacle { text, halts }) in obstacles.unwrap_or_default() {
+        let what = format!("partition {partition}");
+        if halts { lines.add(&what, Err(Error::halt(text))) } else { lines.note(&what, text) }
+    }
+}

@@ -1,0 +1,123 @@
+//! The two brokers and the stored positions, as the commands see them.
+
+use tokio::net::TcpStream;
+
+use crate::adapters::kafka::{KafkaGroup, KafkaState};
+use crate::app::cli::Cli;
+use crate::booblik::client::{Client, ClientError};
+use crate::booblik::damage::first_readable;
+use crate::core::error::Result;
+use crate::core::event::{Origin, Warning};
+use crate::core::position::{Logs, Positions, TopicId, is_other_topic};
+use crate::core::settings::{Mode, Settings};
+use crate::core::topics::Peer;
+use crate::kafka::topic_config::TopicConfig;
+use crate::modes::exactly_once::state_store::{Reach, StateStore};
+use crate::pipeline::stores::start_mark::judge_lost_position;
+use crate::ports::{Adapters, Group, Handover, StartMark, StateTopic, leaderless};
+
+pub(super) struct Inspector<'a> {
+    pub(super) cli: &'a Cli,
+    pub(super) settings: Settings,
+    pub(super) source: Peer,
+    pub(super) destination: Peer,
+    /// It never joins its group, and its readers keep headers.
+    pub(super) kafka: KafkaGroup,
+    state: KafkaState,
+}
+
+impl<'a> Inspector<'a> {
+    pub(super) fn new(cli: &'a Cli) -> Self {
+        let settings = cli.settings();
+        let (source, destination) = (settings.mode.source(), settings.mode.destination());
+        let keeps_headers = settings.envelope || source == Peer::Booblik;
+        let kafka =
+            KafkaGroup::new(cli.kafka(), &Settings { envelope: keeps_headers, ..settings.clone() });
+        let state = cli.state_topic();
+        Self { cli, settings, source, destination, kafka, state }
+    }
+
+    /// Under `RELAY_STATE=kafka`.
+    pub(super) fn store(&self) -> Option<StateStore<'_, KafkaState>> {
+        (self.settings.mode == Mode::ExactlyOnce)
+            .then_some(StateStore { topic: &self.state, topics: &self.settings.topics })
+    }
+
+    pub(super) async fn booblik(&self) -> Result<Client<TcpStream>> {
+        Ok(Client::connect(&self.cli.booblik(), &self.settings.topics.booblik_topic).await?)
+    }
+
+    /// The first offset after a damaged record of booblik that can be read again.
+    pub(super) async fn end_of_damage(
+        &self,
+        partition: u32,
+        offset: u64,
+    ) -> Result<u64, ClientError> {
+        first_readable(
+            &self.cli.booblik(),
+            &self.settings.topics.booblik_topic,
+            partition,
+            offset + 1,
+        )
+        .await
+    }
+
+    pub(super) async fn logs(&self, broker: Peer) -> Result<Logs> {
+        if broker == Peer::Booblik {
+            return Ok(self.booblik().await?.describe().await?);
+        }
+        let (_, logs, count) = self.kafka.logs().await?;
+        let unled = (0..count).find(|partition| !logs.contains_key(partition));
+        unled.map_or(Ok(logs), |partition| Err(leaderless(partition)))
+    }
+
+    /// The destination topic's settings, if it is in Kafka and as far as the relay may ask.
+    pub(super) async fn rules(&self) -> TopicConfig {
+        if self.destination == Peer::Booblik {
+            return TopicConfig::default();
+        }
+        self.kafka.brokers().rules(&self.settings.topics.kafka_topic).await
+    }
+
+    /// It takes no lock and joins no group. Positions that are lost, or another route's, count as damaged.
+    pub(super) async fn positions(&self, reach: Reach) -> Result<(Positions, Origin)> {
+        if let Some(store) = self.store()
+            && let Some(positions) = store.peek(reach).await?
+        {
+            return Ok((positions, Origin::StateTopic));
+        }
+        let found = if self.source == Peer::Booblik {
+            self.cli.checkpoint().peek().await?
+        } else {
+            let found = self.kafka.describe().await?;
+            found.check_route(&self.settings)?;
+            let own = found
+                .partitions
+                .keys()
+                .filter_map(|&at| Some((at, found.position(&self.settings, at)?)));
+            let positions: Positions = own.collect();
+            let origin = if positions.is_empty() { Origin::FirstStart } else { Origin::Group };
+            (positions, origin)
+        };
+        if found.1 == Origin::FirstStart || self.settings.mode == Mode::ExactlyOnce {
+            self.earlier_start().await?;
+        }
+        Ok(found)
+    }
+
+    /// For a route without positions: what the relay would say if it has started before, or its refusal.
+    pub(super) async fn earlier_start(&self) -> Result<Option<Warning>> {
+        let marked = self.cli.start_mark().read().await;
+        if is_other_topic(marked.flatten(), self.topic_id().await?) {
+            return Ok(Some(Warning::Replaced));
+        }
+        let is_marked = marked.is_some()
+            || self.settings.mode == Mode::ExactlyOnce && self.state.is_marked().await?;
+        is_marked.then(|| judge_lost_position(&self.settings)).transpose()
+    }
+
+    /// The source topic's id, if it is in Kafka.
+    pub(super) async fn topic_id(&self) -> Result<TopicId> {
+        Ok(if self.source == Peer::Kafka { self.kafka.logs().await?.0 } else { None })
+    }
+}

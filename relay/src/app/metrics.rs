@@ -1,0 +1,187 @@
+//! `/metrics`. Every series has the source's topic as a label. `docs/monitoring.md` lists them.
+
+use prometheus::core::Collector;
+use prometheus::{
+    Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+    TextEncoder,
+};
+
+use crate::core::event::{Component, Event};
+use crate::core::halt::Loss;
+use crate::core::status::Status;
+use crate::pipeline::content::Content;
+
+const SECONDS: [f64; 12] =
+    [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, 15.0, 60.0];
+
+pub(super) struct Metrics {
+    registry: Registry,
+    content: Content,
+    ready: IntGauge,
+    hanging: IntGauge,
+    throttled: IntCounter,
+    unproven: IntCounterVec,
+    repeated: IntCounterVec,
+    position: IntGaugeVec,
+    end: IntGaugeVec,
+    lag: IntGaugeVec,
+    halted: IntGaugeVec,
+    records: IntCounterVec,
+    bytes: IntCounterVec,
+    skipped: IntCounterVec,
+    dead_letters: IntCounterVec,
+    halts: IntCounterVec,
+    reconnects: IntCounterVec,
+    flush: Histogram,
+    checkpoint: Histogram,
+}
+
+fn register<C: Collector + Clone + 'static>(
+    registry: &Registry,
+    metric: C,
+) -> prometheus::Result<C> {
+    registry.register(Box::new(metric.clone())).map(|()| metric)
+}
+
+impl Metrics {
+    pub(super) fn new(topic: &str, content: Content) -> prometheus::Result<Self> {
+        let registry = Registry::new();
+        let opts = |name: &str, help: &str| {
+            Opts::new(name, help).namespace("booblik_relay").const_label("topic", topic)
+        };
+        let gauge =
+            |name, help| register(&registry, IntGaugeVec::new(opts(name, help), &["partition"])?);
+        let by = |label, name, help| {
+            register(&registry, IntCounterVec::new(opts(name, help), &[label])?)
+        };
+        let counter = |name, help| by("partition", name, help);
+        let flag = |name, help| register(&registry, IntGauge::with_opts(opts(name, help))?);
+        let histogram = |name, help| {
+            let opts = HistogramOpts::from(opts(name, help)).buckets(SECONDS.into());
+            register(&registry, Histogram::with_opts(opts)?)
+        };
+        let metrics = Self {
+            ready: flag("ready", "1 while /ready answers 200.")?,
+            hanging: flag(
+                "hanging_transaction",
+                "1 while a transaction has been open for over 30 s.",
+            )?,
+            throttled: register(
+                &registry,
+                IntCounter::with_opts(opts(
+                    "throttled_total",
+                    "Answers of Kafka so late that the relay sent less at a time.",
+                ))?,
+            )?,
+            unproven: counter(
+                "unproven_transactions_total",
+                "Transactions sent again because Kafka did not keep them whole.",
+            )?,
+            repeated: counter(
+                "repeated_records_total",
+                "Records that may have arrived twice because Kafka did not keep a transaction whole.",
+            )?,
+            position: gauge("position", "The next offset, as checkpointed or committed.")?,
+            end: gauge("end_offset", "The end of the source's log, as last seen.")?,
+            lag: gauge("lag_records", "Offsets between the position and the end.")?,
+            halted: gauge("halted", "1 while the partition is halted.")?,
+            records: counter("records_total", "Records that the destination acknowledged.")?,
+            bytes: counter("bytes_total", "Their size in booblik.")?,
+            skipped: counter(
+                "skipped_records_total",
+                "Records that a policy passed over without a copy.",
+            )?,
+            dead_letters: counter("dead_letters_total", "Records stored as dead letters.")?,
+            halts: counter("halts_total", "Times that the partition halted.")?,
+            reconnects: by(
+                "peer",
+                "reconnects_total",
+                "Attempts on a peer that failed or ran late.",
+            )?,
+            flush: histogram(
+                "flush_seconds",
+                "From sending records until the destination answered for them.",
+            )?,
+            checkpoint: histogram("checkpoint_seconds", "The time of one save or commit.")?,
+            content,
+            registry,
+        };
+        for peer in ["booblik", "kafka"] {
+            metrics.reconnects.with_label_values(&[peer]).inc_by(0);
+        }
+        Ok(metrics)
+    }
+
+    pub(super) fn observe(&self, event: &Event) {
+        let add = |counter: &IntCounterVec, partition: &u32, amount| {
+            counter.with_label_values(&[partition.to_string()]).inc_by(amount)
+        };
+        let count = |loss: &Loss| loss.offsets.end - loss.offsets.start;
+        match event {
+            Event::Acknowledged { partition, batch } => {
+                add(&self.records, partition, batch.count());
+                add(&self.bytes, partition, self.content.booblik_bytes(batch));
+            }
+            Event::Skipped { partition, loss } => add(&self.skipped, partition, count(loss)),
+            Event::DeadLettered { partition, loss } => {
+                add(&self.dead_letters, partition, count(loss))
+            }
+            Event::Halted { partition, .. } => add(&self.halts, partition, 1),
+            Event::Unproven { partition, .. } => add(&self.unproven, partition, 1),
+            Event::Repeated { partition, records } => add(&self.repeated, partition, *records),
+            Event::Throttled { .. } => self.throttled.inc(),
+            Event::FlushTook(time) => self.flush.observe(time.as_secs_f64()),
+            Event::SaveTook(time) => self.checkpoint.observe(time.as_secs_f64()),
+            Event::Degraded { component, .. } => {
+                let peer = match (component, self.content) {
+                    (Component::Checkpoint | Component::DeadLetters | Component::Hanging, _) => {
+                        return;
+                    }
+                    (Component::Partition(_), Content::FromKafka { .. }) => "kafka",
+                    (Component::Booblik | Component::Partition(_), _)
+                    | (Component::Delivery, Content::FromKafka { .. }) => "booblik",
+                    _ => "kafka",
+                };
+                self.reconnects.with_label_values(&[peer]).inc();
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn render(&self, status: &Status) -> String {
+        self.ready.set(status.problems().is_empty().into());
+        self.hanging.set(status.is_degraded(Component::Hanging).into());
+        // A partition that has gone to another relay must not show a lag here.
+        [&self.position, &self.end, &self.lag, &self.halted]
+            .into_iter()
+            .for_each(IntGaugeVec::reset);
+        for partition in status.partitions.values().filter(|it| !it.is_released) {
+            let label = [partition.partition.to_string()];
+            let lag = partition.end.map(|end| end.saturating_sub(partition.position));
+            let values = [
+                Some(partition.position),
+                partition.end,
+                lag,
+                Some(partition.halted.is_some().into()),
+            ];
+            for (gauge, value) in
+                [&self.position, &self.end, &self.lag, &self.halted].into_iter().zip(values)
+            {
+                value.inspect(|value| gauge.with_label_values(&label).set(value.cast_signed()));
+            }
+            // A counter that is first seen at zero shows its first increase.
+            for counter in [
+                &self.records,
+                &self.bytes,
+                &self.skipped,
+                &self.dead_letters,
+                &self.halts,
+                &self.unproven,
+                &self.repeated,
+            ] {
+                counter.with_label_values(&label).inc_by(0);
+            }
+        }
+        TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+    }
+}

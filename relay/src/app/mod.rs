@@ -1,0 +1,15 @@
+//! The program around a route: settings, commands, signals, HTTP, metrics and logs.
+//!
+//! The simulator does not run this code, so the rules against nondeterminism do not apply here.
+#![allow(clippy::disallowed_types, clippy::disallowed_methods)]
+
+pub mod cli;
+pub mod command_line;
+mod commands;
+mod http;
+mod log;
+mod metrics;
+mod monitor;
+pub mod process;
+mod values;
+mod wiring;

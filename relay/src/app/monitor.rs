@@ -1,0 +1,228 @@
+//! Turns a route's events into log lines, metrics and the answers of the HTTP server.
+//!
+//! Text from outside goes into fields, which the log escapes, and never into a line's message.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use indicatif::ProgressBar;
+use serde_json::json;
+use tracing::{debug, error, info, warn};
+
+use super::cli::Cli;
+use super::log::show_progress;
+use super::metrics::Metrics;
+use crate::core::event::{Event, Origin, Release};
+use crate::core::position::{Fingerprint, Position, Positions};
+use crate::core::settings::{Mode, Settings};
+use crate::core::status::{PartitionStatus, Status};
+use crate::pipeline::content::Content;
+use crate::ports::Observer;
+
+const LAST_RECORD_CHARS: usize = 120;
+
+/// Throttling is logged when it begins, which is after this long without any.
+const THROTTLING_PAUSE: Duration = Duration::from_secs(60);
+
+pub(super) struct Monitor {
+    name: String,
+    settings: Settings,
+    show_last_record: bool,
+    last_record: RefCell<Option<String>>,
+    status: RefCell<Status>,
+    metrics: Metrics,
+    progress: ProgressBar,
+    throttled_at: Cell<Option<Instant>>,
+    /// For the progress bar: each partition's position when its end was first seen, and that end.
+    stretches: RefCell<BTreeMap<u32, (u64, u64)>>,
+}
+
+impl Monitor {
+    pub(super) fn new(cli: &Cli, progress: ProgressBar) -> prometheus::Result<Self> {
+        let settings = cli.settings();
+        if settings.until_caught_up {
+            show_progress(&progress, 0);
+        }
+        Ok(Self {
+            metrics: Metrics::new(settings.topic_names().0, Content::of(&settings))?,
+            name: cli.name.clone(),
+            settings,
+            show_last_record: cli.show_last_record,
+            progress,
+            last_record: RefCell::default(),
+            status: RefCell::default(),
+            throttled_at: Cell::default(),
+            stretches: RefCell::default(),
+        })
+    }
+
+    pub(super) fn metrics(&self) -> String {
+        self.metrics.render(&self.status.borrow())
+    }
+
+    fn move_progress(&self) {
+        let (mut stretches, mut done, mut length) = (self.stretches.borrow_mut(), 0_u64, 0_u64);
+        for &PartitionStatus { partition, position, end, .. } in
+            self.status.borrow().partitions.values()
+        {
+            if let Some(end) = end {
+                let (from, to) = *stretches.entry(partition).or_insert((position.min(end), end));
+                done = done.saturating_add(position.clamp(from, to) - from);
+                length = length.saturating_add(to - from);
+            }
+        }
+        self.progress.set_length(length);
+        self.progress.set_position(done);
+    }
+
+    pub(super) fn problems(&self) -> Vec<String> {
+        self.status.borrow().problems()
+    }
+
+    /// Records acknowledged and records skipped since the process started.
+    pub(super) fn totals(&self) -> (u64, u64) {
+        let add = |(relayed, skipped): (u64, u64), status: &PartitionStatus| {
+            (relayed + status.relayed, skipped.saturating_add(status.skipped))
+        };
+        self.status.borrow().partitions.values().fold((0, 0), add)
+    }
+
+    pub(super) fn stats(&self) -> serde_json::Value {
+        let status = self.status.borrow();
+        let (from, to) = self.settings.topic_names();
+        json!({
+            "name": self.name,
+            "direction": direction_name(self.settings.mode),
+            "from": from,
+            "to": to,
+            "relayed": self.totals().0,
+            "batches": status.batches,
+            "position": status.position,
+            "restarts": status.restarts,
+            "lastFailure": status.last_failure,
+            "lastRecord": *self.last_record.borrow(),
+            "partitions": status.partitions.values().filter(|it| !it.is_released).collect::<Vec<_>>(),
+        })
+    }
+}
+
+impl Observer for Monitor {
+    fn observe(&self, event: Event) {
+        if self.show_last_record
+            && let Event::Acknowledged { batch, .. } = &event
+            && let Some((_, record)) = batch.records().last()
+            && let Some(payload) = Content::of(&self.settings).open(record).and_then(|it| it.value)
+        {
+            let head = &payload[..payload.len().min(4 * LAST_RECORD_CHARS)];
+            self.last_record.replace(Some(
+                String::from_utf8_lossy(head).chars().take(LAST_RECORD_CHARS).collect(),
+            ));
+        }
+        let is_repeat = matches!(event, Event::Throttled { .. })
+            && self
+                .throttled_at
+                .replace(Some(Instant::now()))
+                .is_some_and(|at| at.elapsed() < THROTTLING_PAUSE);
+        if self.status.borrow_mut().apply(&event) && !is_repeat {
+            log(&event, &self.status.borrow());
+        }
+        self.metrics.observe(&event);
+        if matches!(event, Event::EndSeen { .. } | Event::Checkpointed { .. })
+            && !self.progress.is_hidden()
+        {
+            self.move_progress();
+        }
+    }
+}
+
+/// The direction as `/stats` spells it.
+pub(super) fn direction_name(mode: Mode) -> &'static str {
+    mode.order("BOOBLIK_TO_KAFKA", "KAFKA_TO_BOOBLIK").0
+}
+
+fn log(event: &Event, status: &Status) {
+    match event {
+        Event::Started { positions, origin } => {
+            let from = match origin {
+                Origin::Checkpoint => "the checkpoint",
+                Origin::Group => "the consumer group",
+                Origin::StateTopic => "the state topic",
+                Origin::Imported => "the original relay's .offset files",
+                Origin::FirstStart => "RELAY_START",
+            };
+            info!(from, positions = list(positions), "positions stored");
+        }
+        Event::Released(release) => {
+            // They leave the metrics now, and are needed if the stored ones are lost.
+            let each =
+                status.partitions.values().map(|it| (it.partition, Position::bare(it.position)));
+            let (cause, last_seen) = (release.to_string(), list(&each.collect()));
+            if *release == Release::Drained {
+                info!(cause, last_seen, "partitions released")
+            } else {
+                warn!(cause, last_seen, "partitions released")
+            }
+        }
+        Event::Unlisted { partition } => {
+            warn!(partition, "booblik no longer has this partition; its position is kept")
+        }
+        Event::Unverified {
+            partition,
+            position: Position { next, before: Fingerprint::Record { .. } },
+        } => warn!(
+            partition,
+            position = next,
+            "the record before the position is gone, so a rewind would not show; going on"
+        ),
+        Event::Checkpointed { positions } => debug!(positions = list(positions), "checkpointed"),
+        Event::Skipped { partition, loss } => {
+            warn!(partition, records = loss.to_string(), "skipped")
+        }
+        Event::DeadLettered { partition, loss } => {
+            warn!(partition, records = loss.to_string(), "stored as dead letters")
+        }
+        Event::Replaying { partition, rewind } => {
+            warn!(partition, cause = rewind.to_string(), "replaying from the log's start")
+        }
+        Event::Halted { partition, halt } => {
+            error!(partition, cause = halt.to_string(), remedy = halt.remedy(*partition), "halted")
+        }
+        Event::SmallerBatches { bytes } => {
+            info!(bytes, "Kafka refused a batch as too large; sending smaller ones")
+        }
+        Event::Throttled { bytes } => warn!(
+            bytes,
+            "Kafka is slow, or the relay is throttled by a quota; sending less at a time"
+        ),
+        Event::Unproven { partition, offsets } => warn!(
+            partition,
+            from = offsets.start,
+            before = offsets.end,
+            "Kafka's log does not show a transaction as committed whole; sending it again"
+        ),
+        Event::Repeated { partition, records } => warn!(
+            partition,
+            records, "Kafka did not keep a transaction whole, so records may arrive twice"
+        ),
+        Event::Warning(warning) => warn!(reason = warning.to_string(), "going on"),
+        Event::Degraded { component, reason } => {
+            warn!(part = component.to_string(), reason, "retrying")
+        }
+        Event::Working { component } => info!(part = component.to_string(), "recovered"),
+        Event::Unverified { .. }
+        | Event::FlushTook(_)
+        | Event::SaveTook(_)
+        | Event::EndSeen { .. }
+        | Event::Fetched { .. }
+        | Event::Acknowledged { .. } => {}
+    }
+}
+
+fn list(positions: &Positions) -> String {
+    positions
+        .iter()
+        .map(|(partition, position)| format!("{partition}:{}", position.next))
+        .collect::<Vec<_>>()
+        .join(" ")
+}

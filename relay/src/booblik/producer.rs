@@ -1,0 +1,121 @@
+//! booblik as a destination. A producer is one connection, and the [`Outbox`] decides what goes on it.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, VecDeque};
+use std::convert::Infallible;
+use std::future::pending;
+use std::time::Duration;
+
+use tokio::sync::{Notify, oneshot};
+use tokio::time::timeout;
+
+use super::client::{Client, ClientError};
+use super::codec::Ack;
+use super::outbox::{Outbox, Rules};
+use crate::core::batch::Batch;
+use crate::core::delivery::Report;
+use crate::core::error::{Error, Result};
+use crate::core::key_partitioner::KeyHash;
+use crate::core::settings::Settings;
+use crate::ports::{Dial, Producer, Sink, Socket};
+
+/// An idle connection is tried this often, so that an outage shows before records wait for it.
+const IDLE_CHECK: Duration = Duration::from_secs(2);
+
+pub struct BooblikSink<D> {
+    dial: D,
+    topic: String,
+    ack: Ack,
+    rules: Rules,
+}
+
+impl<D> BooblikSink<D> {
+    pub fn new(dial: D, settings: &Settings, ack: Ack, key_hash: KeyHash) -> Self {
+        let request_bytes = settings.fetch_bytes().div_ceil(2).max(1);
+        let rules = Rules { key_hash, envelope: settings.envelope, request_bytes };
+        Self { dial, topic: settings.topics.booblik_topic.clone(), ack, rules }
+    }
+}
+
+impl<D: Dial> Sink for BooblikSink<D> {
+    type Producer = BooblikProducer<D::Stream>;
+
+    /// Partitions and the size of a segment change only when booblik restarts, so what a
+    /// connection has learnt of them stays true while it lasts.
+    async fn connect(&self, _: usize) -> Result<Self::Producer> {
+        let mut client = Client::connect(&self.dial, &self.topic).await?;
+        let partitions = client.describe().await?.into_keys().collect();
+        Ok(BooblikProducer {
+            client: Cell::new(Some(client)),
+            ack: self.ack,
+            outbox: RefCell::new(Outbox::new(self.rules, partitions)),
+            flushes: RefCell::default(),
+            wake: Notify::new(),
+        })
+    }
+}
+
+pub struct BooblikProducer<S> {
+    /// Until `work` takes it.
+    client: Cell<Option<Client<S>>>,
+    ack: Ack,
+    outbox: RefCell<Outbox>,
+    flushes: RefCell<BTreeMap<u64, oneshot::Sender<Report>>>,
+    wake: Notify,
+}
+
+impl<S: Socket> BooblikProducer<S> {
+    async fn converse(&self, mut client: Client<S>) -> Result<Infallible, ClientError> {
+        // The records in each request that is on its way.
+        let mut counts = VecDeque::new();
+        loop {
+            let request = self.outbox.borrow_mut().next_request();
+            if let Some(request) = request {
+                counts.push_back(request.count);
+                client.produce(&request, self.ack).await?;
+            } else if let Some(count) = counts.pop_front() {
+                let answer = client.produced(count).await?;
+                self.outbox.borrow_mut().answer(answer);
+                self.hand_out_reports();
+            } else if timeout(IDLE_CHECK, self.wake.notified()).await.is_err() {
+                client.describe().await?;
+            }
+        }
+    }
+
+    fn hand_out_reports(&self) {
+        for (ticket, report) in self.outbox.borrow_mut().take_reports() {
+            if let Some(flush) = self.flushes.borrow_mut().remove(&ticket) {
+                flush.send(report).ok();
+            }
+        }
+    }
+}
+
+impl<S: Socket> Producer for BooblikProducer<S> {
+    fn send(&self, _: u32, batch: Batch) -> impl Future<Output = Report> {
+        let (flush, report) = oneshot::channel();
+        self.flushes.borrow_mut().insert(self.outbox.borrow_mut().add(batch), flush);
+        self.hand_out_reports();
+        self.wake.notify_one();
+        async move {
+            match report.await {
+                Ok(report) => report,
+                Err(_) => pending().await,
+            }
+        }
+    }
+
+    /// `work` looks after the connection, busy or idle.
+    async fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    async fn work(&self) -> Error {
+        let Some(client) = self.client.take() else { return pending().await };
+        let Err(error) = self.converse(client).await;
+        self.outbox.borrow_mut().break_off(&error.to_string());
+        self.hand_out_reports();
+        error.into()
+    }
+}

@@ -1,0 +1,20 @@
+//! Decisions and their vocabulary. Nothing here does I/O or reads a clock.
+
+pub mod backoff;
+pub mod batch;
+pub mod continuity;
+pub mod delivery;
+pub mod error;
+pub mod event;
+pub mod halt;
+pub mod key_partitioner;
+pub mod position;
+pub mod rate;
+pub mod send_limit;
+pub mod settings;
+pub mod status;
+pub mod sticky_partitioner;
+pub mod text;
+pub mod topics;
+pub mod transaction;
+pub mod window;

@@ -1,0 +1,117 @@
+//! What an operator decides about a route.
+
+use std::time::Duration;
+
+use clap::ValueEnum;
+
+use super::halt::{Cause, Halt};
+use super::rate::Rate;
+use super::topics::{Peer, Topics};
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub mode: Mode,
+    pub topics: Topics,
+    /// booblik's `host:port`. Here it only tells one broker from another, since the adapters connect.
+    pub booblik_address: String,
+    /// Whether booblik's records are envelopes, and not plain values.
+    pub envelope: bool,
+    /// The route's consumer group. In exactly once the state topic has this name too, and a route with
+    /// a checkpoint file has none.
+    pub group: String,
+    pub start: Start,
+    pub on_gap: OnGap,
+    pub on_rewind: OnRewind,
+    pub on_bad_record: OnBadRecord,
+    pub rate: Rate,
+    pub until_caught_up: bool,
+    /// The most bytes that are fetched and not yet checkpointed, over all partitions. A record that is
+    /// larger has the window to itself.
+    pub window_bytes: u32,
+    /// The most records that are sent and not yet checkpointed, over all partitions or in one transaction.
+    pub window_records: u32,
+    pub shutdown_timeout: Duration,
+    /// The seed for the jitter of retries.
+    pub seed: u64,
+}
+
+impl Settings {
+    /// How many bytes to take from the source at once.
+    pub fn fetch_bytes(&self) -> usize {
+        (self.window_bytes as usize / 4).min(1 << 20)
+    }
+
+    /// The source's topic and the destination's.
+    pub fn topic_names(&self) -> (&str, &str) {
+        self.mode.order(&self.topics.booblik_topic, &self.topics.kafka_topic)
+    }
+
+    /// Whether the operator's policies let a partition go on past something that would halt it.
+    pub fn allows(&self, halt: &Halt) -> bool {
+        match halt {
+            Halt::Rewind(_) => self.on_rewind == OnRewind::Replay,
+            Halt::AllRefused(_) => false,
+            Halt::Loss(loss) => match loss.cause {
+                cause if cause.is_gap() => self.on_gap == OnGap::Skip,
+                Cause::BatchOverLimit { .. } | Cause::WrongSize { .. } => false,
+                // No copy of it can be kept, so `dead-letter` does not allow it.
+                Cause::Unreadable => self.on_bad_record == OnBadRecord::Skip,
+                _ => self.on_bad_record != OnBadRecord::Halt,
+            },
+        }
+    }
+}
+
+/// The three ways to relay. Each has its folder in `modes`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+pub enum Mode {
+    /// From booblik to Kafka, at least once. The positions are in a checkpoint file.
+    #[strum(to_string = "to Kafka")]
+    ToKafka,
+    /// From booblik to Kafka in transactions. The positions are in a state topic.
+    #[strum(to_string = "exactly once")]
+    ExactlyOnce,
+    /// From Kafka to booblik, at least once. The positions are a consumer group's offsets.
+    #[strum(to_string = "to booblik")]
+    ToBooblik,
+}
+
+impl Mode {
+    /// Puts what belongs to booblik and to Kafka into the order of source and destination.
+    pub fn order<T>(self, booblik: T, kafka: T) -> (T, T) {
+        if self == Self::ToBooblik { (kafka, booblik) } else { (booblik, kafka) }
+    }
+
+    pub fn source(self) -> Peer {
+        self.order(Peer::Booblik, Peer::Kafka).0
+    }
+
+    pub fn destination(self) -> Peer {
+        self.order(Peer::Booblik, Peer::Kafka).1
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Start {
+    Earliest,
+    Latest,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum OnGap {
+    Halt,
+    Skip,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum OnRewind {
+    Halt,
+    Replay,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum OnBadRecord {
+    Halt,
+    Skip,
+    DeadLetter,
+}

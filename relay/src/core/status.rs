@@ -1,0 +1,187 @@
+//! The relay's state as its operator sees it, folded from events.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::event::{Component, Event};
+
+const NOT_YET: &str = "has not answered yet";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct PartitionStatus {
+    pub partition: u32,
+    /// The next offset, as of the last completed save.
+    pub position: u64,
+    pub end: Option<u64>,
+    pub relayed: u64,
+    pub skipped: u64,
+    pub halted: Option<String>,
+    /// The consumer group has taken it back.
+    #[serde(skip)]
+    pub is_released: bool,
+}
+
+#[derive(Debug)]
+pub struct Status {
+    pub partitions: BTreeMap<u32, PartitionStatus>,
+    /// Runs of records that were acknowledged together.
+    pub batches: u64,
+    /// The offset after the latest of them, whatever its partition.
+    pub position: Option<u64>,
+    /// Attempts that failed or ran late.
+    pub restarts: u64,
+    pub last_failure: Option<String>,
+    degraded: BTreeMap<Component, String>,
+}
+
+impl Default for Status {
+    fn default() -> Self {
+        let degraded = [Component::Booblik, Component::Kafka]
+            .map(|component| (component, NOT_YET.to_owned()))
+            .into();
+        Self {
+            partitions: BTreeMap::new(),
+            batches: 0,
+            position: None,
+            restarts: 0,
+            last_failure: None,
+            degraded,
+        }
+    }
+}
+
+impl Status {
+    /// Takes an event in. Returns false if it only says again how a component is doing.
+    pub fn apply(&mut self, event: &Event) -> bool {
+        match event {
+            Event::Started { positions, .. } | Event::Checkpointed { positions } => {
+                for (&partition, position) in positions {
+                    let status = self.partition(partition);
+                    (status.position, status.is_released) = (position.next, false);
+                    status.halted.take_if(|_| matches!(event, Event::Started { .. }));
+                }
+            }
+            Event::Released(_) => {
+                for status in self.partitions.values_mut() {
+                    (status.halted, status.is_released) = (None, true);
+                }
+                self.degraded.retain(|component, _| {
+                    matches!(component, Component::Booblik | Component::Kafka)
+                });
+            }
+            Event::EndSeen { partition, end } => self.partition(*partition).end = Some(*end),
+            Event::Acknowledged { partition, batch } => {
+                self.partition(*partition).relayed += batch.count();
+                self.batches += 1;
+                self.position = Some(batch.end().next);
+            }
+            Event::Skipped { partition, loss } | Event::DeadLettered { partition, loss } => {
+                let skipped = &mut self.partition(*partition).skipped;
+                *skipped = skipped.saturating_add(loss.offsets.end - loss.offsets.start);
+            }
+            Event::Halted { partition, halt } => {
+                let reason = format!("{halt}; {}", halt.remedy(*partition));
+                self.last_failure = Some(format!("partition {partition} halted: {reason}"));
+                self.partition(*partition).halted = Some(reason);
+            }
+            Event::Degraded { component, reason } => {
+                self.restarts += 1;
+                self.last_failure = Some(format!("{component}: {reason}"));
+                return self.degraded.insert(*component, reason.clone()).as_ref() != Some(reason);
+            }
+            Event::Working { component } => {
+                let has_halted = matches!(component, Component::Partition(at) if self.partitions.get(at).is_some_and(|it| it.halted.is_some()));
+                return self.degraded.remove(component).is_some_and(|was| was != NOT_YET)
+                    && !has_halted;
+            }
+            Event::Unlisted { .. }
+            | Event::Throttled { .. }
+            | Event::Unproven { .. }
+            | Event::Repeated { .. }
+            | Event::Warning(_)
+            | Event::Unverified { .. }
+            | Event::Fetched { .. }
+            | Event::FlushTook(_)
+            | Event::SaveTook(_)
+            | Event::Replaying { .. }
+            | Event::SmallerBatches { .. } => {}
+        }
+        true
+    }
+
+    /// Why the relay is not ready, a line for each reason. It is ready if there is none.
+    pub fn problems(&self) -> Vec<String> {
+        let halts = self.partitions.values().filter_map(|status| {
+            Some(format!("partition {} halted: {}", status.partition, status.halted.as_ref()?))
+        });
+        halts
+            .chain(self.degraded.iter().map(|(component, reason)| format!("{component}: {reason}")))
+            .collect()
+    }
+
+    pub fn is_degraded(&self, component: Component) -> bool {
+        self.degraded.contains_key(&component)
+    }
+
+    fn partition(&mut self, partition: u32) -> &mut PartitionStatus {
+        self.partitions
+            .entry(partition)
+            .or_insert_with(|| PartitionStatus { partition, ..PartitionStatus::default() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::batch::tests::batch;
+    use crate::core::halt::{Cause, Halt, Loss};
+    use crate::core::position::Position;
+
+    #[test]
+    fn ready_needs_both_peers_and_a_failure_is_news_once() {
+        let mut status = Status::default();
+        assert!(!status.apply(&Event::Working { component: Component::Booblik }));
+        assert_eq!(status.problems(), ["kafka: has not answered yet"]);
+        let degraded = Event::Degraded { component: Component::Kafka, reason: "away".into() };
+        assert_eq!((status.apply(&degraded), status.apply(&degraded)), (true, false));
+        assert_eq!(status.problems(), ["kafka: away"]);
+        assert!(status.apply(&Event::Working { component: Component::Kafka }));
+        assert!(status.problems().is_empty());
+        assert_eq!((status.restarts, status.last_failure.as_deref()), (2, Some("kafka: away")));
+    }
+
+    #[test]
+    fn each_partition_counts_its_own_records() {
+        let mut status = Status::default();
+        let loss = Loss { offsets: 4..7, cause: Cause::Hole };
+        for event in [
+            Event::EndSeen { partition: 1, end: 20 },
+            Event::Acknowledged { partition: 1, batch: batch(1, &[b"a"]) },
+            Event::Acknowledged { partition: 1, batch: batch(2, &[b"b", b"c"]) },
+            Event::Skipped { partition: 1, loss: loss.clone() },
+            Event::Checkpointed { positions: [(1, Position::bare(7))].into() },
+            Event::Halted { partition: 2, halt: Halt::Loss(loss) },
+        ] {
+            assert!(status.apply(&event));
+        }
+        let expected = PartitionStatus {
+            partition: 1,
+            position: 7,
+            end: Some(20),
+            relayed: 3,
+            skipped: 3,
+            ..PartitionStatus::default()
+        };
+        assert_eq!(
+            (&status.partitions[&1], status.batches, status.position),
+            (&expected, 2, Some(4))
+        );
+        assert_eq!(
+            status.problems()[0],
+            "partition 2 halted: offsets 4 to 6 (3 in all): missing from booblik's log, which has a hole there; \
+             restore the damaged segment from a backup, and restart booblik and the relay; or \
+             restart with --on-gap skip to go on without them; or stop the relay and run `booblik-relay offsets set 2=7 --yes`"
+        );
+    }
+}

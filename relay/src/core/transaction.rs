@@ -1,0 +1,132 @@
+//! Whether a transaction's records are committed, judged by what the destination's log shows.
+//!
+//! Kafka ends a transaction by writing a marker into each of its partitions. A record takes the
+//! outcome of the next marker from its producer, whichever transaction that marker was meant for.
+//! So a commit's answer proves nothing: a marker can be dropped (KAFKA-20734), or come late.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Commit,
+    Abort,
+}
+
+/// What the header of one of Kafka's batches says.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BatchHead {
+    pub offsets: Range<u64>,
+    pub records: u64,
+    /// The producer's id, if the batch is part of a transaction.
+    pub producer: Option<i64>,
+    pub is_marker: bool,
+    /// A marker's own outcome. Records have theirs only if they were read under `read_committed`.
+    pub outcome: Option<Outcome>,
+}
+
+/// Where one transaction's records lie in one partition. Other producers' can lie between them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Span {
+    pub offsets: Range<u64>,
+    pub records: u64,
+}
+
+/// A transaction's span in each partition of the destination that it wrote to.
+pub type Spans = BTreeMap<u32, Span>;
+
+/// Notes a record that Kafka has acknowledged with this partition and offset.
+pub fn extend(spans: &mut Spans, partition: u32, offset: u64) {
+    let span = spans.entry(partition).or_insert(Span { offsets: offset..offset, records: 0 });
+    span.offsets = span.offsets.start.min(offset)..span.offsets.end.max(offset + 1);
+    span.records += 1;
+}
+
+pub fn record_count(spans: &Spans) -> u64 {
+    spans.values().fold(0, |sum, span| sum.saturating_add(span.records))
+}
+
+/// What became of some records.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Fates {
+    pub committed: u64,
+    pub aborted: u64,
+    /// No marker follows them yet.
+    pub open: u64,
+}
+
+/// Follows one producer's records in a range of offsets, until each has met a marker.
+#[derive(Debug)]
+pub struct Trace {
+    offsets: Range<u64>,
+    producer: Option<i64>,
+    /// The offset from which to read on.
+    pub next: u64,
+    pub fates: Fates,
+}
+
+impl Trace {
+    /// Without a producer, it follows that of the range's first record.
+    pub fn new(offsets: Range<u64>, producer: Option<i64>) -> Self {
+        Self { next: offsets.start, offsets, producer, fates: Fates::default() }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.next >= self.offsets.end && self.fates.open == 0
+    }
+
+    pub fn read(&mut self, batches: &[BatchHead]) {
+        for batch in batches {
+            self.read_one(batch);
+        }
+    }
+
+    fn read_one(&mut self, batch: &BatchHead) {
+        if self.producer.is_none() && batch.offsets.start == self.offsets.start {
+            self.producer = batch.producer;
+        }
+        self.next = batch.offsets.end;
+        if batch.producer.is_none() || batch.producer != self.producer {
+            return;
+        }
+        let records = match batch.outcome {
+            Some(_) if batch.is_marker => std::mem::take(&mut self.fates.open),
+            _ if batch.is_marker || batch.offsets.start >= self.offsets.end => return,
+            _ => batch.records,
+        };
+        *match batch.outcome {
+            Some(Outcome::Commit) => &mut self.fates.committed,
+            Some(Outcome::Abort) => &mut self.fates.aborted,
+            None => &mut self.fates.open,
+        } += records;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Outcome::{Abort, Commit};
+    use super::*;
+
+    /// A log of one offset for each letter: our record, another's, and either's commit or abort.
+    fn fates(log: &str, offsets: Range<u64>) -> (u64, u64, u64, bool) {
+        let mut trace = Trace::new(offsets, None);
+        for (offset, letter) in (0..).zip(log.chars()) {
+            let outcome = [('c', Commit), ('a', Abort)]
+                .into_iter()
+                .find_map(|(it, outcome)| letter.eq_ignore_ascii_case(&it).then_some(outcome));
+            let producer = Some(letter.is_lowercase().into());
+            let is_marker = outcome.is_some();
+            let offsets = offset..offset + 1;
+            trace.read_one(&BatchHead { offsets, records: 1, producer, is_marker, outcome });
+        }
+        (trace.fates.committed, trace.fates.aborted, trace.fates.open, trace.is_done())
+    }
+
+    #[test]
+    fn each_record_takes_the_outcome_of_its_producers_next_marker() {
+        assert_eq!(fates("rRrAc", 0..3), (2, 0, 0, true));
+        assert_eq!(fates("rrC", 0..2), (0, 0, 2, false));
+        assert_eq!(fates("rrra", 0..2), (0, 2, 0, true));
+        assert_eq!(fates("rcrarc", 0..5), (2, 1, 0, true));
+    }
+}

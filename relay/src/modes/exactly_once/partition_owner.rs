@@ -1,0 +1,136 @@
+//! One assigned partition, relayed in one attempt after another.
+//!
+//! An attempt takes the partition over, which gives it a fenced producer and a position, and then
+//! relays in transactions. Any failure ends the attempt, and drops its producer, its window and its
+//! connection together. So nothing is believed about a failed transaction: the next attempt reads
+//! from Kafka what became of it.
+use std::future::pending;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio::time::{Instant, sleep};
+
+use super::replica::Replica;
+use super::transaction_loop::TransactionLoop;
+use crate::core::error::{Error, Result};
+use crate::core::event::Component;
+use crate::core::send_limit::SendLimit;
+use crate::core::transaction::Spans;
+use crate::pipeline::assignment::Assignment;
+use crate::pipeline::context::Context;
+use crate::pipeline::health::STALL;
+use crate::pipeline::in_flight::InFlight;
+use crate::pipeline::partition_discovery::INTERVAL;
+use crate::pipeline::partition_fetcher::PartitionFetcher;
+use crate::pipeline::sender::{BadRecord, SendError, watch_producer};
+use crate::ports::{Adapters, StateTopic, Transactor};
+
+const SLOW: &str = "Kafka has taken over 5 s to hand the partition over; check its brokers";
+
+pub(super) struct PartitionOwner<'a, 's, A, T> {
+    pub(super) replica: &'a Replica<'a, A, T>,
+    pub(super) assignment: &'a Assignment<'s>,
+    pub(super) partition: u32,
+    pub(super) component: Component,
+    /// The record that made an earlier attempt fail. Its policy is applied when it comes up again.
+    pub(super) bad_record: Option<BadRecord>,
+    /// The most bytes in one transaction.
+    pub(super) limit: SendLimit,
+    /// Why the last takeover failed. That says more about a slow takeover than that it is slow.
+    takeover_error: Option<String>,
+    /// The records of a transaction that failed before its position was written.
+    abandoned: Spans,
+}
+
+impl<'a, 's, A: Adapters, T: StateTopic> PartitionOwner<'a, 's, A, T> {
+    pub(super) fn new(
+        replica: &'a Replica<'a, A, T>,
+        assignment: &'a Assignment<'s>,
+        partition: u32,
+    ) -> Self {
+        Self {
+            replica,
+            assignment,
+            partition,
+            component: Component::Transaction(partition),
+            bad_record: None,
+            limit: SendLimit::TRANSACTIONS,
+            takeover_error: None,
+            abandoned: Spans::new(),
+        }
+    }
+
+    /// Ends when the assignment does, or the partition has halted or caught up. Returns whether it halted.
+    pub(super) async fn run(mut self) -> Result<bool> {
+        let context @ Context { settings, health, listed, .. } = self.replica.context;
+        let (mut backoff, mut pause) = (health.backoff(), Duration::ZERO);
+        loop {
+            tokio::select! {
+                biased;
+                () = self.assignment.ended() => return Ok(false),
+                () = sleep(std::mem::take(&mut pause)) => {}
+            }
+            // The state topic may have more partitions than booblik.
+            if !listed.borrow().contains(&self.partition) {
+                health.working(self.component);
+                health.working(Component::Partition(self.partition));
+                if settings.until_caught_up && !self.replica.logs.contains_key(&self.partition) {
+                    return Ok(false);
+                }
+                pause = INTERVAL;
+                continue;
+            }
+            let (began, in_flight) = (Instant::now(), InFlight::new(context));
+            match self.attempt(&in_flight).await {
+                Ok(()) => return Ok(in_flight.has_halted.get()),
+                Err(SendError::Failed(error)) if !error.is_retry() => return Err(error),
+                Err(SendError::BadRecord(record)) => self.bad_record = Some(record),
+                Err(SendError::BatchTooLarge) => {}
+                Err(error) => {
+                    health.degraded(self.component, error);
+                    if began.elapsed() >= STALL {
+                        backoff.reset();
+                    }
+                    pause = backoff.delay();
+                }
+            }
+        }
+    }
+
+    async fn attempt(&mut self, in_flight: &InFlight<'_>) -> Result<(), SendError> {
+        let Self { replica, assignment, partition, component, .. } = *self;
+        let (batch_bytes, slow) =
+            (replica.context.batch_bytes.get(), self.takeover_error.as_deref().unwrap_or(SLOW));
+        let take_over = replica.take_over(partition, batch_bytes);
+        let taken = tokio::select! {
+            biased;
+            () = assignment.ended() => return Ok(()),
+            taken = replica.health.degraded_if_slow(component, slow, take_over) => taken,
+        };
+        self.takeover_error = taken.as_ref().err().map(Error::to_string);
+        let (producer, position, origin) = taken?;
+        // Storing the position again shows that the topic takes writes, and keeps it near the log's end.
+        let stored = replica.state_record(position, None);
+        replica.store.commit(&producer, partition, &stored).await?;
+        // A late copy of an earlier commit request can have committed some of the abandoned records.
+        let fates = replica.read_back(&std::mem::take(&mut self.abandoned), Duration::ZERO).await;
+        replica.report_repeats(partition, fates.ok().flatten().map_or(0, |it| it.committed));
+        replica.mark_started(partition).await;
+        in_flight.start([(partition, position)].into(), origin);
+
+        let end = replica.logs.get(&partition).map_or(0, |log| log.end);
+        let (target, booblik) =
+            (replica.context.settings.until_caught_up.then_some(end), replica.adapters.booblik());
+        let fetch =
+            PartitionFetcher::new(in_flight, &booblik, partition, position, target).run().shared();
+        let transactions = TransactionLoop::new(self, in_flight, &producer, batch_bytes);
+        let result = tokio::select! {
+            biased;
+            result = transactions.run(stored, fetch.clone()) => result,
+            never = fetch.then(|()| pending()) => never,
+            never = watch_producer(in_flight, &producer) => match never {},
+        };
+        self.abandoned = producer.take_spans();
+        result
+    }
+}

@@ -1,0 +1,227 @@
+//! Keeps the positions in the state topic, whose format `docs/checkpoint.md` describes.
+//!
+//! - Partition n holds booblik's partition n's position, and only n's transactional id writes to it.
+//! - Partition 0 also holds the start of every partition, as one record. So a first start or an
+//!   import happens once and whole, however many replicas there are and wherever they die.
+//! - A position in format 2 is true whatever became of its transaction, so the last one written counts,
+//!   and no transaction that Kafka fails to end can hide it. Any other record counts once it is committed.
+//! - A record is absent only if its whole log was read and nothing of that log has been deleted.
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::core::error::{Error, ErrorKind, Result};
+use crate::core::position::{Logs, Positions};
+use crate::core::topics::{Peer, Topics};
+use crate::format::checkpoint::{self, FormatError};
+use crate::format::state_record::StateRecord;
+use crate::pipeline::context::FIRST_BATCH_BYTES;
+use crate::pipeline::health::{ANSWER_DEADLINE, with_deadline};
+use crate::pipeline::sender::{FIRST_PATIENCE, SILENT};
+use crate::ports::{Found, Isolation, StateTopic, Transactor};
+
+pub const POSITION: &str = "position";
+pub const START: &str = "start";
+
+/// The last record is nearly always among this many offsets, and a log can have millions.
+const TAIL: u64 = 64;
+const PAUSE: Duration = Duration::from_millis(100);
+const PEEKS_AT_ONCE: usize = 8;
+
+/// How far to read the state topic.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    /// Past every transaction that is open now, as an owner must.
+    TrueEnd,
+    /// What a reader can see already.
+    Visible,
+    /// All that was written, whether it is committed, aborted or neither yet.
+    Uncommitted,
+}
+
+/// How many partitions the state topic needs for these logs of booblik.
+pub fn partition_count(logs: &Logs) -> u32 {
+    logs.keys().last().map_or(1, |last| last + 1)
+}
+
+/// The error for a state topic that was deleted under running replicas.
+pub fn lost(topic: &str) -> Error {
+    Error::retry(format!("the state topic {topic} has lost its positions"))
+        .remedy("stop all replicas and run `booblik-relay offsets set` with the last positions that the metrics or the logs show")
+}
+
+pub struct StateStore<'a, T> {
+    pub topic: &'a T,
+    pub topics: &'a Topics,
+}
+
+impl<T: StateTopic> StateStore<'_, T> {
+    /// Sees to it that the topic cannot expire, and has at least this many partitions.
+    pub async fn prepare(&self, wanted: u32, may_create: bool) -> Result<()> {
+        let prepare = async {
+            loop {
+                match self.topic.partitions().await? {
+                    Some(count) if count >= wanted => return Ok(()),
+                    None if !may_create => return Err(lost(self.topic.name())),
+                    count => self.topic.extend(wanted, count.is_none()).await?,
+                }
+                sleep(PAUSE).await;
+            }
+        };
+        with_deadline(Peer::Kafka, prepare).await
+    }
+
+    /// Becomes a partition's only writer. The first check keeps an old owner from fencing the new one.
+    /// The second stops an old owner that was paused just after its first check.
+    pub(super) async fn take(&self, partition: u32, batch_bytes: usize) -> Result<T::Producer> {
+        with_deadline(Peer::Kafka, self.topic.confirm(partition)).await?;
+        let producer = with_deadline(Peer::Kafka, self.topic.fence(partition, batch_bytes)).await?;
+        with_deadline(Peer::Kafka, self.topic.confirm(partition)).await.map(|()| producer)
+    }
+
+    /// An owner calls it after [`take`](Self::take). A partition has none before its first owner's first commit.
+    pub(super) async fn load(&self, partition: u32, reach: Reach) -> Result<Option<StateRecord>> {
+        match self.last_record(partition, Reach::Uncommitted).await {
+            found @ Ok(None | Some(StateRecord { trusts_commit: false, .. })) => found,
+            Err(error) if error.is_retry() => Err(error),
+            _ => self.last_record(partition, reach).await,
+        }
+    }
+
+    pub(super) async fn last_record(
+        &self,
+        partition: u32,
+        reach: Reach,
+    ) -> Result<Option<StateRecord>> {
+        self.find(partition, POSITION, reach, |value| {
+            StateRecord::decode(value, self.topics, partition)
+        })
+        .await
+    }
+
+    pub(super) async fn start(&self, reach: Reach) -> Result<Option<Positions>> {
+        self.find(0, START, reach, |value| checkpoint::decode(value, self.topics)).await
+    }
+
+    /// Writes the last record of the producer's transaction, and commits it.
+    pub(super) async fn commit(
+        &self,
+        producer: &T::Producer,
+        partition: u32,
+        record: &StateRecord,
+    ) -> Result<()> {
+        Self::finish(producer, partition, POSITION, &record.encode(self.topics, partition)).await
+    }
+
+    pub(super) async fn commit_start(
+        &self,
+        producer: &T::Producer,
+        start: &Positions,
+    ) -> Result<()> {
+        Self::finish(producer, 0, START, &checkpoint::encode(self.topics, start)).await
+    }
+
+    async fn finish(producer: &T::Producer, partition: u32, key: &str, value: &str) -> Result<()> {
+        patiently(producer.write(partition, key, value)).await?;
+        patiently(producer.commit()).await
+    }
+
+    /// Reads all proven positions without owning any. There are none before the first start.
+    pub async fn peek(&self, reach: Reach) -> Result<Option<Positions>> {
+        let Some(count) = self.topic.partitions().await? else { return Ok(None) };
+        let read = async |at| Ok::<_, Error>(self.load(at, reach).await?.map(|it| (at, it.proven)));
+        let found: Vec<_> =
+            stream::iter(0..count).map(read).buffered(PEEKS_AT_ONCE).try_collect().await?;
+        let start = if found.contains(&None) { self.start(reach).await? } else { None };
+        let positions: Positions =
+            start.into_iter().flatten().chain(found.into_iter().flatten()).collect();
+        Ok((!positions.is_empty()).then_some(positions))
+    }
+
+    /// For an operator, while no replica runs. It does not replace a start that can be read.
+    pub async fn set_start(&self, start: &Positions) -> Result<()> {
+        let producer = self.take(0, FIRST_BATCH_BYTES).await?;
+        match self.start(Reach::TrueEnd).await {
+            Ok(None) | Err(Error { kind: ErrorKind::Damaged, .. }) => {
+                self.commit_start(&producer, start).await?
+            }
+            found => return found.map(drop),
+        }
+        // Until readers can see it, an operator's abort would undo it.
+        self.start(Reach::TrueEnd).await.map(drop)
+    }
+
+    /// Likewise, one partition after another.
+    pub async fn set(&self, positions: &Positions) -> Result<()> {
+        for (&partition, &position) in positions {
+            let producer = self.take(partition, FIRST_BATCH_BYTES).await?;
+            self.commit(&producer, partition, &StateRecord::at(position)).await?;
+        }
+        Ok(())
+    }
+
+    /// The last record with a key, looked for in ever longer tails of the log.
+    async fn find<V>(
+        &self,
+        partition: u32,
+        key: &str,
+        reach: Reach,
+        decode: impl Fn(&[u8]) -> Result<V, FormatError>,
+    ) -> Result<Option<V>> {
+        let isolation = if reach == Reach::Uncommitted {
+            Isolation::ReadUncommitted
+        } else {
+            Isolation::ReadCommitted
+        };
+        let log = with_deadline(Peer::Kafka, self.topic.bounds(partition)).await?;
+        let (mut from, mut tail) = (log.end, TAIL);
+        while from > log.start {
+            (from, tail) = (log.end.saturating_sub(tail).max(log.start), tail.saturating_mul(16));
+            let deadline = Instant::now() + ANSWER_DEADLINE;
+            let value = loop {
+                let Found { value, reached } =
+                    self.topic.last(partition, key, from, isolation).await?;
+                if reached >= log.end || reach == Reach::Visible {
+                    break value;
+                }
+                if Instant::now() >= deadline {
+                    return Err(self.hidden(partition, reached.max(from)));
+                }
+                sleep(PAUSE).await;
+            };
+            if let Some(value) = value {
+                return decode(&value)
+                    .map(Some)
+                    .map_err(|error| self.unreadable(partition, key, &error));
+            }
+        }
+        if log.start > 0 {
+            let error = FormatError::Damaged("retention has deleted it");
+            return Err(self.unreadable(partition, key, &error));
+        }
+        Ok(None)
+    }
+
+    /// Kafka can fail to end a transaction that it has decided (KAFKA-20734), and then no fence does.
+    /// Nothing here shows which way it was decided. A wrong commit would lose records, and a wrong
+    /// abort repeats them, which is for an operator to accept.
+    fn hidden(&self, partition: u32, offset: u64) -> Error {
+        Error::retry("an open transaction hides the end of the state topic").remedy(format!(
+"if that lasts for minutes Kafka has failed to end it, so run `kafka-transactions.sh --bootstrap-server ... abort --topic {} --partition {partition} --start-offset {offset}`, after which its records may repeat",
+            self.topic.name()
+        ))
+    }
+
+    fn unreadable(&self, partition: u32, key: &str, error: &FormatError) -> Error {
+        let what =
+            format!("the {key} in partition {partition} of the state topic {}", self.topic.name());
+        error.explain(&what, "stop all replicas and", "RELAY_STATE_TOPIC")
+    }
+}
+
+/// A throttled producer's last record waits behind the transaction's others, so it gets as long as they do.
+async fn patiently(call: impl Future<Output = Result<()>>) -> Result<()> {
+    timeout(FIRST_PATIENCE, call).await.unwrap_or_else(|_| Err(Error::retry(SILENT)))
+}

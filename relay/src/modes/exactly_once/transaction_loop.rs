@@ -1,0 +1,192 @@
+//! One transaction after another, on one producer.
+//!
+//! A commit's answer is not taken as proof. Each transaction stores the last proven position beside
+//! its own, and says where in Kafka its records are. Those records are read back while the next
+//! transaction is sent, and before that one commits.
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{try_join, try_join_all};
+use tokio::time::Instant;
+
+use super::partition_owner::PartitionOwner;
+use super::read_back::leftovers;
+use super::replica::Replica;
+use super::transaction::{PACE, Transaction};
+use crate::core::error::{Error, Result};
+use crate::core::event::Event;
+use crate::core::position::Position;
+use crate::core::transaction::{Spans, record_count};
+use crate::format::state_record::StateRecord;
+use crate::pipeline::checkpointer::store_dead_letters;
+use crate::pipeline::health::ANSWER_DEADLINE;
+use crate::pipeline::in_flight::InFlight;
+use crate::pipeline::sender::{KAFKA_STALLED, SendError, Sender, adapt};
+use crate::ports::{Adapters, StateTopic, Transactor};
+
+const UNPROVEN: &str =
+    "Kafka has confirmed a commit that its log does not show; fencing, and reading it back again";
+
+pub(super) struct TransactionLoop<'l, 'a, 's, A, T: StateTopic> {
+    owner: &'l mut PartitionOwner<'a, 's, A, T>,
+    in_flight: &'l InFlight<'l>,
+    producer: &'l T::Producer,
+    batch_bytes: usize,
+    /// The earliest time for the next transaction, unless the window is filling.
+    due: Instant,
+    /// The partitions of the destination that this producer has written to.
+    written: BTreeSet<u32>,
+}
+
+impl<'l, 'a, 's, A: Adapters, T: StateTopic> TransactionLoop<'l, 'a, 's, A, T> {
+    pub(super) fn new(
+        owner: &'l mut PartitionOwner<'a, 's, A, T>,
+        in_flight: &'l InFlight<'l>,
+        producer: &'l T::Producer,
+        batch_bytes: usize,
+    ) -> Self {
+        Self {
+            owner,
+            in_flight,
+            producer,
+            batch_bytes,
+            due: Instant::now(),
+            written: BTreeSet::new(),
+        }
+    }
+
+    /// Ends once the last transaction is proven, after the assignment or the `fetcher` has ended.
+    pub(super) async fn run(
+        mut self,
+        mut stored: StateRecord,
+        fetcher: impl Future<Output = ()> + Clone,
+    ) -> Result<(), SendError> {
+        let PartitionOwner { replica, component, .. } = *self.owner;
+        loop {
+            let relay = async {
+                // Fetch: take what the partition's fetcher has put into the window.
+                let Some(mut transaction) = self.collect(&stored, fetcher.clone()).await else {
+                    return Ok(None);
+                };
+                let mut sender =
+                    Sender::new(replica.context, self.producer, component, self.batch_bytes);
+                let send_and_flush = async {
+                    // Send those records to Kafka, in the open transaction.
+                    transaction.send(&mut sender, &replica.send_permits).await?;
+                    // Flush: wait until Kafka has acknowledged each one.
+                    transaction.flush(&mut sender).await
+                };
+                let flushed = send_and_flush.await;
+                transaction.took = transaction.sent_at.elapsed();
+                flushed
+                    .inspect_err(|_| self.adapt_limit(0, &transaction))
+                    .map(|()| Some(transaction))
+            };
+            let (proven, transaction) = try_join(prove(replica, &stored), relay).await?;
+            // Checkpoint: write the position into the same transaction, and commit it.
+            let flushed_at = Instant::now();
+            stored = self.checkpoint(stored, proven, transaction.is_some()).await?;
+            let Some(transaction) = transaction else { return Ok(()) };
+            self.committed(transaction, flushed_at);
+        }
+    }
+
+    /// The next transaction, or `None` if there will be no other.
+    async fn collect(
+        &self,
+        stored: &StateRecord,
+        fetcher: impl Future<Output = ()>,
+    ) -> Option<Transaction<'l>> {
+        let PartitionOwner { replica, assignment, component, bad_record, limit, .. } = *self.owner;
+        // If no record follows soon, an empty transaction stores the proof of the last one.
+        let empty_at = stored.unproven.as_ref().map(|_| Instant::now() + PACE);
+        let collect =
+            Transaction::collect(self.in_flight, component, bad_record, limit.bytes(), empty_at);
+        let transaction = tokio::select! {
+            biased;
+            () = assignment.ended() => return None,
+            transaction = self.in_flight.linger(self.due).then(|()| collect) => transaction,
+            () = fetcher.then(|()| self.in_flight.emptied()) => return None,
+        };
+        // Dead letters that are known already need not keep the transaction open.
+        store_dead_letters(self.in_flight, &replica.adapters.dead_letters()).await;
+        Some(transaction)
+    }
+
+    /// Commits the open transaction with the window's position, and returns what the state topic now holds.
+    async fn checkpoint(
+        &mut self,
+        mut stored: StateRecord,
+        proven: Position,
+        is_flushed: bool,
+    ) -> Result<StateRecord> {
+        let PartitionOwner { replica, partition, component, .. } = *self.owner;
+        let snapshot = self.in_flight.window().snapshot().filter(|_| is_flushed);
+        let newest = snapshot.as_ref().and_then(|it| it.positions.get(&partition).copied());
+        store_dead_letters(self.in_flight, &replica.adapters.dead_letters()).await;
+        let (began, spans) = (Instant::now(), self.producer.take_spans());
+        self.count_leftovers(&spans).await?;
+        if newest.is_some() || stored.unproven.is_some() {
+            stored = replica.state_record(proven, newest.map(|newest| (newest, spans)));
+            let commit = replica.store.commit(self.producer, partition, &stored);
+            replica.health.degraded_if_slow(component, KAFKA_STALLED, commit).await?;
+            snapshot.inspect(|snapshot| self.in_flight.saved(snapshot, began));
+            replica
+                .health
+                .emit(Event::Checkpointed { positions: [(partition, stored.proven)].into() });
+        }
+        replica.health.working(component);
+        Ok(stored)
+    }
+
+    /// Sets the size and the time of the next transaction by how this one went.
+    fn committed(&mut self, mut transaction: Transaction<'_>, flushed_at: Instant) {
+        // A transaction that the limit has cut short has left records waiting.
+        let is_full = transaction.bytes >= self.owner.limit.bytes();
+        self.due = transaction.sent_at + if is_full { Duration::ZERO } else { PACE };
+        transaction.took += flushed_at.elapsed();
+        if transaction.bytes > 0 {
+            self.adapt_limit(transaction.bytes, &transaction);
+        }
+        if transaction.committed() {
+            self.owner.bad_record = None;
+        }
+    }
+
+    fn adapt_limit(
+        &mut self,
+        committed_bytes: usize,
+        Transaction { bytes, took, .. }: &Transaction<'_>,
+    ) {
+        adapt(self.owner.replica.health, &mut self.owner.limit, committed_bytes, *bytes, *took);
+    }
+
+    /// If Kafka dropped the marker of an earlier producer's last transaction, this producer's first
+    /// commit in that partition commits those records too. They are counted as repeats.
+    async fn count_leftovers(&mut self, spans: &Spans) -> Result<()> {
+        let replica = self.owner.replica;
+        let new =
+            spans.iter().filter(|&(&at, _)| replica.reads_back.get() && self.written.insert(at));
+        let counts = new.map(async |(&at, span)| {
+            replica.if_allowed(leftovers(replica.store.topic, at, span.offsets.start).await)
+        });
+        let count = try_join_all(counts).await?.into_iter().flatten().sum();
+        replica.report_repeats(self.owner.partition, count);
+        Ok(())
+    }
+}
+
+/// Returns the newest stored position, once the records before it are seen to be committed.
+async fn prove(
+    replica: &Replica<'_, impl Adapters, impl StateTopic>,
+    stored: &StateRecord,
+) -> Result<Position, SendError> {
+    if let Some((_, spans)) = &stored.unproven
+        && let Some(fates) = replica.read_back(spans, ANSWER_DEADLINE).await?
+        && fates.committed < record_count(spans)
+    {
+        return Err(Error::retry(UNPROVEN).into());
+    }
+    Ok(stored.newest())
+}

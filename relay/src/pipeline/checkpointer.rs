@@ -1,0 +1,97 @@
+//! The checkpoint step: stores the window's positions, each after the dead letters that it passes.
+//!
+//! Only one save runs at a time. A slow save is reported and never abandoned, because a rename that
+//! finished after a later one would take the position back. Meanwhile the window fills, and sending stops.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::context::Context;
+use super::health::Health;
+use super::in_flight::InFlight;
+use crate::core::error::Result;
+use crate::core::event::{Component, Event, Origin};
+use crate::core::position::Positions;
+use crate::ports::{DeadLetters, OffsetStore};
+
+/// The least time between saves while nothing waits for one. It spares the disk under a trickle.
+pub const PACE: Duration = Duration::from_millis(50);
+const SLOW_DISK: &str = "the state directory has not answered for 5 s; check its disk";
+const SLOW_GROUP: &str = "the group's coordinator has not answered for 5 s; check Kafka's brokers";
+
+pub(crate) struct Checkpointer<'a, S> {
+    in_flight: &'a InFlight<'a>,
+    health: &'a Health<'a>,
+    store: S,
+    /// What to report when the store is slow.
+    slow: &'static str,
+}
+
+impl<'a, S: OffsetStore> Checkpointer<'a, S> {
+    pub(crate) fn new(in_flight: &'a InFlight<'a>, store: S) -> Self {
+        let Context { health, settings, .. } = in_flight.context;
+        Self { in_flight, health, store, slow: settings.mode.order(SLOW_DISK, SLOW_GROUP).0 }
+    }
+
+    pub(crate) async fn load(&mut self) -> Result<(Positions, Origin)> {
+        let Self { health, slow, .. } = *self;
+        let load =
+            async || health.degraded_if_slow(Component::Checkpoint, slow, self.store.load()).await;
+        health.retry_or_halt(Component::Checkpoint, load).await
+    }
+
+    /// Stores the first positions before anything is sent. That shows that the store takes writes, and
+    /// makes a checkpoint durable that a killed relay had only renamed.
+    pub(crate) async fn start(&mut self, positions: Positions, origin: Origin) -> Result<()> {
+        self.health
+            .retry_or_halt(Component::Checkpoint, async || self.save(&positions).await)
+            .await?;
+        self.in_flight.start(positions, origin);
+        Ok(())
+    }
+
+    /// Once records flow every error is retried, since an exit would only repeat the window.
+    pub(crate) async fn run(mut self, dead_letters: impl DeadLetters) -> Infallible {
+        let Self { in_flight, health, .. } = self;
+        let mut backoff = health.backoff();
+        loop {
+            let Some(snapshot) = in_flight.window().snapshot() else {
+                in_flight.wake_checkpointer.notified().await;
+                continue;
+            };
+            store_dead_letters(in_flight, &dead_letters).await;
+            let began = Instant::now();
+            if health.report(Component::Checkpoint, self.save(&snapshot.positions).await).is_none()
+            {
+                sleep(backoff.delay()).await;
+                continue;
+            }
+            backoff.reset();
+            in_flight.saved(&snapshot, began);
+            health.emit(Event::Checkpointed { positions: snapshot.positions });
+            in_flight.linger(began + PACE).await;
+        }
+    }
+
+    async fn save(&mut self, positions: &Positions) -> Result<()> {
+        self.health
+            .degraded_if_slow(Component::Checkpoint, self.slow, self.store.save(positions))
+            .await
+    }
+}
+
+pub(crate) async fn store_dead_letters(in_flight: &InFlight<'_>, store: &impl DeadLetters) {
+    let (health, letters) = (&in_flight.context.health, in_flight.dead_letters.take());
+    if letters.is_empty() {
+        return;
+    }
+    let store = async || {
+        health.degraded_if_slow(Component::DeadLetters, SLOW_DISK, store.store(&letters)).await
+    };
+    health.retry(Component::DeadLetters, store).await;
+    for letter in letters {
+        health.emit(Event::DeadLettered { partition: letter.partition, loss: letter.loss() });
+    }
+}

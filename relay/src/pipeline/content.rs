@@ -1,0 +1,121 @@
+//! What the records in a window are, and which of them no destination could take.
+
+use crate::booblik::codec::largest_record_bytes;
+use crate::core::batch::Batch;
+use crate::core::halt::Cause;
+use crate::core::settings::Settings;
+use crate::core::topics::Peer;
+use crate::core::window::Chunk;
+use crate::format::envelope::{Envelope, NO_TIMESTAMP};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Content {
+    /// From booblik, and any bytes will do.
+    Values,
+    /// From booblik, to be unwrapped.
+    Envelopes,
+    /// From Kafka, in envelopes that booblik gets `whole`, or else only the values in them.
+    FromKafka { whole: bool, max_bytes: usize },
+}
+
+impl Content {
+    pub fn of(Settings { mode, envelope, topics, .. }: &Settings) -> Self {
+        match mode.source() {
+            Peer::Booblik if *envelope => Self::Envelopes,
+            Peer::Booblik => Self::Values,
+            Peer::Kafka => Self::FromKafka {
+                whole: *envelope,
+                max_bytes: largest_record_bytes(&topics.booblik_topic),
+            },
+        }
+    }
+
+    /// The Kafka record that a record of the window stands for.
+    pub fn open(self, record: &[u8]) -> Option<Envelope<'_>> {
+        if self == Self::Values { Some(Envelope::plain(record)) } else { Envelope::read(record) }
+    }
+
+    /// The size that a batch's records have in booblik.
+    pub fn booblik_bytes(self, batch: &Batch) -> u64 {
+        if let Self::FromKafka { whole: false, .. } = self {
+            batch
+                .records()
+                .filter_map(|(_, record)| Some(self.open(record)?.value?.len() as u64))
+                .sum()
+        } else {
+            batch.payload_bytes()
+        }
+    }
+
+    pub fn flaw(self, record: &[u8]) -> Option<Cause> {
+        let Self::FromKafka { whole, max_bytes } = self else {
+            return self.open(record).is_none().then_some(Cause::NoEnvelope);
+        };
+        let Some(Envelope { value, .. }) = self.open(record) else {
+            return Some(Cause::HeaderName);
+        };
+        match if whole { record } else { value.unwrap_or_default() }.len() {
+            0 => Some(Cause::NoValue),
+            bytes => (bytes > max_bytes).then_some(Cause::Oversize { bytes }),
+        }
+    }
+
+    /// Whether a record would be refused for the same cause as another was, where that can be seen.
+    pub fn shares_flaw(self, cause: Cause, record: &[u8]) -> Option<bool> {
+        let record = self.open(record);
+        Some(match cause {
+            Cause::NoEnvelope => record.is_none(),
+            Cause::NoKey => record.is_none_or(|it| it.key.is_none()),
+            Cause::Timestamp { ms, now_ms, max_ms: Some(max_ms) } => record.is_none_or(|it| {
+                let own_ms = it.timestamp_ms;
+                own_ms != NO_TIMESTAMP
+                    && own_ms.cmp(&now_ms) == ms.cmp(&now_ms)
+                    && own_ms.abs_diff(now_ms) > max_ms
+            }),
+            _ => return None,
+        })
+    }
+
+    /// Divides a chunk into runs of good records, and runs with one flaw.
+    pub fn screen(self, chunk: Chunk) -> Vec<(Chunk, Option<Cause>)> {
+        if self == Self::Values {
+            return vec![(chunk, None)];
+        }
+        chunk.runs(|_, record| self.flaw(record))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::batch::tests::batch;
+
+    fn wrapped(value: Option<&[u8]>) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        Envelope { value, ..Envelope::plain(b"") }.write(&mut bytes);
+        bytes
+    }
+
+    #[test]
+    fn each_content_has_its_own_flaws() {
+        let values: [Option<&[u8]>; 4] = [None, Some(b""), Some(&[1; 25]), Some(&[1; 26])];
+        let [null, empty, largest, oversize] = values.map(wrapped);
+        let batch = batch(0, &[&null, &empty, &largest, &oversize, b"junk"]);
+        let runs = |content: Content| -> Vec<_> {
+            let runs = content.screen(Chunk { partition: 0, sequence: 0, batch: batch.clone() });
+            runs.into_iter().map(|(run, flaw)| (run.batch.count(), flaw)).collect()
+        };
+        let (over, junk) =
+            (|bytes| (1, Some(Cause::Oversize { bytes })), (1, Some(Cause::HeaderName)));
+        assert_eq!(runs(Content::Values), [(5, None)]);
+        assert_eq!(runs(Content::Envelopes), [(4, None), (1, Some(Cause::NoEnvelope))]);
+        assert_eq!(
+            runs(Content::FromKafka { whole: false, max_bytes: 25 }),
+            [(2, Some(Cause::NoValue)), (1, None), over(26), junk]
+        );
+        assert_eq!(
+            runs(Content::FromKafka { whole: true, max_bytes: 25 }),
+            [(2, None), over(49), over(50), junk]
+        );
+    }
+}

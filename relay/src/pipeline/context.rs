@@ -1,0 +1,62 @@
+//! What one route has once, however often its records in flight are thrown away and fetched again.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+
+use tokio_util::sync::CancellationToken;
+
+use super::content::Content;
+use super::health::Health;
+use super::limits::{MemoryBudget, RateLimiter};
+use super::skip_guard::SkipGuard;
+use crate::core::error::RunError;
+use crate::core::settings::Settings;
+use crate::ports::Observer;
+
+/// The size of a producer's batches at the start, just under what a Kafka topic takes by default.
+pub const FIRST_BATCH_BYTES: usize = 1_000_000;
+
+pub struct Context<'a> {
+    pub(crate) settings: &'a Settings,
+    pub(crate) shutdown: CancellationToken,
+    pub(crate) content: Content,
+    pub(crate) health: Health<'a>,
+    pub(crate) memory: MemoryBudget,
+    pub(crate) rate: RateLimiter,
+    pub(crate) skips: RefCell<SkipGuard>,
+    /// The partitions that booblik listed last.
+    pub(crate) listed: RefCell<BTreeSet<u32>>,
+    /// The batch size for the next producer.
+    pub(crate) batch_bytes: Cell<usize>,
+}
+
+impl<'a> Context<'a> {
+    pub fn new(
+        settings: &'a Settings,
+        observer: &'a dyn Observer,
+        shutdown: CancellationToken,
+    ) -> Self {
+        let content = Content::of(settings);
+        Self {
+            settings,
+            shutdown,
+            content,
+            health: Health::new(observer, settings.seed),
+            memory: MemoryBudget::new(settings.window_bytes),
+            rate: RateLimiter::new(settings.rate, content),
+            skips: RefCell::default(),
+            listed: RefCell::default(),
+            batch_bytes: Cell::new(FIRST_BATCH_BYTES),
+        }
+    }
+
+    /// Abandons `work` at the shutdown.
+    pub(crate) async fn unless_stopped<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! { biased; () = self.shutdown.cancelled() => None, done = work => Some(done) }
+    }
+
+    /// How a run ends that was shut down in good order.
+    pub(crate) fn stopped(&self) -> Result<(), RunError> {
+        if self.settings.until_caught_up { Err(RunError::Interrupted) } else { Ok(()) }
+    }
+}

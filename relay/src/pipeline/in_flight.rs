@@ -1,0 +1,118 @@
+//! The records that are fetched and not yet checkpointed, and the waking of the steps that wait on them.
+//!
+//! Dropping this forgets them all, which loses nothing: the stored positions are still before them.
+
+use std::cell::{Cell, Ref, RefCell};
+
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::context::Context;
+use super::limits::MemoryPermit;
+use crate::core::batch::Batch;
+use crate::core::error::RunError;
+use crate::core::event::{Event, Origin};
+use crate::core::position::Positions;
+use crate::core::settings::Settings;
+use crate::core::window::{Chunk, Snapshot, Window};
+use crate::format::dead_letter::DeadLetter;
+
+pub(crate) struct InFlight<'a> {
+    pub(crate) context: &'a Context<'a>,
+    window: RefCell<Window<MemoryPermit>>,
+    /// These must be stored before the next checkpoint, which may pass their records.
+    pub(crate) dead_letters: RefCell<Vec<DeadLetter>>,
+    pub(crate) has_halted: Cell<bool>,
+    is_draining: Cell<bool>,
+    // Each has one waiter, so a notification that comes before the wait is kept for it.
+    pub(crate) wake_sender: Notify,
+    pub(crate) wake_checkpointer: Notify,
+    wake_drain: Notify,
+}
+
+impl<'a> InFlight<'a> {
+    pub(crate) fn new(context: &'a Context<'a>) -> Self {
+        let Settings { window_records, rate, .. } = *context.settings;
+        Self {
+            context,
+            window: RefCell::new(Window::new(window_records.into(), rate)),
+            dead_letters: RefCell::default(),
+            has_halted: Cell::new(false),
+            is_draining: Cell::new(false),
+            wake_sender: Notify::new(),
+            wake_checkpointer: Notify::new(),
+            wake_drain: Notify::new(),
+        }
+    }
+
+    pub(crate) fn window(&self) -> Ref<'_, Window<MemoryPermit>> {
+        self.window.borrow()
+    }
+
+    /// Changes the window and wakes every step that waits on it.
+    pub(crate) fn change<T>(&self, change: impl FnOnce(&mut Window<MemoryPermit>) -> T) -> T {
+        for waiter in [&self.wake_sender, &self.wake_checkpointer, &self.wake_drain] {
+            waiter.notify_one();
+        }
+        change(&mut self.window.borrow_mut())
+    }
+
+    /// Starts the window at positions that are stored.
+    pub(crate) fn start(&self, positions: Positions, origin: Origin) {
+        for (&partition, &position) in &positions {
+            self.change(|window| window.open(partition, position));
+        }
+        self.context.health.emit(Event::Started { positions, origin });
+    }
+
+    pub(crate) fn fetched(&self, partition: u32, batch: Batch, permit: MemoryPermit) {
+        self.context.health.emit(Event::Fetched { partition, batch: batch.clone() });
+        self.change(|window| window.push(partition, batch, permit));
+    }
+
+    /// Takes records to send. No step waits for that, so it wakes none.
+    pub(crate) fn next_chunk(&self, max_bytes: usize) -> Option<Chunk> {
+        self.window.borrow_mut().next_chunk(max_bytes)
+    }
+
+    /// Reports records as relayed.
+    pub(crate) fn delivered(&self, Chunk { partition, batch, .. }: Chunk) {
+        self.context.skips.borrow_mut().delivered(partition);
+        self.context.health.emit(Event::Acknowledged { partition, batch });
+    }
+
+    /// Frees what a completed checkpoint covers.
+    pub(crate) fn saved(&self, snapshot: &Snapshot, began: Instant) {
+        self.context.health.emit(Event::SaveTook(began.elapsed()));
+        self.change(|window| window.saved(snapshot));
+    }
+
+    /// Whether fetching, sending or a shutdown is waiting for a checkpoint, or soon will be.
+    pub(crate) fn needs_checkpoint(&self) -> bool {
+        self.is_draining.get()
+            || self.context.memory.is_over_half_used()
+            || self.window().sent_records() > u64::from(self.context.settings.window_records) / 2
+    }
+
+    /// Lets more records gather for the next checkpoint, unless something needs it sooner.
+    pub(crate) async fn linger(&self, until: Instant) {
+        while !self.needs_checkpoint()
+            && timeout_at(until, self.wake_checkpointer.notified()).await.is_ok()
+        {}
+    }
+
+    /// Takes no more records, and waits until those that were sent are acknowledged and checkpointed.
+    pub(crate) async fn drain(&self) -> Result<(), RunError> {
+        self.is_draining.set(true);
+        self.change(Window::close);
+        let drained = timeout(self.context.settings.shutdown_timeout, self.emptied()).await;
+        drained.map_err(|_| RunError::Undrained(self.window().sent_records()))
+    }
+
+    /// Ends when everything in the window is checkpointed.
+    pub(crate) async fn emptied(&self) {
+        while !self.window().is_empty() {
+            self.wake_drain.notified().await;
+        }
+    }
+}

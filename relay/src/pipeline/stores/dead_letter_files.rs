@@ -1,0 +1,47 @@
+//! Keeps dead letters as files in a directory. Unlike either broker, it takes a record of any size.
+
+use std::path::PathBuf;
+
+use super::state_dir::StateDir;
+use crate::core::error::{Error, Result};
+use crate::core::settings::Settings;
+use crate::format::dead_letter::DeadLetter;
+use crate::ports::{DeadLetters, Disk};
+
+/// A file ends with the letter that takes it past this.
+const FILE_BYTES: usize = 1 << 20;
+
+pub struct DeadLetterFiles<D> {
+    dir: StateDir<D>,
+    settings: Settings,
+}
+
+impl<D> DeadLetterFiles<D> {
+    /// `dir` is absolute, and is made when the first letter comes.
+    pub fn new(disk: D, dir: PathBuf, settings: &Settings) -> Self {
+        Self { dir: StateDir { disk, path: dir }, settings: settings.clone() }
+    }
+}
+
+impl<D: Disk> DeadLetters for DeadLetterFiles<D> {
+    async fn store(&self, letters: &[DeadLetter]) -> Result<()> {
+        self.dir.create().await?;
+        self.dir.sync_parents().await?;
+        let mut letters = letters.iter().peekable();
+        while let Some(&first) = letters.peek() {
+            let mut lines = Vec::new();
+            while let Some(letter) = letters.next_if(|_| lines.len() < FILE_BYTES) {
+                letter.write(&self.settings, &mut lines).map_err(Error::retry)?;
+            }
+            // The checksum keeps routes and replayed logs apart, and lets a retry replace its own file.
+            let stem = format!(
+                "{}-{:020}-{:08x}",
+                first.partition,
+                first.batch.first(),
+                crc32c::crc32c(&lines)
+            );
+            self.dir.replace(&format!("{stem}.jsonl"), &format!("{stem}.tmp"), &lines).await?;
+        }
+        Ok(())
+    }
+}

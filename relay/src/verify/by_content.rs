@@ -1,0 +1,138 @@
+//! Compares the two topics by the content of their records. This needs no headers.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::findings::{Audit, Finding, Oldest, Scope};
+use super::scan::{Ranges, Scan, Seen, Side, whole};
+use crate::core::error::Result;
+use crate::core::position::offset_count;
+
+/// A destination record, and the source record that has claimed it.
+#[derive(Clone, Copy, Default)]
+struct Held {
+    hash: u64,
+    offset: u64,
+    source: u16,
+    destination: u16,
+    /// In the first of equal ones: how many source records have asked for one.
+    claims: u32,
+}
+
+/// Each source record claims one equal record, those that are owed before those that are not. It
+/// holds 24 bytes for each destination record, and 16 for each run of absent ones.
+pub async fn by_content(scope: &Scope, logs: &impl Scan) -> Result<Audit> {
+    let (mut audit, mut held) = (Audit::default(), Vec::new());
+    let offsets = offset_count(&scope.destination);
+    // Reserving spares the copies that growing would make. A compacted log needs less, so a failure is no error yet.
+    held.try_reserve_exact(offsets.try_into().unwrap_or(usize::MAX)).ok();
+    logs.scan(
+        Side::Destination,
+        &whole(&scope.destination),
+        &mut |partition, _, seen| match seen {
+            Seen::Record { hash, .. } => {
+                held.push(Held { hash, destination: narrow(partition), ..Held::default() })
+            }
+            Seen::Flawed(flaw) => audit.foreign += u64::from(flaw == Finding::Bad),
+        },
+    )
+    .await?;
+    held.sort_unstable_by_key(|it| it.hash);
+
+    let part = |part: &dyn Fn(u32, Range<u64>, u64) -> Range<u64>| -> Ranges {
+        let position = |at, log: &Range<u64>| {
+            scope.positions.get(&at).map_or(log.start, |&it| it.clamp(log.start, log.end))
+        };
+        whole(&scope.source)
+            .into_iter()
+            .map(|(at, log)| (at, part(at, log.clone(), position(at, &log))))
+            .collect()
+    };
+    let mut claims = Claims { held, absent: BTreeMap::new() };
+    claims.make(logs, &part(&|_, log, position| log.start..position)).await?;
+    // Of equal records that are too few, it is not known whose they are.
+    let (mut oldest, mut is_contested) = (Oldest::default(), false);
+    for equal in claims.held.chunk_by(|a, b| a.hash == b.hash) {
+        let claimed = equal.get(..equal[0].claims as usize);
+        is_contested |= claimed.is_none();
+        claimed
+            .into_iter()
+            .flatten()
+            .for_each(|it| oldest.note(it.source.into(), it.offset, it.destination.into()));
+    }
+    if is_contested && scope.destination.values().any(|log| log.start > 0) {
+        // Again, so that records that retention can have taken come last.
+        claims.held.iter_mut().for_each(|it| it.claims = 0);
+        claims.absent.clear();
+        let edge = |at, start, position| oldest.horizon(scope, at).below.clamp(start, position);
+        claims
+            .make(logs, &part(&|at, log, position| edge(at, log.start, position)..position))
+            .await?;
+        claims
+            .make(logs, &part(&|at, log, position| log.start..edge(at, log.start, position)))
+            .await?;
+    }
+    claims.make(logs, &part(&|_, log, position| position..log.end)).await?;
+
+    scope.source.keys().for_each(|&partition| audit.gone(scope, partition, None));
+    for ((partition, flaw), mut runs) in claims.absent {
+        let horizon = oldest.horizon(scope, partition);
+        runs.sort_unstable_by_key(|run| run.start);
+        runs.into_iter()
+            .flatten()
+            .for_each(|at| audit.absent(scope, (partition, at), flaw, horizon));
+    }
+    let is_partial =
+        scope.source.values().any(|log| log.start > 0) || audit.total(Finding::Unreadable) > 0;
+    for equal in claims.held.chunk_by(|a, b| a.hash == b.hash) {
+        let (claimed, spare) = equal.split_at(equal.len().min(equal[0].claims as usize));
+        for it in claimed {
+            audit.partition(it.source.into()).arrived += 1;
+        }
+        *match claimed.first() {
+            Some(first) => &mut audit.partition(first.source.into()).duplicates,
+            None if is_partial => &mut audit.untraceable,
+            None => &mut audit.foreign,
+        } += spare.len() as u64;
+    }
+    Ok(audit.conclude(scope))
+}
+
+/// Partitions are numbered below 4,096.
+fn narrow(partition: u32) -> u16 {
+    partition.try_into().unwrap_or(u16::MAX)
+}
+
+struct Claims {
+    /// Sorted by hash.
+    held: Vec<Held>,
+    absent: BTreeMap<(u32, Option<Finding>), Vec<Range<u64>>>,
+}
+
+impl Claims {
+    async fn make(&mut self, logs: &impl Scan, ranges: &Ranges) -> Result<()> {
+        logs.scan(Side::Source, ranges, &mut |partition, offset, seen| {
+            let flaw = match seen {
+                Seen::Flawed(flaw) => Some(flaw),
+                Seen::Record { hash, .. } => match self.claim(hash) {
+                    Some(held) => return (held.source, held.offset) = (narrow(partition), offset),
+                    None => None,
+                },
+            };
+            let runs = self.absent.entry((partition, flaw)).or_default();
+            match runs.last_mut() {
+                Some(run) if run.end == offset => run.end += 1,
+                _ => runs.push(offset..offset + 1),
+            }
+        })
+        .await
+    }
+
+    fn claim(&mut self, hash: u64) -> Option<&mut Held> {
+        let index = self.held.partition_point(|it| it.hash < hash);
+        let first = self.held.get_mut(index).filter(|it| it.hash == hash)?;
+        let next = index + first.claims as usize;
+        first.claims = first.claims.checked_add(1)?;
+        self.held.get_mut(next).filter(|it| it.hash == hash)
+    }
+}

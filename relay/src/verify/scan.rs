@@ -1,0 +1,39 @@
+//! The port through which `verify` reads the two topics.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::findings::Finding;
+use crate::core::error::Result;
+use crate::core::position::Logs;
+
+pub type Ranges = BTreeMap<u32, Range<u64>>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Source,
+    Destination,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Seen {
+    /// `origin` is the partition and offset that its provenance headers give.
+    Record { hash: u64, origin: Option<(u32, u64)> },
+    /// [`Finding::Bad`] or [`Finding::Unreadable`].
+    Flawed(Finding),
+}
+
+#[allow(async_fn_in_trait)]
+pub trait Scan {
+    /// Shows each record with its partition and offset, each partition's in order.
+    async fn scan(
+        &self,
+        side: Side,
+        ranges: &Ranges,
+        visit: &mut dyn FnMut(u32, u64, Seen),
+    ) -> Result<()>;
+}
+
+pub(super) fn whole(logs: &Logs) -> Ranges {
+    logs.iter().map(|(&partition, log)| (partition, log.start..log.end)).collect()
+}

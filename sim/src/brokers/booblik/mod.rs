@@ -1,0 +1,264 @@
+//! A booblik broker in memory, which serves any byte stream: real TCP or the simulator's.
+
+mod log;
+mod server;
+mod wire;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout_at};
+
+pub use self::log::{Log, stored_record};
+pub use self::server::Server;
+pub use self::wire::is_topic_name;
+use self::wire::{Body, Code, Fetch, Request};
+use crate::plan::Quirk;
+
+pub const DEFAULT_SEGMENT_BYTES: usize = 512 << 20;
+
+/// What a fetch got that it should not have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Oddity {
+    Quirk(Quirk),
+    BeyondWatermark,
+    /// A record that was corrupted in the log.
+    BadChecksum,
+}
+
+struct Partition {
+    log: Log,
+    quirk: Option<Quirk>,
+    /// Offsets that have had a quirk. Each has only one, since a lasting fault is another fault.
+    quirked: Vec<u64>,
+}
+
+struct State {
+    topics: BTreeMap<String, Vec<Partition>>,
+    segment_bytes: usize,
+    retention_bytes: Option<usize>,
+    /// How long an fsync takes.
+    force_time: Duration,
+    /// Collected only once somebody has asked for them.
+    oddities: Option<Vec<Oddity>>,
+}
+
+#[derive(Clone)]
+pub struct Broker {
+    state: Arc<Mutex<State>>,
+    changed: Arc<Notify>,
+}
+
+impl Broker {
+    pub fn new(segment_bytes: usize, retention_bytes: Option<usize>) -> Self {
+        let state = State {
+            topics: BTreeMap::new(),
+            segment_bytes,
+            retention_bytes,
+            force_time: Duration::ZERO,
+            oddities: None,
+        };
+        Self { state: Arc::new(Mutex::new(state)), changed: Arc::default() }
+    }
+
+    /// Gives a topic, new or not, `count` partitions.
+    pub fn set_partitions(&self, topic: &str, count: usize) {
+        let mut state = self.lock();
+        let segment_bytes = state.segment_bytes;
+        let new = || Partition { log: Log::new(segment_bytes), quirk: None, quirked: Vec::new() };
+        state.topics.entry(topic.to_owned()).or_default().resize_with(count, new);
+    }
+
+    /// Reads or changes a partition's log, if there is such a partition.
+    pub fn with_log<T>(
+        &self,
+        topic: &str,
+        partition: u32,
+        change: impl FnOnce(&mut Log) -> T,
+    ) -> Option<T> {
+        let result = change(&mut self.lock().partition(topic, partition as usize).ok()?.log);
+        self.changed.notify_waiters();
+        Some(result)
+    }
+
+    /// Applies to the partition's next fetch that it can spoil. `None` takes it back.
+    pub fn set_quirk(&self, topic: &str, partition: u32, quirk: Option<Quirk>) {
+        if let Ok(partition) = self.lock().partition(topic, partition as usize) {
+            partition.quirk = quirk;
+        }
+    }
+
+    pub fn set_force_time(&self, time: Duration) {
+        self.lock().force_time = time;
+    }
+
+    pub fn take_oddities(&self) -> Vec<Oddity> {
+        self.lock().oddities.replace(Vec::new()).unwrap_or_default()
+    }
+
+    /// Serves every connection that `accept` gives, in the caller's task, until it fails.
+    pub async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        accept: impl AsyncFn() -> io::Result<S>,
+    ) -> io::Error {
+        let mut connections = FuturesUnordered::new();
+        loop {
+            tokio::select! {
+                biased;
+                // However a connection ends, the others go on.
+                Some(_) = connections.next() => {}
+                accepted = accept() => match accepted {
+                    Ok(stream) => connections.push(self.converse(stream)),
+                    Err(error) => return error,
+                },
+            }
+        }
+    }
+
+    async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
+        let mut stream = BufReader::with_capacity(4096, stream);
+        while let length @ 1..=wire::MAX_FRAME_BYTES = stream.read_u32().await? as usize {
+            let mut frame = vec![0; length];
+            stream.read_exact(&mut frame).await?;
+            let (id, request) = wire::decode(&frame);
+            let answer = match request {
+                Err(code) => Err(code),
+                Ok(Request::Metadata { topics }) => {
+                    self.lock().describe(topics.into_iter().collect())
+                }
+                Ok(Request::Fetch(fetch)) => self.hold(&fetch).await,
+                Ok(Request::Produce { topic, partition, ack, records }) => {
+                    let stored = self.lock().produce(topic, partition, &records);
+                    self.changed.notify_waiters();
+                    match (&stored, ack) {
+                        (Ok(_), 0) => continue,
+                        (Ok(offsets), 2) => self.force(topic, partition, offsets.end).await,
+                        _ => {}
+                    }
+                    stored.map(|offsets| Body::default().offset(offsets.start).offset(offsets.end))
+                }
+            };
+            stream.write_all(&wire::encode(id, answer)).await?;
+        }
+        Ok(())
+    }
+
+    async fn force(&self, topic: &str, partition: usize, end: u64) {
+        let time = self.lock().force_time;
+        if !time.is_zero() {
+            sleep(time).await;
+        }
+        if let Ok(partition) = self.lock().partition(topic, partition) {
+            partition.log.force(end);
+        }
+    }
+
+    /// Waits for enough bytes. An offset out of range has none, so it too takes the whole wait.
+    async fn hold(&self, fetch: &Fetch<'_>) -> Result<Body, Code> {
+        let deadline = Instant::now() + fetch.wait;
+        while Instant::now() < deadline {
+            let changed = self.changed.notified();
+            let available = self
+                .lock()
+                .partition(fetch.topic, fetch.partition)?
+                .log
+                .read(fetch.offset, fetch.max_bytes)
+                .map_or(0, <[u8]>::len);
+            if available >= fetch.min_bytes.max(1) || timeout_at(deadline, changed).await.is_err() {
+                break;
+            }
+        }
+        self.lock().fetch(fetch)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn partition(&mut self, topic: &str, partition: usize) -> Result<&mut Partition, Code> {
+        self.topics
+            .get_mut(topic)
+            .and_then(|partitions| partitions.get_mut(partition))
+            .ok_or(Code::UnknownTopic)
+    }
+
+    fn produce(
+        &mut self,
+        topic: &str,
+        partition: usize,
+        records: &[&[u8]],
+    ) -> Result<Range<u64>, Code> {
+        let retention_bytes = self.retention_bytes;
+        let Partition { log, quirk, .. } = self.partition(topic, partition)?;
+        if let Some(quirk) = quirk.take_if(|quirk| *quirk == Quirk::Unavailable) {
+            self.oddities.iter_mut().for_each(|all| all.push(Oddity::Quirk(quirk)));
+            return Err(Code::Unavailable);
+        }
+        let offsets = log.append(records).ok_or(Code::TooLarge)?;
+        if let Some(bytes) = retention_bytes {
+            log.retain(bytes);
+        }
+        Ok(offsets)
+    }
+
+    fn describe<'a>(&'a self, mut names: Vec<&'a str>) -> Result<Body, Code> {
+        if names.is_empty() {
+            names.extend(self.topics.keys().map(String::as_str));
+        }
+        let mut body = Body::default().count(names.len());
+        for name in names {
+            let partitions = self.topics.get(name).ok_or(Code::UnknownTopic)?;
+            body = body.name(name).count(partitions.len());
+            for (id, Partition { log, .. }) in partitions.iter().enumerate() {
+                body = body.count(id).offset(log.start()).offset(log.watermark());
+            }
+        }
+        Ok(body)
+    }
+
+    fn fetch(&mut self, fetch: &Fetch<'_>) -> Result<Body, Code> {
+        let found =
+            self.topics.get_mut(fetch.topic).and_then(|topic| topic.get_mut(fetch.partition));
+        let Partition { log, quirk, quirked } = found.ok_or(Code::UnknownTopic)?;
+        let watermark = log.watermark();
+        let records = log.read(fetch.offset, fetch.max_bytes).ok_or(Code::OutOfRange)?;
+        let can_spoil = |quirk: &mut Quirk| *quirk != Quirk::Garbled || records.len() > 8;
+        let quirk = quirk.take_if(|quirk| can_spoil(quirk) && !quirked.contains(&fetch.offset));
+        quirked.extend(quirk.map(|_| fetch.offset));
+        if let Some(oddities) = &mut self.oddities {
+            oddities.extend(
+                quirk.map(Oddity::Quirk).or_else(|| oddity(records, watermark - fetch.offset)),
+            );
+        }
+        let body = Body::default().offset(watermark).count(records.len());
+        match quirk {
+            Some(Quirk::OutOfRange) => Err(Code::OutOfRange),
+            Some(Quirk::Unavailable) => Err(Code::Unavailable),
+            Some(Quirk::Garbled) => {
+                Ok(body.bytes(&records[..8]).bytes(&[records[8] ^ 0x80]).bytes(&records[9..]))
+            }
+            None => Ok(body.bytes(records)),
+        }
+    }
+}
+
+/// The first odd thing among a reply's whole records, of which `published` are below the watermark.
+fn oddity(mut records: &[u8], published: u64) -> Option<Oddity> {
+    for _ in 0..=published {
+        let ([size @ .., a, b, c, d], rest) = records.split_first_chunk::<8>()?;
+        let (payload, rest) = rest.split_at_checked(u32::from_be_bytes(*size) as usize)?;
+        if crc32c::crc32c(payload).to_be_bytes() != [*a, *b, *c, *d] {
+            return Some(Oddity::BadChecksum);
+        }
+        records = rest;
+    }
+    Some(Oddity::BeyondWatermark)
+}

@@ -1,0 +1,3 @@
+//! Brokers that speak their wire protocol, on the simulated network and on real TCP.
+
+pub mod booblik;

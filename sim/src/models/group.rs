@@ -1,0 +1,298 @@
+//! A consumer group under Kafka's classic, eager protocol, as the relay's adapter sees it.
+//!
+//! A change of members starts a rebalance. Each member is asked for its share, and may commit until
+//! it joins again. When all have joined, the generation moves on, and older commits are refused.
+//! The model is moved by the simulation's clock, so a commit can arrive after its sender has died.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use booblik_relay::core::error::{Error, Result};
+use booblik_relay::core::position::Bounds;
+use booblik_relay::format::commit_metadata;
+use booblik_relay::ports::Revocation;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::sleep;
+
+use super::source::Source;
+use crate::history::{Fact, Fault, Recorder};
+use crate::plan::GroupFault;
+
+/// Shorter than the relay's, so that a run with many crashes stays short.
+pub(crate) const SESSION_MS: u64 = 500;
+
+#[derive(Default)]
+pub(super) struct Member {
+    pub(super) relay: u8,
+    pub(super) is_in_group: bool,
+    /// Its generation and its share, unless it is joining.
+    pub(super) holds: Option<(u32, Vec<u32>)>,
+    /// What it will learn, and when.
+    pub(super) news: Option<(u64, Revocation)>,
+    pub(super) heard: Option<Revocation>,
+    pub(super) expires_ms: Option<u64>,
+}
+
+/// Each partition's offset and metadata.
+pub(crate) type Offsets = BTreeMap<u32, (u64, String)>;
+
+pub(super) struct Commit {
+    pub(super) member: usize,
+    pub(super) generation: Option<u32>,
+    pub(super) offsets: Offsets,
+    pub(super) fault: Option<GroupFault>,
+    pub(super) due_ms: u64,
+    pub(super) reply: oneshot::Sender<Result<()>>,
+}
+
+pub(crate) struct Coordinator {
+    pub(super) history: Recorder,
+    pub(super) rng: fastrand::Rng,
+    pub(crate) source: Source,
+    pub(crate) committed: Offsets,
+    /// A replica has left its start mark.
+    pub(crate) is_marked: bool,
+    pub(crate) faults: Vec<GroupFault>,
+    down_until_ms: u64,
+    pub(super) members: Vec<Member>,
+    generation: u32,
+    pub(crate) is_rebalancing: bool,
+    pub(super) commits: Vec<Commit>,
+    /// Something may have changed that a relay waits for.
+    pub(super) has_news: bool,
+}
+
+impl Coordinator {
+    pub(crate) fn go_down(&mut self, ms: u16) {
+        self.down_until_ms = self.history.now_ms() + u64::from(ms);
+        if ms > 0 {
+            self.history.fired(Fault::Outage);
+        }
+    }
+
+    /// Whether a member has been dropped, and does not know it yet.
+    pub(crate) fn has_zombie(&self) -> bool {
+        self.members.iter().any(|it| matches!(it.news, Some((_, Revocation::Lost))))
+    }
+
+    pub(super) fn is_down(&self) -> bool {
+        self.history.now_ms() < self.down_until_ms
+    }
+
+    /// `None` while the partition has no leader.
+    pub(super) fn log(&self, partition: u32) -> Option<Bounds> {
+        let log = self
+            .source
+            .logs
+            .get(&partition)
+            .filter(|it| it.leaderless_until_ms <= self.history.now_ms())?;
+        Some(Bounds { start: log.offsets.start, end: log.offsets.end })
+    }
+
+    /// A partition's offset, and whether it belongs to an earlier topic.
+    pub(crate) fn offset(&self, partition: u32) -> Option<(u64, bool)> {
+        let (next, note) = self.committed.get(&partition)?;
+        let topic_id = commit_metadata::decode(*next, note).1.and_then(|stamp| stamp.topic_id);
+        Some((*next, topic_id.is_some_and(|id| id != self.source.topic_id)))
+    }
+
+    /// As after a week without members. Returns what was deleted.
+    pub(crate) fn delete_offsets(&mut self) -> Offsets {
+        self.members.iter_mut().for_each(|it| it.is_in_group = false);
+        self.history.fired(Fault::DeletedOffsets);
+        self.history.record(Fact::OffsetsLost);
+        std::mem::take(&mut self.committed)
+    }
+
+    pub(crate) fn store(&mut self, relay: Option<u8>, stored: Offsets) {
+        let partitions: Vec<_> = stored.keys().copied().collect();
+        self.committed.extend(stored);
+        let (mut offsets, mut stale) = (BTreeMap::new(), BTreeMap::new());
+        for (at, (next, is_stale)) in
+            partitions.into_iter().filter_map(|at| Some((at, self.offset(at)?)))
+        {
+            if is_stale { &mut stale } else { &mut offsets }.insert(at, next);
+        }
+        if !stale.is_empty() {
+            self.history.fired(Fault::StaleCommit);
+            self.history.record(Fact::CommittedStale(stale));
+        }
+        if !offsets.is_empty() {
+            self.history.record(Fact::Committed { relay, offsets });
+        }
+    }
+
+    pub(crate) fn expire(&mut self, relay: u8, ms: u16) {
+        let is_it = |it: &&mut Member| it.relay == relay && it.is_in_group && it.holds.is_some();
+        for member in self.members.iter_mut().filter(is_it) {
+            member.news = Some((self.history.now_ms() + u64::from(ms), Revocation::Lost));
+            (member.is_in_group, self.is_rebalancing) = (false, true);
+            self.history.fired(Fault::SessionExpired);
+        }
+    }
+
+    pub(super) fn take_fault(&mut self, fits: fn(&GroupFault) -> bool) -> Option<GroupFault> {
+        self.faults.iter().position(fits).map(|index| self.faults.remove(index))
+    }
+
+    fn tick(&mut self) {
+        let now_ms = self.history.now_ms();
+        for commit in self.commits.extract_if(.., |it| it.due_ms <= now_ms).collect::<Vec<_>>() {
+            self.arrive(commit);
+        }
+        for member in &mut self.members {
+            if member.expires_ms.take_if(|due_ms| *due_ms <= now_ms).is_some() {
+                self.is_rebalancing |= std::mem::take(&mut member.is_in_group);
+            }
+            if let Some((_, how)) = member.news.take_if(|(due_ms, _)| *due_ms <= now_ms) {
+                (member.heard, self.has_news) = (member.heard.or(Some(how)), true);
+            }
+        }
+        self.has_news |= self.source.logs.values_mut().any(|it| {
+            (1..=now_ms).contains(&it.leaderless_until_ms)
+                && std::mem::take(&mut it.leaderless_until_ms) > 0
+        });
+        if self.is_rebalancing {
+            self.rebalance(now_ms);
+        }
+    }
+
+    fn rebalance(&mut self, now_ms: u64) {
+        let mut members: Vec<_> = self.members.iter_mut().filter(|it| it.is_in_group).collect();
+        for member in &mut members {
+            if member.holds.is_some() && member.news.is_none() && member.heard.is_none() {
+                member.news = Some((now_ms + self.rng.u64(0..100), Revocation::Asked));
+                self.history.fired(Fault::Rebalance);
+            }
+        }
+        if members.is_empty() || members.iter().any(|member| member.holds.is_some()) {
+            return;
+        }
+        self.generation += 1;
+        self.rng.shuffle(&mut members);
+        let (count, mut shares) = (members.len(), BTreeMap::<_, Vec<_>>::new());
+        for (index, member) in members.into_iter().enumerate() {
+            let share: Vec<_> =
+                self.source.logs.keys().copied().skip(index).step_by(count).collect();
+            // One that died while it was joining gets a share too, which is not its successor's.
+            let is_alive = member.expires_ms.is_none();
+            shares.entry(member.relay).or_default().extend(share.iter().filter(|_| is_alive));
+            member.holds = Some((self.generation, share));
+        }
+        self.history.record(Fact::Assigned(shares));
+        (self.is_rebalancing, self.has_news) = (false, true);
+    }
+
+    fn arrive(&mut self, Commit { member, generation, offsets, fault, reply, .. }: Commit) {
+        let Member { relay, is_in_group, .. } = self.members[member];
+        // An empty group takes commits from outside.
+        let is_allowed = if generation.is_some() {
+            is_in_group && generation == Some(self.generation)
+        } else {
+            self.members.iter().all(|it| !it.is_in_group)
+        };
+        let (is_stored, fired) = match fault {
+            Some(GroupFault::LostCommit) => (false, Some(Fault::LostCommit)),
+            _ if !is_allowed => (false, Some(Fault::FencedCommit)),
+            Some(GroupFault::LostReply) => (true, Some(Fault::LostCommitReply)),
+            _ => (true, None),
+        };
+        fired.inspect(|&fault| self.history.fired(fault));
+        if is_stored {
+            self.store(Some(relay), offsets);
+        }
+        reply.send(fired.map_or(Ok(()), |fault| Err(Error::retry(fault)))).ok();
+        self.has_news = true;
+    }
+}
+
+#[derive(Clone)]
+pub struct SimGroup(pub(super) Rc<(RefCell<Coordinator>, Notify)>);
+
+impl SimGroup {
+    pub(crate) fn new(history: Recorder, seed: u64, source: Source) -> Self {
+        let coordinator = Coordinator {
+            history,
+            rng: fastrand::Rng::with_seed(seed),
+            source,
+            committed: BTreeMap::new(),
+            is_marked: false,
+            faults: Vec::new(),
+            down_until_ms: 0,
+            members: Vec::new(),
+            generation: 0,
+            is_rebalancing: false,
+            commits: Vec::new(),
+            has_news: false,
+        };
+        Self(Rc::new((RefCell::new(coordinator), Notify::new())))
+    }
+
+    /// One that shares out a state topic, whose records are the business of another model.
+    pub fn of_state(history: Recorder, seed: u64) -> Self {
+        Self::new(history.clone(), seed, Source::new(history, seed, 0))
+    }
+
+    pub(crate) fn look<T>(&self, look: impl FnOnce(&Coordinator) -> T) -> T {
+        look(&self.0.0.borrow())
+    }
+
+    pub(crate) fn change<T>(&self, change: impl FnOnce(&mut Coordinator) -> T) -> T {
+        let coordinator = &mut self.0.0.borrow_mut();
+        coordinator.has_news = true;
+        change(coordinator)
+    }
+
+    pub fn tick(&self) {
+        let coordinator = &mut self.0.0.borrow_mut();
+        if coordinator.is_down() {
+            coordinator.has_news = true;
+            return;
+        }
+        coordinator.tick();
+        if std::mem::take(&mut coordinator.has_news) {
+            self.0.1.notify_waiters();
+        }
+    }
+
+    pub(super) async fn until<T>(&self, mut look: impl FnMut(&mut Coordinator) -> Option<T>) -> T {
+        loop {
+            let changed = self.0.1.notified();
+            if let Some(found) = look(&mut self.0.0.borrow_mut()) {
+                return found;
+            }
+            changed.await;
+        }
+    }
+
+    pub(super) async fn travel(&self) {
+        let ms = self.0.0.borrow_mut().rng.u64(1..20);
+        sleep(Duration::from_millis(ms)).await;
+    }
+
+    /// For the contract with real Kafka: a group whose topic has two partitions, and changes to that topic.
+    pub fn of_topic(history: Recorder, seed: u64) -> Self {
+        let this = Self::of_state(history, seed);
+        this.change(|it| (0..2).for_each(|at| it.source.append(at, 0, 0)));
+        this
+    }
+
+    pub fn append(&self, count: u8) {
+        self.change(|it| it.source.append(0, count, 0));
+    }
+
+    pub fn retain(&self, offsets: u64) {
+        self.change(|it| it.source.retain(0, offsets));
+    }
+
+    /// Kafka deletes a group's offsets with their topic.
+    pub fn remake(&self, count: u8, bytes: usize) {
+        self.change(|it| (it.committed.clear(), it.source.remake(count, bytes)));
+    }
+
+    pub fn delete(&self) {
+        self.change(Coordinator::delete_offsets);
+    }
+}

@@ -1,0 +1,89 @@
+//! A reader of the Kafka topic. Like the real one it keeps to the topic that it first found, and goes on
+//! with the other partitions while one fails.
+
+use std::collections::BTreeMap;
+
+use booblik_relay::core::error::Error;
+use booblik_relay::core::halt::{Cause, Loss};
+use booblik_relay::kafka::batch_builder::BatchBuilder;
+use booblik_relay::ports::{Polled, ReadError, Reader};
+
+use super::group::{Coordinator, SimGroup};
+use crate::history::Fault;
+use crate::plan::GroupFault;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Told {
+    Nothing,
+    End,
+    Failure,
+}
+
+pub struct SimReader {
+    group: SimGroup,
+    /// Each partition's next offset, and what has been reported about it.
+    from: BTreeMap<u32, (u64, Told)>,
+    is_whole: bool,
+    topic_id: Option<u128>,
+}
+
+impl SimReader {
+    pub(super) fn new(group: SimGroup, from: &BTreeMap<u32, u64>, is_whole: bool) -> Self {
+        let from =
+            from.iter().map(|(&partition, &next)| (partition, (next, Told::Nothing))).collect();
+        Self { group, from, is_whole, topic_id: None }
+    }
+
+    fn fetch(&mut self, it: &mut Coordinator) -> Option<Result<Polled, ReadError>> {
+        if it.is_down() {
+            return None;
+        }
+        if it.take_fault(|fault| *fault == GroupFault::FailedRead).is_some() {
+            it.history.fired(Fault::FailedRead);
+            return Some(Err(ReadError::Failed(Error::retry("not authorised"))));
+        }
+        let is_in_range = |(at, (next, _)): (&u32, &(u64, _))| {
+            it.log(*at).is_none_or(|log| (log.start..=log.end).contains(next))
+        };
+        if *self.topic_id.get_or_insert(it.source.topic_id) != it.source.topic_id
+            || !self.from.iter().all(is_in_range)
+        {
+            return Some(Err(ReadError::OutOfRange));
+        }
+        let (mut builder, mut polled) =
+            (BatchBuilder::default(), Polled { topic_id: self.topic_id, ..Polled::default() });
+        self.from.retain(|&partition, (next, told)| {
+            match it.log(partition) {
+                None if std::mem::replace(told, Told::Failure) == Told::Failure => {}
+                None => polled.failures.push((partition, "it has no leader".to_owned())),
+                Some(_) if it.source.logs[&partition].unreadable.contains(next) => {
+                    polled.unreadable.push((
+                        partition,
+                        Loss { offsets: *next..*next + 1, cause: Cause::Unreadable },
+                    ));
+                    return false;
+                }
+                Some(log) if *next < log.end || *told != Told::End => {
+                    it.source.fetch(partition, next, self.is_whole, &mut builder);
+                    *told = if *next == log.end { Told::End } else { Told::Nothing };
+                    polled.ends.extend((*next == log.end).then_some((partition, log.end)));
+                    // It may have passed only offsets without a record, and have more to say.
+                    it.has_news |= *next < log.end;
+                }
+                Some(_) => {}
+            }
+            true
+        });
+        polled.batches = builder.batches();
+        let Polled { batches, ends, failures, unreadable, .. } = &polled;
+        (batches.len() + ends.len() + failures.len() + unreadable.len() > 0).then_some(Ok(polled))
+    }
+}
+
+impl Reader for SimReader {
+    async fn poll(&mut self) -> Result<Polled, ReadError> {
+        let group = self.group.clone();
+        group.travel().await;
+        group.until(|it| self.fetch(it)).await
+    }
+}

@@ -1,0 +1,167 @@
+//! The names of the bugs that a plan can plant, and the guarantee that each one breaks.
+
+use serde::{Deserialize, Serialize};
+
+use super::Mode;
+use super::guarantee::Guarantee;
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantArray,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Bug {
+    CheckpointBeforeFlush,
+    IgnoredDeliveryError,
+    TrustedReportWithoutOffset,
+    DropUnderBackpressure,
+    SendTwice,
+    SendOutOfOrder,
+    TruncatedPayload,
+    InPlaceCheckpoint,
+    NoFileFsync,
+    NoDirectoryFsync,
+    IgnoredSaveError,
+    DamageReadsAsFirstStart,
+    ResumeAllFromPartitionZero,
+    NoRewindCheck,
+    PanicOnFailure,
+    UnsyncedDeadLetter,
+
+    CommitBeforeAck,
+    AutoCommit,
+    UnforcedWrites,
+    IgnoredRefusal,
+    OvertakenKey,
+    NoDrainOnRevoke,
+    LateCommit,
+    SilentOffsetReset,
+    CommitWithoutTopicId,
+    LostOffsetsAsFirstStart,
+
+    PositionOutsideTransaction,
+    NoFencing,
+    PositionReadTooEarly,
+    UnreadableAsAbsent,
+    RetriedCommit,
+    UnconfirmedOwner,
+    TrustsTheCommit,
+    UnmarkedStateTopic,
+}
+
+impl Bug {
+    pub fn mode(self) -> Mode {
+        match self as u8 {
+            number if number >= Self::PositionOutsideTransaction as u8 => Mode::ExactlyOnce,
+            number if number >= Self::CommitBeforeAck as u8 => Mode::ToBooblik,
+            _ => Mode::ToKafka,
+        }
+    }
+
+    /// Why it cannot be planted in a relay of that mode, if it cannot.
+    pub fn misfit(self, mode: Mode) -> Option<String> {
+        (self.mode() != mode).then(|| format!("the bug {self} is for a relay {}, and this one runs {mode}; `booblik-sim bugs` lists the others", self.mode()))
+    }
+
+    /// A producer tells the same lies, whichever broker it writes to.
+    pub(crate) fn lie(self) -> Self {
+        match self {
+            Self::CommitBeforeAck => Self::CheckpointBeforeFlush,
+            Self::IgnoredRefusal => Self::IgnoredDeliveryError,
+            Self::OvertakenKey => Self::SendOutOfOrder,
+            _ => self,
+        }
+    }
+
+    /// The guarantee that it breaks, and how.
+    pub fn describe(self) -> (Guarantee, &'static str) {
+        use Guarantee::{
+            BoundedDuplicates, ExactlyOnce, NoEarlyCheckpoint, NoInvention, NoLoss, NoSilentSkip,
+            NoTruncatedReplay, OneWriter, Order, Progress,
+        };
+        match self {
+            Self::CheckpointBeforeFlush => {
+                (NoEarlyCheckpoint, "records count as flushed once they are queued")
+            }
+            Self::IgnoredDeliveryError => (NoLoss, "a failed delivery counts as a good one"),
+            Self::TrustedReportWithoutOffset => {
+                (NoLoss, "a success report without an offset is believed")
+            }
+            Self::DropUnderBackpressure => (NoLoss, "a batch is dropped while two others wait"),
+            Self::SendTwice => (BoundedDuplicates, "every batch is sent twice"),
+            Self::SendOutOfOrder => (Order, "a batch's first record is sent last"),
+            Self::TruncatedPayload => (NoInvention, "payloads are cut to 32 bytes"),
+            Self::InPlaceCheckpoint => (
+                NoTruncatedReplay,
+                "offsets are written in place, without a checksum: 12 can become 1",
+            ),
+            Self::NoFileFsync => (Progress, "the checkpoint is renamed before its data is on disk"),
+            Self::NoDirectoryFsync => {
+                (NoTruncatedReplay, "a save completes before its rename is on disk")
+            }
+            Self::IgnoredSaveError => {
+                (NoTruncatedReplay, "a failed save counts as a completed one")
+            }
+            Self::DamageReadsAsFirstStart => {
+                (NoTruncatedReplay, "a damaged checkpoint counts as none")
+            }
+            Self::ResumeAllFromPartitionZero => {
+                (NoTruncatedReplay, "every partition resumes at partition 0's position")
+            }
+            Self::NoRewindCheck => (NoSilentSkip, "a restart forgets the fingerprints"),
+            Self::PanicOnFailure => (Progress, "a failed delivery panics"),
+            Self::UnsyncedDeadLetter => {
+                (NoLoss, "a dead letter counts as stored before it is on disk")
+            }
+            Self::CommitBeforeAck => {
+                (NoEarlyCheckpoint, "records for booblik count as written once they are queued")
+            }
+            Self::AutoCommit => (NoEarlyCheckpoint, "a commit covers all that was read from Kafka"),
+            Self::UnforcedWrites => {
+                (NoLoss, "booblik is asked for ack 1, which a power cut takes back")
+            }
+            Self::IgnoredRefusal => (NoLoss, "a request that booblik refused counts as written"),
+            Self::OvertakenKey => (Order, "a batch's first record goes to booblik last"),
+            Self::NoDrainOnRevoke => (BoundedDuplicates, "a revoked partition is given up at once"),
+            Self::LateCommit => {
+                (NoTruncatedReplay, "the last share's offsets are committed after a rebalance")
+            }
+            Self::SilentOffsetReset => {
+                (NoSilentSkip, "an expired offset is reset to the log's start")
+            }
+            Self::CommitWithoutTopicId => {
+                (NoEarlyCheckpoint, "a commit does not say which topic it was read from")
+            }
+            Self::LostOffsetsAsFirstStart => {
+                (NoEarlyCheckpoint, "a group without offsets always counts as new")
+            }
+            Self::TrustsTheCommit => {
+                (NoLoss, "records count as committed once Kafka has answered the commit")
+            }
+            Self::UnmarkedStateTopic => {
+                (NoTruncatedReplay, "an empty state topic always counts as new")
+            }
+            Self::PositionOutsideTransaction => {
+                (ExactlyOnce, "the records are committed first, and then their position")
+            }
+            Self::NoFencing => (ExactlyOnce, "each producer has a transactional id of its own"),
+            Self::PositionReadTooEarly => (ExactlyOnce, "the position is read before the fence"),
+            Self::UnreadableAsAbsent => {
+                (NoTruncatedReplay, "a failed read of the state topic finds no position")
+            }
+            Self::RetriedCommit => {
+                (ExactlyOnce, "after a failed commit, the same producer commits again and goes on")
+            }
+            Self::UnconfirmedOwner => (OneWriter, "a replica fences without asking the group"),
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! Real processes: the demo, the relay as a child to be killed, and Kafka in containers.
+
+#[cfg(feature = "containers")]
+pub mod cluster;
+pub mod demo;
+pub mod read_back;
+pub mod victim;

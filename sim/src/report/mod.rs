@@ -1,0 +1,3 @@
+//! Shows a history to people.
+
+pub mod timeline;

@@ -1,0 +1,158 @@
+//! The relay's settings and ports for one incarnation: the models, behind crash points and planted bugs.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use booblik_relay::booblik::codec::Ack;
+use booblik_relay::booblik::producer::BooblikSink;
+use booblik_relay::core::key_partitioner::KeyHash;
+use booblik_relay::core::rate::Rate;
+use booblik_relay::core::settings::{OnBadRecord, OnGap, OnRewind, Settings, Start};
+use booblik_relay::pipeline::stores::checkpoint_file::CheckpointFile;
+use booblik_relay::pipeline::stores::dead_letter_files::DeadLetterFiles;
+use booblik_relay::pipeline::stores::start_mark::StartMarkFile;
+use booblik_relay::ports::{
+    Adapters, DeadLetters, Dial, Group, Handover, OffsetStore, Sink, StartMark, StateTopic,
+};
+
+use super::process::Process;
+use crate::history::Fact;
+use crate::inject::bugs::{self, LyingGroup, LyingStore, LyingTopic};
+use crate::inject::crash_points::Gate;
+use crate::inject::port_recorder::PortRecorder;
+use crate::models::booblik::topics;
+use crate::models::disk::DIR;
+use crate::models::group::SimGroup;
+use crate::models::state::SimState;
+use crate::plan::bug::Bug;
+use crate::plan::{Plan, SHUTDOWN_MS, Setup};
+
+pub(super) struct SimAdapters {
+    pub(super) settings: Settings,
+    process: Process,
+    setup: Setup,
+    bug: Option<Bug>,
+    gate: Gate,
+    incarnation: u32,
+}
+
+impl SimAdapters {
+    pub(super) fn new(process: Process, plan: &Plan) -> Self {
+        let (gated, incarnation) = (process.clone(), process.state.borrow().incarnations);
+        let gate = Gate::new(move |point| gated.lives_past(point));
+        Self {
+            settings: settings(plan),
+            process,
+            setup: plan.setup.clone(),
+            bug: plan.bug,
+            gate,
+            incarnation,
+        }
+    }
+
+    fn member(&self) -> (&SimGroup, u8) {
+        let Some((group, relay)) = &self.process.member else {
+            unreachable!("this mode has a group")
+        };
+        (group, *relay)
+    }
+}
+
+impl Adapters for SimAdapters {
+    fn booblik(&self) -> impl Dial {
+        self.gate.wrap(self.process.network.clone())
+    }
+
+    fn kafka_sink(&self) -> impl Sink {
+        self.gate.wrap(bugs::plant(self.bug, self.process.kafka.clone()))
+    }
+
+    fn booblik_sink(&self) -> impl Sink {
+        let ack = if self.bug == Some(Bug::UnforcedWrites) { Ack::Written } else { Ack::Forced };
+        let is_java = self.setup.to_booblik.is_some_and(|it| it.java_hash);
+        let hash = if is_java { KeyHash::Java } else { KeyHash::Fnv1a };
+        self.gate.wrap(bugs::plant(
+            self.bug,
+            BooblikSink::new(self.booblik(), &self.settings, ack, hash),
+        ))
+    }
+
+    fn group(&self) -> impl Group {
+        let (group, relay) = self.member();
+        self.gate.wrap(LyingGroup::new(self.bug, group.client(relay, self.settings.envelope)))
+    }
+
+    fn state_topic(&self) -> impl StateTopic {
+        let ((group, relay), state, number) =
+            (self.member(), self.process.state.clone(), self.incarnation);
+        let is_alive = move || {
+            state
+                .try_borrow()
+                .is_ok_and(|it| it.incarnations == number && it.incarnation.end.is_none())
+        };
+        let topic = SimState {
+            kafka: self.process.kafka.clone(),
+            member: group.client(relay, false),
+            history: self.process.history.clone(),
+            may_read: !self.setup.write_only,
+            is_alive: Rc::new(is_alive),
+        };
+        // The gate is inside, so that a crash can come between the calls that a bug makes.
+        LyingTopic::new(self.bug, self.gate.wrap(topic), u64::from(number) << 8 | u64::from(relay))
+    }
+
+    fn checkpoint(&self) -> impl OffsetStore {
+        let (process, disk) = (self.process.clone(), self.gate.wrap(self.process.disk.clone()));
+        let recorder = PortRecorder::new(move |fact| {
+            if let Fact::SaveCompleted(positions) = &fact {
+                let mut state = process.state.borrow_mut();
+                (state.saved, state.saved_ms) = (positions.clone(), process.history.now_ms());
+            }
+            process.record(fact);
+        });
+        recorder.watch(LyingStore::new(self.bug, disk, DIR.into(), topics()))
+    }
+
+    fn handover(&self) -> impl Handover {
+        CheckpointFile::new(self.gate.wrap(self.process.disk.clone()), DIR.into(), topics())
+    }
+
+    fn dead_letters(&self) -> impl DeadLetters {
+        let disk = bugs::letters_disk(self.bug, self.gate.wrap(self.process.letters.clone()));
+        DeadLetterFiles::new(disk, DIR.into(), &self.settings)
+    }
+
+    fn start_mark(&self) -> impl StartMark {
+        bugs::plant(
+            self.bug,
+            StartMarkFile::new(self.process.marks.clone(), DIR.into(), &self.settings),
+        )
+    }
+}
+
+fn settings(Plan { seed, setup, .. }: &Plan) -> Settings {
+    Settings {
+        mode: setup.mode(),
+        envelope: setup.to_booblik.map_or(setup.envelopes, |it| it.envelope),
+        booblik_address: "booblik:9092".to_owned(),
+        group: "group".to_owned(),
+        topics: topics(),
+        start: if setup.start_latest { Start::Latest } else { Start::Earliest },
+        on_gap: if setup.skip_gaps { OnGap::Skip } else { OnGap::Halt },
+        on_rewind: if setup.replay_rewinds { OnRewind::Replay } else { OnRewind::Halt },
+        on_bad_record: match (setup.skip_bad_records, setup.dead_letters) {
+            (false, _) => OnBadRecord::Halt,
+            (true, false) => OnBadRecord::Skip,
+            (true, true) => OnBadRecord::DeadLetter,
+        },
+        rate: Rate {
+            records: setup.max_records_per_second.map(|rate| rate.get().into()),
+            bytes: setup.max_bytes_per_second.map(|rate| rate.get().into()),
+        },
+        until_caught_up: setup.until_caught_up,
+        window_bytes: setup.window_bytes.into(),
+        window_records: setup.window_records.into(),
+        shutdown_timeout: Duration::from_millis(SHUTDOWN_MS),
+        seed: *seed,
+    }
+}

@@ -1,0 +1,279 @@
+//! The relay's process under simulation: the production pipeline and file store on modelled ports,
+//! with a gate that crashes it and a recorder that watches it.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::future::poll_fn;
+use std::pin::pin;
+use std::rc::Rc;
+use std::task::{Poll, Waker};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use booblik_relay::core::error::RunError;
+use booblik_relay::core::event::Event;
+use booblik_relay::core::position::Positions;
+use booblik_relay::core::status::Status;
+use booblik_relay::ports::Observer;
+use booblik_relay::routes::Route;
+use tokio_util::sync::CancellationToken;
+
+use super::adapters::SimAdapters;
+use crate::history::{Fact, Fault, Recorder};
+use crate::models::disk::{Failing, SimDisk};
+use crate::models::group::SimGroup;
+use crate::models::kafka::SimKafka;
+use crate::models::network::Network;
+use crate::plan::crash_point::CrashPoint;
+use crate::plan::{Crash, Plan, PowerCut};
+
+/// A crash point that the relay passed, and the power cuts that would each have left another disk there.
+pub(crate) type Passage = (CrashPoint, Vec<PowerCut>);
+
+pub(crate) enum End {
+    Crashed { down_ms: u16 },
+    Exited { is_refusal: bool },
+}
+
+/// From a start to the next crash or exit.
+#[derive(Default)]
+pub(crate) struct Incarnation {
+    pub(crate) status: Status,
+    /// The offset at which each halted partition stands.
+    pub(crate) halts: BTreeMap<u32, u64>,
+    pub(crate) has_started: bool,
+    pub(crate) end: Option<End>,
+    shutdown: CancellationToken,
+    /// From when until when it is paused.
+    pub(crate) paused_ms: Option<(u64, u64)>,
+    sleeper: Option<Waker>,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub(crate) incarnation: Incarnation,
+    pub(crate) saved: Positions,
+    pub(crate) saved_ms: u64,
+    /// Chains of crashes. The first of each is armed.
+    pub(crate) crashes: Vec<VecDeque<Crash>>,
+    /// The crash points since the last crash, as the next one counts them, while somebody wants them.
+    pub(crate) passages: Option<Vec<Passage>>,
+    pub(super) incarnations: u32,
+}
+
+#[derive(Clone)]
+pub(crate) struct Process {
+    pub(crate) state: Rc<RefCell<State>>,
+    pub(crate) history: Recorder,
+    pub(crate) disk: SimDisk,
+    /// The dead letters' directory, which shares the other's faults.
+    pub(crate) letters: SimDisk,
+    /// Where the start mark is kept. It has no faults, since the relay goes on without one.
+    pub(crate) marks: SimDisk,
+    pub(crate) kafka: SimKafka,
+    pub(crate) network: Network,
+    /// Its group, if it has one, and which of that one's relays it is.
+    pub(crate) member: Option<(SimGroup, u8)>,
+}
+
+impl Process {
+    pub(crate) fn new(
+        plan: &Plan,
+        network: Network,
+        seeds: &mut fastrand::Rng,
+        offset_files: Option<BTreeMap<String, Vec<u8>>>,
+    ) -> Self {
+        let history = network.history.clone();
+        Self {
+            state: Rc::default(),
+            disk: SimDisk::new(history.clone(), seeds.u64(..), offset_files),
+            letters: SimDisk::new(history.clone(), plan.seed, None),
+            marks: SimDisk::new(history.clone(), plan.seed, None),
+            kafka: SimKafka::new(history.clone(), seeds.u64(..), plan.setup.mirror),
+            network,
+            member: None,
+            history,
+        }
+    }
+
+    /// Begins an incarnation, and returns its `main`.
+    pub(crate) fn boot(&self, plan: &Plan) -> impl Future<Output = ()> + use<> {
+        let mut state = self.state.borrow_mut();
+        (state.incarnation, state.incarnations) = (Incarnation::default(), state.incarnations + 1);
+
+        self.disks().for_each(|disk| disk.freeze(false));
+        let (this, shutdown) = (self.clone(), state.incarnation.shutdown.clone());
+        drop(state);
+        self.record(Fact::Booted);
+        self.kafka.0.borrow_mut().has_envelopes = plan.setup.envelopes;
+        let adapters = SimAdapters::new(self.clone(), plan);
+        async move {
+            let route = Route { settings: &adapters.settings, observer: &this, shutdown };
+            let result = this.unless_paused(route.run(&adapters)).await;
+            let is_refusal = matches!(result, Err(RunError::Refused(_)));
+            this.record(Fact::Exited(result));
+            this.state.borrow_mut().incarnation.end.get_or_insert(End::Exited { is_refusal });
+        }
+    }
+
+    /// Its clock goes on meanwhile, so its deadlines have all passed when it wakes.
+    async fn unless_paused<T>(&self, main: impl Future<Output = T>) -> T {
+        let mut main = pin!(main);
+        poll_fn(|cx| {
+            if self.state.borrow().incarnation.paused_ms.is_some() {
+                self.state.borrow_mut().incarnation.sleeper = Some(cx.waker().clone());
+                return Poll::Pending;
+            }
+
+            main.as_mut().poll(cx)
+        })
+        .await
+    }
+
+    pub(crate) fn resume(&self) {
+        let incarnation = &mut self.state.borrow_mut().incarnation;
+        incarnation.paused_ms = None;
+        incarnation.sleeper.take().inspect(Waker::wake_by_ref);
+    }
+
+    /// Why it is not ready, halts aside.
+    pub(crate) fn unready(&self) -> Vec<String> {
+        let incarnation = &self.state.borrow().incarnation;
+        incarnation.status.problems().split_off(incarnation.halts.len())
+    }
+
+    fn disks(&self) -> impl Iterator<Item = &SimDisk> {
+        [&self.disk, &self.letters].into_iter()
+    }
+
+    pub(crate) fn fail_disks(&self, failing: Option<Failing>) {
+        self.disks().for_each(|disk| disk.fail(failing));
+    }
+
+    /// Read as the manual says, and not with the relay's code. A line that does not parse is no letter.
+    pub(crate) fn durable_letters(&self) -> Vec<(u32, u64, Vec<u8>)> {
+        let letter = |line: &[u8]| {
+            let line: serde_json::Value = serde_json::from_slice(line).ok()?;
+            let value = BASE64_STANDARD.decode(line["value"].as_str().unwrap_or_default()).ok()?;
+            Some((line["partition"].as_u64()?.try_into().ok()?, line["offset"].as_u64()?, value))
+        };
+        let files = self.letters.durable_files();
+        let whole = files.iter().filter(|(name, _)| name.rsplit('.').next() == Some("jsonl"));
+        whole.flat_map(|(_, bytes)| bytes.split(|&byte| byte == b'\n')).filter_map(letter).collect()
+    }
+
+    pub(crate) fn stop(&self) {
+        self.record(Fact::Stopping);
+        self.state.borrow().incarnation.shutdown.cancel();
+    }
+
+    /// From here on the process has no effect, though its futures run until the tick ends.
+    pub(crate) fn crash(&self, point: Option<CrashPoint>, crash: &Crash) {
+        self.record(Fact::Crashed(point));
+        self.history.fired(if crash.power_cut.is_some() { Fault::PowerCut } else { Fault::Kill });
+        let mut state = self.state.borrow_mut();
+        if state.incarnations > 1 && !state.incarnation.has_started {
+            self.history.fired(Fault::CrashDuringRecovery);
+        }
+        state.passages.iter_mut().for_each(Vec::clear);
+        state.incarnation.end = Some(End::Crashed { down_ms: crash.down_ms });
+        for disk in self.disks() {
+            disk.freeze(true);
+            crash.power_cut.inspect(|&cut| disk.cut_power(cut));
+        }
+    }
+
+    pub(super) fn lives_past(&self, point: CrashPoint) -> bool {
+        let mut state = self.state.borrow_mut();
+        if state.incarnation.end.is_some() {
+            return false;
+        }
+        if let Some(passages) = &mut state.passages {
+            // One cut is the same as a kill.
+            let mut cuts =
+                Some(self.letters.distinct_cuts()).filter(|it| it.len() > 1).unwrap_or_default();
+            let more = if self.member.is_some() { Vec::new() } else { self.disk.distinct_cuts() };
+            cuts.retain(|cut| !more.contains(cut));
+            passages.push((point, [more, cuts].concat()));
+        }
+        let due = state.crashes.iter_mut().find_map(|chain| {
+            let crash = chain.front_mut().filter(|crash| crash.at.is_none_or(|at| at == point))?;
+            let Some(skip) = crash.skip.checked_sub(1) else { return chain.pop_front() };
+            crash.skip = skip;
+            None
+        });
+        drop(state);
+        due.inspect(|crash| self.crash(Some(point), crash)).is_none()
+    }
+
+    pub(super) fn record(&self, fact: Fact) {
+        if self.state.borrow().incarnation.end.is_none() {
+            self.history.record(match self.member {
+                Some((_, relay)) => Fact::Of(relay, Box::new(fact)),
+                None => fact,
+            });
+        }
+    }
+}
+
+impl Observer for Process {
+    fn observe(&self, event: Event) {
+        let mut state = self.state.borrow_mut();
+        if !state.incarnation.status.apply(&event) {
+            return;
+        }
+        let fact = match event {
+            Event::Started { positions, .. } => {
+                state.incarnation.has_started = true;
+                state.incarnation.halts.retain(|partition, _| !positions.contains_key(partition));
+                if self.member.is_none() {
+                    return;
+                }
+                Fact::Loaded(positions)
+            }
+            Event::Fetched { partition, batch } => {
+                Fact::Fetched { partition, offsets: batch.offsets() }
+            }
+            Event::Skipped { partition, loss } | Event::DeadLettered { partition, loss } => {
+                Fact::Skipped { partition, loss }
+            }
+            Event::Replaying { partition, rewind } => {
+                Fact::Replaying { partition, position: rewind.position }
+            }
+            Event::Unverified { partition, position } => {
+                Fact::Unverified { partition, position: position.next }
+            }
+            Event::Halted { partition, halt } => {
+                state.incarnation.halts.insert(partition, halt.offset());
+                Fact::Halted { partition, halt }
+            }
+            Event::Released(release) => {
+                state.incarnation.halts.clear();
+                Fact::Released(release)
+            }
+            Event::Acknowledged { partition, batch } if self.member.is_some() => {
+                Fact::Taken { partition, offsets: batch.offsets() }
+            }
+            Event::Degraded { component, reason } => {
+                Fact::Said(format!("not ready, {component}: {reason}"))
+            }
+            Event::Working { component } => Fact::Said(format!("recovered, {component}")),
+            Event::SmallerBatches { bytes } => Fact::Said(format!("batches are now {bytes} bytes")),
+            Event::Throttled { bytes } => {
+                Fact::Said(format!("throttled, sends {bytes} bytes at a time"))
+            }
+            Event::Unproven { partition, offsets } => {
+                Fact::Said(format!("p{partition} {offsets:?} is not committed whole"))
+            }
+            Event::Repeated { records, .. } => Fact::Repeated(records),
+            Event::Warning(warning) => Fact::Said(warning.to_string()),
+            Event::FlushTook(_)
+            | Event::SaveTook(_)
+            | Event::Unlisted { .. }
+            | Event::EndSeen { .. }
+            | Event::Acknowledged { .. }
+            | Event::Checkpointed { .. } => return,
+        };
+        drop(state);
+        self.record(fact);
+    }
+}
