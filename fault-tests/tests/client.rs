@@ -7,7 +7,7 @@ use std::net::TcpStream;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use booblik_relay::adapters::tcp::TcpDial;
+use booblik_relay::adapters::tcp::Address;
 use booblik_relay::booblik::client::{Client, ClientError};
 use booblik_relay::booblik::codec::{Ack, Fetch, Produce, ReplyError, largest_record_bytes};
 use booblik_relay::booblik::frames;
@@ -23,17 +23,14 @@ const TOPIC: &str = "relay-test";
 type Connected = Client<tokio::net::TcpStream>;
 
 /// Runs one test at a time, since a real broker's partition is the same for all.
-fn with_broker(test: impl AsyncFnOnce(&TcpDial, &mut Connected)) {
+fn with_broker(test: impl AsyncFnOnce(&Address, &mut Connected)) {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let broker = Broker::new(DEFAULT_SEGMENT_BYTES, None);
     broker.set_partitions(TOPIC, 1);
     let simulated = Server::start(broker, "127.0.0.1:0").unwrap();
     let address = std::env::var("BOOBLIK_TEST_BROKER").unwrap_or(simulated.address().to_string());
-    let (host, port) =
-        address.trim().rsplit_once(':').expect("write BOOBLIK_TEST_BROKER as host:port");
-    let dial =
-        TcpDial { host: host.trim_matches(['[', ']']).to_owned(), port: port.parse().unwrap() };
+    let dial = Address::parse(address.trim()).expect("write BOOBLIK_TEST_BROKER as host:port");
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     runtime.block_on(async {
         let mut client = Client::connect(&dial, TOPIC).await.unwrap();
@@ -43,7 +40,7 @@ fn with_broker(test: impl AsyncFnOnce(&TcpDial, &mut Connected)) {
 }
 
 /// Writes to partition 0, and returns the first record's offset once the watermark, which can trail, has followed.
-async fn produce(dial: &TcpDial, payloads: &[&[u8]]) -> u64 {
+async fn produce(dial: &Address, payloads: &[&[u8]]) -> u64 {
     let mut frame = b"\0\x01\0\x01\0\0\0\x07\0\x0arelay-test\0\0\0\0\x02".to_vec();
     frame.put_uint(payloads.len() as u64, 4);
     for payload in payloads {

@@ -11,13 +11,10 @@ use std::path::Path;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::core::batch::Batch;
-use crate::core::delivery::Report;
-use crate::core::error::{Error, Result};
-use crate::core::event::{Event, Origin};
-use crate::core::halt::Loss;
-use crate::core::position::{Bounds, Position, Positions, TopicId};
 use crate::core::transaction::{BatchHead, Spans};
+use crate::core::{
+    Batch, Bounds, Error, Event, Loss, Origin, Position, Positions, Report, Result, TopicId,
+};
 use crate::format::commit_metadata::Stamp;
 use crate::format::dead_letter::DeadLetter;
 
@@ -63,8 +60,8 @@ pub trait Producer {
     /// Asks whether the cluster answers and still has the topic.
     async fn check(&self) -> Result<()>;
 
-    /// The input and output of a producer that has no thread for it. It ends, with the reason, only
-    /// when the producer is of no more use.
+    /// Does the I/O of a producer that has no thread of its own. It returns only when the producer has
+    /// failed for good, with the reason.
     async fn work(&self) -> Error {
         pending().await
     }
@@ -112,31 +109,33 @@ pub trait Group: Membership {
     type Reader: Reader;
 
     async fn describe(&self) -> Result<TopicDescription>;
-    /// Kafka refuses it once the group has moved on. After an error either offset may be stored.
+    /// Kafka refuses a commit once the group has rebalanced. After an error, Kafka holds either the old
+    /// offsets or the new.
     async fn commit(&self, positions: &Positions, stamp: &Stamp) -> Result<()>;
     /// Reads each partition from the given offset on, and commits nothing.
     fn read(&self, from: &BTreeMap<u32, u64>) -> Self::Reader;
 }
 
-/// The topic that holds the positions, and the group that assigns its partitions. Each stands for
-/// the booblik partition of the same number.
+/// The topic that holds the positions, and the group that assigns its partitions. Each of its
+/// partitions stands for the booblik partition of the same number.
 pub trait StateTopic: Membership {
     type Producer: Transactor;
 
     fn name(&self) -> &str;
-    /// `None` only if Kafka said that there is no such topic. One that could expire is refused.
+    /// `None` only if Kafka said that there is no such topic. A topic whose records could expire is an error.
     async fn partitions(&self) -> Result<Option<u32>>;
     /// Makes the topic if `is_new`, or else adds partitions to it.
     async fn extend(&self, partitions: u32, is_new: bool) -> Result<()>;
     /// Asks the group's coordinator whether the assignment still stands. For a client that has not joined, it
     /// succeeds while the group is empty.
     async fn confirm(&self, partition: u32) -> Result<()>;
-    /// A producer with the partition's transactional id. Once it is there, every earlier one's
-    /// transaction has ended, and none of them can write again. See also [`Sink::connect`].
+    /// Makes a producer with the partition's transactional id. When this returns, Kafka has ended the
+    /// transaction of every earlier producer with that id, and none of them can write again. See also
+    /// [`Sink::connect`].
     async fn fence(&self, partition: u32, batch_bytes: usize) -> Result<Self::Producer>;
-    /// Its end is the high watermark, which lies beyond open transactions.
+    /// A partition's bounds. The end is the high watermark, which lies beyond open transactions.
     async fn bounds(&self, partition: u32) -> Result<Bounds>;
-    /// Reads from an offset on, as far as the isolation level allows.
+    /// Finds the last record with `key`, reading from an offset as far as the isolation level allows.
     async fn last(
         &self,
         partition: u32,
@@ -160,9 +159,10 @@ pub trait StateTopic: Membership {
     async fn open_transactions(&self) -> Result<Vec<OpenTransaction>>;
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Isolation {
     /// Leaves out aborted records, and stops at the first open transaction.
+    #[default]
     ReadCommitted,
     ReadUncommitted,
 }
@@ -176,13 +176,14 @@ pub struct Page {
     pub end: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ReadBackError {
-    /// The login lacks the right to read the topic.
+    #[error("the login lacks the right to read the topic")]
     Forbidden,
-    /// The log does not have that offset, or cannot show what is there.
+    #[error("the log does not have that offset, or cannot show what is there")]
     Gone,
-    Failed(Error),
+    #[error(transparent)]
+    Failed(#[from] Error),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -194,14 +195,15 @@ pub struct OpenTransaction {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Found {
-    /// That of the last record with the key. A null value is an empty one.
+    /// The value of the last record with the key. A null value is given as an empty one.
     pub value: Option<Vec<u8>>,
     /// The offset at which the reading stopped.
     pub reached: u64,
 }
 
-/// A producer whose records join its open transaction. After any failure it must be dropped, which
-/// asks for an abort: a request of its own that arrives late could end its next transaction.
+/// A producer whose records join its open transaction. After any failure the producer must be dropped,
+/// because a request of it that arrives late could end its next transaction. Dropping it asks Kafka to
+/// abort.
 pub trait Transactor: Producer {
     /// Adds a record of the state topic to the transaction, and waits for its acknowledgement.
     async fn write(&self, partition: u32, key: &str, value: &str) -> Result<()>;
@@ -225,16 +227,18 @@ pub struct Polled {
     pub unreadable: Vec<(u32, Loss)>,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ReadError {
-    /// Some partition's log does not have the offset that is next.
+    #[error("some partition's log does not have the offset that is next")]
     OutOfRange,
-    /// That partition's new leader lacks records that this reader has read.
+    #[error("the new leader of partition {0} lacks records that were read")]
     Diverged(u32),
-    Failed(Error),
+    #[error(transparent)]
+    Failed(#[from] Error),
 }
 
-/// It takes a bounded amount of memory while it is not polled. After an error it must be dropped.
+/// Reads records from Kafka. A reader holds a bounded amount of memory while it is not polled, and must
+/// be dropped after an error.
 pub trait Reader {
     async fn poll(&mut self) -> Result<Polled, ReadError>;
 }
@@ -265,7 +269,8 @@ pub trait Disk {
 pub trait OffsetStore {
     /// Takes ownership of the positions and reads them. There are none on a first start.
     async fn load(&mut self) -> Result<(Positions, Origin)>;
-    /// After `Ok`, no crash brings back older positions. Otherwise either may be stored.
+    /// After `Ok`, no crash brings back older positions. After an error, the store holds either the old
+    /// positions or the new.
     async fn save(&mut self, positions: &Positions) -> Result<()>;
 }
 

@@ -1,7 +1,7 @@
-//! The real file system. Each call runs on a blocking thread, so a hung disk stops only the saver.
+//! The real file system. Each call runs on a blocking thread, so a hung disk stops only the checkpoint step.
 //!
-//! A call goes on when its caller has given up on it, as at the deadline of a stop. So each keeps
-//! the directory's lock until it has ended, and none can write once another relay may have the lock.
+//! A call goes on when its caller has given up on it, as at the deadline of a stop. So each call holds
+//! the directory's lock until it has ended, and no call can write once another relay may have the lock.
 
 use std::cell::RefCell;
 use std::fs::{self, File};

@@ -1,8 +1,8 @@
 //! Dials a broker. The name is resolved at every connect, and every address gets its try.
 
-use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
+use std::{fmt, io};
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::net::{TcpStream, lookup_host};
@@ -10,25 +10,36 @@ use tokio::time::timeout;
 
 use crate::ports::Dial;
 
-/// An address that has not answered by then is joined by the next, and not waited out.
+/// If an address has not answered within this time, the next one is tried alongside it.
 const HEAD_START: Duration = Duration::from_millis(250);
 
-#[derive(Clone, Debug)]
-pub struct TcpDial {
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Address {
     pub host: String,
     pub port: u16,
 }
 
-impl Dial for TcpDial {
+impl Address {
+    /// Reads `host:port`. An IPv6 host may be in brackets.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (host, port) = text.rsplit_once(':')?;
+        Some(Self { host: host.trim_matches(['[', ']']).to_owned(), port: port.parse().ok()? })
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.host, self.port)
+    }
+}
+
+impl Dial for Address {
     type Stream = TcpStream;
 
     async fn dial(&self) -> io::Result<TcpStream> {
-        let connected =
-            async { connect_any(lookup_host((self.host.as_str(), self.port)).await?).await };
-        let named = |error: io::Error| {
-            io::Error::new(error.kind(), format!("{}:{}: {error}", self.host, self.port))
-        };
-        let stream = connected.await.map_err(named)?;
+        let named = |error: io::Error| io::Error::new(error.kind(), format!("{self}: {error}"));
+        let addresses = lookup_host((self.host.as_str(), self.port)).await.map_err(named)?;
+        let stream = connect_any(addresses).await.map_err(named)?;
         stream.set_nodelay(true)?;
         Ok(stream)
     }

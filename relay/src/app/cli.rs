@@ -9,13 +9,13 @@ use clap::{Args, ValueEnum};
 use super::log::{LogFormat, LogLevel};
 use super::values::{self, Bootstrap, Port, number, topic, word};
 use crate::adapters::kafka::{ClientSettings, KafkaOptions, Remedies};
-use crate::adapters::tcp::TcpDial;
 use crate::booblik::codec::Ack;
-use crate::core::error::{Error, Result};
 use crate::core::key_partitioner::KeyHash;
 use crate::core::rate::Rate;
-use crate::core::settings::{Mode, OnBadRecord, OnGap, OnRewind, Settings, Start};
-use crate::core::topics::{Topics, check_booblik_topic, check_kafka_topic};
+use crate::core::{
+    Error, Mode, OnBadRecord, OnGap, OnRewind, Result, Settings, Start, Topics,
+    check_booblik_topic, check_kafka_topic,
+};
 use crate::ports::Adapters;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -238,12 +238,11 @@ impl Cli {
     }
 
     pub fn settings(&self) -> Settings {
-        let TcpDial { host, port } = self.booblik();
         Settings {
             mode: self.mode(),
             envelope: self.envelope,
             topics: self.topics(),
-            booblik_address: format!("{host}:{port}"),
+            booblik_address: self.booblik().to_string(),
             group: match self.mode() {
                 Mode::ToKafka => String::new(),
                 Mode::ExactlyOnce => self.state_topic_name(),

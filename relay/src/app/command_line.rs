@@ -9,10 +9,8 @@ use clap_complete::Shell;
 
 use super::cli::Cli;
 use super::values::{number, switch, word};
-use crate::core::error::{Error, Result};
-use crate::core::position::{MAX_OFFSET, MAX_PARTITIONS};
-use crate::core::settings::Start;
 use crate::core::text::clean;
+use crate::core::{Error, MAX_OFFSET, MAX_PARTITIONS, Result, Start};
 
 const ABOUT: &str = "Carries a topic from booblik to Apache Kafka or back, at least once through any crash,
 or into Kafka exactly once.
@@ -196,7 +194,8 @@ pub fn read(arguments: impl Iterator<Item = OsString>) -> (Command, Cli) {
     (command, cli)
 }
 
-/// At each level on its own. Of a global flag, clap would keep only the values after the command.
+/// Adds `-X` to each command separately. If it were a global flag, clap would keep only the values
+/// after the command.
 fn with_client_flags(command: clap::Command) -> clap::Command {
     let help =
         "One setting of Kafka's client. As a variable, sasl.password is KAFKA_X_SASL_PASSWORD";

@@ -20,9 +20,9 @@ use tokio::time::{sleep, timeout};
 
 use super::cli::Cli;
 use super::monitor::Monitor;
-use crate::core::error::{Error, Result};
+use crate::core::{Error, Result};
 
-/// One more closes the oldest, so that idle clients cannot keep a probe waiting.
+/// One more connection closes the oldest, so that idle clients cannot keep a probe waiting.
 const MAX_CONNECTIONS: usize = 256;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// A connection carries one request, and has this long for it.
@@ -30,7 +30,7 @@ const CONNECTION_DEADLINE: Duration = Duration::from_secs(5);
 const MAX_STATS_BYTES: u64 = 8 << 20;
 const TEXT: &str = "text/plain; charset=utf-8";
 
-pub(super) async fn serve(listener: TcpListener, monitor: &Monitor) -> Infallible {
+pub(super) async fn serve(listener: TcpListener, monitor: &Monitor<'_>) -> Infallible {
     let (mut connections, mut newest) = (FuturesUnordered::new(), VecDeque::<AbortHandle>::new());
     loop {
         tokio::select! {
@@ -51,7 +51,7 @@ pub(super) async fn serve(listener: TcpListener, monitor: &Monitor) -> Infallibl
     }
 }
 
-async fn converse(stream: TcpStream, monitor: &Monitor) {
+async fn converse(stream: TcpStream, monitor: &Monitor<'_>) {
     let service = service_fn(|request| ready(answer(&request, monitor)));
     let connection = http1::Builder::new()
         .keep_alive(false)
@@ -62,7 +62,7 @@ async fn converse(stream: TcpStream, monitor: &Monitor) {
     timeout(CONNECTION_DEADLINE, connection).await.ok();
 }
 
-fn answer<B>(request: &Request<B>, monitor: &Monitor) -> hyper::http::Result<Response<String>> {
+fn answer<B>(request: &Request<B>, monitor: &Monitor<'_>) -> hyper::http::Result<Response<String>> {
     let (status, kind, body) = match request.uri().path() {
         _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
             (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".to_owned())

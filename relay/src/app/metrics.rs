@@ -5,14 +5,34 @@ use prometheus::{
     Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
     TextEncoder,
 };
+use strum::{EnumMessage, VariantArray};
 
-use crate::core::event::{Component, Event};
-use crate::core::halt::Loss;
 use crate::core::status::Status;
-use crate::pipeline::content::Content;
+use crate::core::{Component, Event};
+use crate::pipeline::Content;
 
 const SECONDS: [f64; 12] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, 15.0, 60.0];
+
+/// The counters that each partition has. A variant's comment is its help text.
+#[derive(Clone, Copy, EnumMessage, strum::Display, VariantArray)]
+#[strum(serialize_all = "snake_case", suffix = "_total")]
+enum Count {
+    /// Records that the destination acknowledged.
+    Records,
+    /// Their size in booblik.
+    Bytes,
+    /// Records that a policy passed over without a copy.
+    SkippedRecords,
+    /// Records stored as dead letters.
+    DeadLetters,
+    /// Times that the partition halted.
+    Halts,
+    /// Transactions sent again because Kafka did not keep them whole.
+    UnprovenTransactions,
+    /// Records that may have arrived twice because Kafka did not keep a transaction whole.
+    RepeatedRecords,
+}
 
 pub(super) struct Metrics {
     registry: Registry,
@@ -20,17 +40,10 @@ pub(super) struct Metrics {
     ready: IntGauge,
     hanging: IntGauge,
     throttled: IntCounter,
-    unproven: IntCounterVec,
-    repeated: IntCounterVec,
-    position: IntGaugeVec,
-    end: IntGaugeVec,
-    lag: IntGaugeVec,
-    halted: IntGaugeVec,
-    records: IntCounterVec,
-    bytes: IntCounterVec,
-    skipped: IntCounterVec,
-    dead_letters: IntCounterVec,
-    halts: IntCounterVec,
+    /// Each partition's position, end, lag and whether it is halted.
+    gauges: [IntGaugeVec; 4],
+    /// In the order of [`Count`].
+    counts: Vec<IntCounterVec>,
     reconnects: IntCounterVec,
     flush: Histogram,
     checkpoint: Histogram,
@@ -51,10 +64,12 @@ impl Metrics {
         };
         let gauge =
             |name, help| register(&registry, IntGaugeVec::new(opts(name, help), &["partition"])?);
-        let by = |label, name, help| {
-            register(&registry, IntCounterVec::new(opts(name, help), &[label])?)
+        let counter = |labels: &[&str], name: &str, help| {
+            register(&registry, IntCounterVec::new(opts(name, help), labels)?)
         };
-        let counter = |name, help| by("partition", name, help);
+        let count = |it: &Count| {
+            counter(&["partition"], &it.to_string(), it.get_documentation().unwrap_or_default())
+        };
         let flag = |name, help| register(&registry, IntGauge::with_opts(opts(name, help))?);
         let histogram = |name, help| {
             let opts = HistogramOpts::from(opts(name, help)).buckets(SECONDS.into());
@@ -66,35 +81,21 @@ impl Metrics {
                 "hanging_transaction",
                 "1 while a transaction has been open for over 30 s.",
             )?,
-            throttled: register(
-                &registry,
-                IntCounter::with_opts(opts(
-                    "throttled_total",
-                    "Answers of Kafka so late that the relay sent less at a time.",
-                ))?,
-            )?,
-            unproven: counter(
-                "unproven_transactions_total",
-                "Transactions sent again because Kafka did not keep them whole.",
-            )?,
-            repeated: counter(
-                "repeated_records_total",
-                "Records that may have arrived twice because Kafka did not keep a transaction whole.",
-            )?,
-            position: gauge("position", "The next offset, as checkpointed or committed.")?,
-            end: gauge("end_offset", "The end of the source's log, as last seen.")?,
-            lag: gauge("lag_records", "Offsets between the position and the end.")?,
-            halted: gauge("halted", "1 while the partition is halted.")?,
-            records: counter("records_total", "Records that the destination acknowledged.")?,
-            bytes: counter("bytes_total", "Their size in booblik.")?,
-            skipped: counter(
-                "skipped_records_total",
-                "Records that a policy passed over without a copy.",
-            )?,
-            dead_letters: counter("dead_letters_total", "Records stored as dead letters.")?,
-            halts: counter("halts_total", "Times that the partition halted.")?,
-            reconnects: by(
-                "peer",
+            throttled: counter(
+                &[],
+                "throttled_total",
+                "Answers of Kafka so late that the relay sent less at a time.",
+            )?
+            .with_label_values::<&str>(&[]),
+            gauges: [
+                gauge("position", "The next offset, as checkpointed or committed.")?,
+                gauge("end_offset", "The end of the source's log, as last seen.")?,
+                gauge("lag_records", "Offsets between the position and the end.")?,
+                gauge("halted", "1 while the partition is halted.")?,
+            ],
+            counts: Count::VARIANTS.iter().map(count).collect::<Result<_, _>>()?,
+            reconnects: counter(
+                &["peer"],
                 "reconnects_total",
                 "Attempts on a peer that failed or ran late.",
             )?,
@@ -113,22 +114,25 @@ impl Metrics {
     }
 
     pub(super) fn observe(&self, event: &Event) {
-        let add = |counter: &IntCounterVec, partition: &u32, amount| {
-            counter.with_label_values(&[partition.to_string()]).inc_by(amount)
+        let add = |count: Count, partition: &u32, amount| {
+            self.counts[count as usize].with_label_values(&[partition.to_string()]).inc_by(amount)
         };
-        let count = |loss: &Loss| loss.offsets.end - loss.offsets.start;
         match event {
             Event::Acknowledged { partition, batch } => {
-                add(&self.records, partition, batch.count());
-                add(&self.bytes, partition, self.content.booblik_bytes(batch));
+                add(Count::Records, partition, batch.count());
+                add(Count::Bytes, partition, self.content.booblik_bytes(batch));
             }
-            Event::Skipped { partition, loss } => add(&self.skipped, partition, count(loss)),
+            Event::Skipped { partition, loss } => {
+                add(Count::SkippedRecords, partition, loss.count())
+            }
             Event::DeadLettered { partition, loss } => {
-                add(&self.dead_letters, partition, count(loss))
+                add(Count::DeadLetters, partition, loss.count())
             }
-            Event::Halted { partition, .. } => add(&self.halts, partition, 1),
-            Event::Unproven { partition, .. } => add(&self.unproven, partition, 1),
-            Event::Repeated { partition, records } => add(&self.repeated, partition, *records),
+            Event::Halted { partition, .. } => add(Count::Halts, partition, 1),
+            Event::Unproven { partition, .. } => add(Count::UnprovenTransactions, partition, 1),
+            Event::Repeated { partition, records } => {
+                add(Count::RepeatedRecords, partition, *records)
+            }
             Event::Throttled { .. } => self.throttled.inc(),
             Event::FlushTook(time) => self.flush.observe(time.as_secs_f64()),
             Event::SaveTook(time) => self.checkpoint.observe(time.as_secs_f64()),
@@ -152,33 +156,17 @@ impl Metrics {
         self.ready.set(status.problems().is_empty().into());
         self.hanging.set(status.is_degraded(Component::Hanging).into());
         // A partition that has gone to another relay must not show a lag here.
-        [&self.position, &self.end, &self.lag, &self.halted]
-            .into_iter()
-            .for_each(IntGaugeVec::reset);
+        self.gauges.iter().for_each(IntGaugeVec::reset);
         for partition in status.partitions.values().filter(|it| !it.is_released) {
             let label = [partition.partition.to_string()];
             let lag = partition.end.map(|end| end.saturating_sub(partition.position));
-            let values = [
-                Some(partition.position),
-                partition.end,
-                lag,
-                Some(partition.halted.is_some().into()),
-            ];
-            for (gauge, value) in
-                [&self.position, &self.end, &self.lag, &self.halted].into_iter().zip(values)
-            {
+            let halted = Some(partition.halted.is_some().into());
+            let values = [Some(partition.position), partition.end, lag, halted];
+            for (gauge, value) in self.gauges.iter().zip(values) {
                 value.inspect(|value| gauge.with_label_values(&label).set(value.cast_signed()));
             }
             // A counter that is first seen at zero shows its first increase.
-            for counter in [
-                &self.records,
-                &self.bytes,
-                &self.skipped,
-                &self.dead_letters,
-                &self.halts,
-                &self.unproven,
-                &self.repeated,
-            ] {
+            for counter in &self.counts {
                 counter.with_label_values(&label).inc_by(0);
             }
         }

@@ -13,11 +13,9 @@ use tracing::{debug, error, info, warn};
 use super::cli::Cli;
 use super::log::show_progress;
 use super::metrics::Metrics;
-use crate::core::event::{Event, Origin, Release};
-use crate::core::position::{Fingerprint, Position, Positions};
-use crate::core::settings::{Mode, Settings};
 use crate::core::status::{PartitionStatus, Status};
-use crate::pipeline::content::Content;
+use crate::core::{Event, Fingerprint, Mode, Origin, Position, Positions, Release, Settings};
+use crate::pipeline::Content;
 use crate::ports::Observer;
 
 const LAST_RECORD_CHARS: usize = 120;
@@ -25,10 +23,9 @@ const LAST_RECORD_CHARS: usize = 120;
 /// Throttling is logged when it begins, which is after this long without any.
 const THROTTLING_PAUSE: Duration = Duration::from_secs(60);
 
-pub(super) struct Monitor {
-    name: String,
+pub(super) struct Monitor<'a> {
+    cli: &'a Cli,
     settings: Settings,
-    show_last_record: bool,
     last_record: RefCell<Option<String>>,
     status: RefCell<Status>,
     metrics: Metrics,
@@ -38,17 +35,16 @@ pub(super) struct Monitor {
     stretches: RefCell<BTreeMap<u32, (u64, u64)>>,
 }
 
-impl Monitor {
-    pub(super) fn new(cli: &Cli, progress: ProgressBar) -> prometheus::Result<Self> {
+impl<'a> Monitor<'a> {
+    pub(super) fn new(cli: &'a Cli, progress: ProgressBar) -> prometheus::Result<Self> {
         let settings = cli.settings();
         if settings.until_caught_up {
             show_progress(&progress, 0);
         }
         Ok(Self {
             metrics: Metrics::new(settings.topic_names().0, Content::of(&settings))?,
-            name: cli.name.clone(),
+            cli,
             settings,
-            show_last_record: cli.show_last_record,
             progress,
             last_record: RefCell::default(),
             status: RefCell::default(),
@@ -92,7 +88,7 @@ impl Monitor {
         let status = self.status.borrow();
         let (from, to) = self.settings.topic_names();
         json!({
-            "name": self.name,
+            "name": self.cli.name,
             "direction": direction_name(self.settings.mode),
             "from": from,
             "to": to,
@@ -107,9 +103,9 @@ impl Monitor {
     }
 }
 
-impl Observer for Monitor {
+impl Observer for Monitor<'_> {
     fn observe(&self, event: Event) {
-        if self.show_last_record
+        if self.cli.show_last_record
             && let Event::Acknowledged { batch, .. } = &event
             && let Some((_, record)) = batch.records().last()
             && let Some(payload) = Content::of(&self.settings).open(record).and_then(|it| it.value)
@@ -210,12 +206,7 @@ fn log(event: &Event, status: &Status) {
             warn!(part = component.to_string(), reason, "retrying")
         }
         Event::Working { component } => info!(part = component.to_string(), "recovered"),
-        Event::Unverified { .. }
-        | Event::FlushTook(_)
-        | Event::SaveTook(_)
-        | Event::EndSeen { .. }
-        | Event::Fetched { .. }
-        | Event::Acknowledged { .. } => {}
+        _ => {}
     }
 }
 

@@ -13,8 +13,7 @@ use super::cli::Cli;
 use super::command_line::Command;
 use super::monitor::Monitor;
 use super::{commands, http, log};
-use crate::core::error::{Error, Result, RunError};
-use crate::core::settings::Mode;
+use crate::core::{Error, Mode, Result, RunError};
 use crate::routes::Route;
 
 /// Runs a command as this process's one job. `run` runs the route on its adapters.

@@ -8,8 +8,8 @@ use std::path::PathBuf;
 
 use clap::ValueEnum;
 
-use crate::core::error::{Error, Result};
 use crate::core::text::clean;
+use crate::core::{Error, Result};
 
 const MAX_TEXT_BYTES: usize = 4096;
 
@@ -95,7 +95,8 @@ pub(super) fn port(raw: &str) -> Result<Port> {
 pub(super) struct Bootstrap {
     /// As `host:port`, with commas between.
     pub(super) addresses: String,
-    /// As for Java, a listener's name before an address sets nothing. But one that asks for TLS must get it.
+    /// Whether an address starts with a scheme such as `SSL://`. As in Java, a scheme sets nothing, but
+    /// the relay refuses to run without TLS if one asks for it.
     pub(super) asks_for_tls: bool,
 }
 

@@ -4,7 +4,7 @@
 use super::cli::Cli;
 use crate::adapters::disk::RealDisk;
 use crate::adapters::kafka::{KafkaGroup, KafkaSink, KafkaState};
-use crate::adapters::tcp::TcpDial;
+use crate::adapters::tcp::Address;
 use crate::booblik::producer::BooblikSink;
 use crate::pipeline::stores::checkpoint_file::CheckpointFile;
 use crate::pipeline::stores::dead_letter_files::DeadLetterFiles;
@@ -12,16 +12,16 @@ use crate::pipeline::stores::start_mark::StartMarkFile;
 use crate::ports::Adapters;
 
 impl Adapters for Cli {
-    fn booblik(&self) -> TcpDial {
+    fn booblik(&self) -> Address {
         let host = self.booblik_host.as_deref().or(self.booblik_port.host.as_deref());
-        TcpDial { host: host.unwrap_or("127.0.0.1").to_owned(), port: self.booblik_port.number }
+        Address { host: host.unwrap_or("127.0.0.1").to_owned(), port: self.booblik_port.number }
     }
 
     fn kafka_sink(&self) -> KafkaSink {
         KafkaSink::new(self.kafka(), &self.settings())
     }
 
-    fn booblik_sink(&self) -> BooblikSink<TcpDial> {
+    fn booblik_sink(&self) -> BooblikSink<Address> {
         BooblikSink::new(self.booblik(), &self.settings(), self.booblik_ack, self.key_hash)
     }
 

@@ -11,16 +11,14 @@ use tokio::time::timeout;
 
 use super::codec::{self, Ack, Fetch, FetchHead, Produce, ReplyError};
 use super::frames::{self, HEADER_BYTES, Tail};
-use crate::core::batch::Batch;
-use crate::core::error::Error;
-use crate::core::position::{Bounds, Fingerprint};
+use crate::core::{Batch, Bounds, Error, Fingerprint};
 use crate::ports::{Dial, Socket};
 
 /// How long the broker may say nothing. It applies to each read and write, so a slow link still works.
 const SILENCE: Duration = Duration::from_secs(10);
 /// How much longer it may take to force records to its disk.
 const FORCE: Duration = Duration::from_secs(20);
-/// Probes sent together while searching a hole. They and their replies fit any socket buffer.
+/// How many probes are sent together while searching a hole. They and their replies fit any socket buffer.
 const PROBES_AT_ONCE: u64 = 128;
 
 #[derive(Debug, thiserror::Error)]

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use bytes::{Buf, BufMut};
 use clap::ValueEnum;
 
-use crate::core::position::{Bounds, MAX_PARTITIONS};
+use crate::core::{Bounds, MAX_PARTITIONS};
 
 /// The correlation id and the error code, which every reply starts with.
 pub const REPLY_HEAD_BYTES: usize = 6;
@@ -73,11 +73,11 @@ pub enum Ack {
 pub struct Produce {
     pub partition: u32,
     pub count: usize,
-    /// Each with its size before it.
+    /// The records, each with its size before it.
     pub records: Vec<u8>,
 }
 
-/// The record that fills a request of 8 MiB.
+/// The size of the record that fills a request of 8 MiB.
 pub fn largest_record_bytes(topic: &str) -> usize {
     8_388_585 - topic.len()
 }

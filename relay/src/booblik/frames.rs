@@ -2,8 +2,7 @@
 //! payload. A reply can end inside a frame, and a damaged log can hold any bytes.
 use bytes::{Buf, Bytes};
 
-use crate::core::batch::{Batch, Slot};
-use crate::core::position::{Fingerprint, MAX_OFFSET};
+use crate::core::{Batch, Fingerprint, MAX_OFFSET, Slot};
 
 pub const HEADER_BYTES: usize = 8;
 /// No record is larger than the request that wrote it.
@@ -87,8 +86,8 @@ fn header(mut frames: &[u8]) -> Option<(u32, u32)> {
 #[cfg(test)]
 pub(crate) mod tests {
     use super::*;
+    use crate::core::Position;
     use crate::core::batch::tests::batch;
-    use crate::core::position::Position;
 
     pub(crate) fn frames(payloads: &[&[u8]]) -> Vec<u8> {
         let frame = |p: &[u8]| {

@@ -13,25 +13,23 @@ use std::collections::{BTreeMap, VecDeque};
 use bytes::BufMut;
 
 use super::codec::{Produce, ReplyError};
-use crate::core::batch::Batch;
-use crate::core::delivery::{Failure, Report, ReportCollector};
-use crate::core::halt::Cause;
 use crate::core::key_partitioner::{KeyHash, KeyPartitioner};
+use crate::core::{Batch, Cause, Failure, Report, ReportCollector};
 use crate::format::envelope::Envelope;
 
 /// booblik makes an object of each record of a request, on a heap of 64 MiB.
 const MAX_REQUEST_RECORDS: usize = 10_000;
-/// On their way at once. The answers fit any socket buffer, so they can wait while more is written.
+/// The most requests in flight. Their answers fit any socket buffer, so they can wait while more is written.
 const MAX_REQUESTS: usize = 32;
-/// The same in bytes, as a number of full requests.
+/// The most bytes in flight, as a number of full requests.
 const MAX_FULL_REQUESTS: usize = 4;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Rules {
     pub key_hash: KeyHash,
     /// Whether booblik gets the envelope, or only the value in it.
     pub envelope: bool,
-    /// A larger record has a request to itself.
+    /// The size of a full request. A larger record has a request to itself.
     pub request_bytes: usize,
 }
 
@@ -49,7 +47,8 @@ struct Request {
 }
 
 impl Request {
-    /// One that is not full waits for its partition's last, and grows meanwhile.
+    /// Whether this request may leave while `earlier` is in flight. A request that is not full waits
+    /// for the earlier one of its partition, and collects more records meanwhile.
     fn may_follow(&self, earlier: &mut Self) -> bool {
         self.partition != earlier.partition
             || self.is_full && {
@@ -60,7 +59,7 @@ impl Request {
 }
 
 /// Every record has a ticket, and those of a batch are consecutive.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Outbox {
     rules: Rules,
     partitioner: KeyPartitioner,
@@ -80,20 +79,7 @@ pub struct Outbox {
 
 impl Outbox {
     pub fn new(rules: Rules, partitions: Vec<u32>) -> Self {
-        Self {
-            rules,
-            partitioner: KeyPartitioner::new(partitions),
-            tickets: 0,
-            waiting: VecDeque::new(),
-            queued: BTreeMap::new(),
-            sent: VecDeque::new(),
-            turn: 0,
-            proven_bytes: 0,
-            has_trial: false,
-            has_failed: false,
-            collectors: BTreeMap::new(),
-            reports: Vec::new(),
-        }
+        Self { rules, partitioner: KeyPartitioner::new(partitions), ..Self::default() }
     }
 
     /// Takes a batch of envelopes, and returns the ticket that its report will have.

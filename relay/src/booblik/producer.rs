@@ -12,11 +12,8 @@ use tokio::time::timeout;
 use super::client::{Client, ClientError};
 use super::codec::Ack;
 use super::outbox::{Outbox, Rules};
-use crate::core::batch::Batch;
-use crate::core::delivery::Report;
-use crate::core::error::{Error, Result};
 use crate::core::key_partitioner::KeyHash;
-use crate::core::settings::Settings;
+use crate::core::{Batch, Error, Report, Result, Settings};
 use crate::ports::{Dial, Producer, Sink, Socket};
 
 /// An idle connection is tried this often, so that an outage shows before records wait for it.
@@ -56,7 +53,7 @@ impl<D: Dial> Sink for BooblikSink<D> {
 }
 
 pub struct BooblikProducer<S> {
-    /// Until `work` takes it.
+    /// The connection waits here until `work` takes it.
     client: Cell<Option<Client<S>>>,
     ack: Ack,
     outbox: RefCell<Outbox>,
@@ -66,7 +63,7 @@ pub struct BooblikProducer<S> {
 
 impl<S: Socket> BooblikProducer<S> {
     async fn converse(&self, mut client: Client<S>) -> Result<Infallible, ClientError> {
-        // The records in each request that is on its way.
+        // The number of records in each request that is in flight.
         let mut counts = VecDeque::new();
         loop {
             let request = self.outbox.borrow_mut().next_request();

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::position::{Fingerprint, Position};
+use super::{Fingerprint, Position};
 
 /// What each record counts for beside its payload, in every limit on bytes.
 pub const RECORD_OVERHEAD_BYTES: usize = 8;

@@ -1,8 +1,6 @@
 //! Whether a source's log still continues from a position, and if not, what happened to it.
 
-use super::halt::{Cause, Halt, Loss, Rewind};
-use super::position::{Bounds, Fingerprint, Position};
-use super::topics::Peer;
+use super::{Bounds, Cause, Fingerprint, Halt, Loss, Peer, Position, Rewind};
 
 /// The rewind or the gap at offset `next`, if the log's bounds show one. `is_other_log` says that the
 /// caller has already seen the log differ from the one that was read.

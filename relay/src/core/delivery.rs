@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use super::halt::Cause;
+use super::Cause;
 use super::window::Chunk;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -15,13 +15,13 @@ pub enum Failure {
     TooLarge,
     #[error("Kafka's client reported a delivery without an offset, which does not prove one")]
     Unconfirmed,
-    /// Given up because another record failed.
+    /// The producer gave the record up because another record failed.
     #[error("the producer gave up its queue")]
     Abandoned,
-    /// Kafka's validation has refused it. The producer replaces this with what it learns of the cause.
+    /// Kafka's validation has refused the record. The producer replaces this with what it learns of the cause.
     #[error("Kafka refuses the record as invalid")]
     Invalid { is_timestamp: bool },
-    /// It is good, and shared its batch with an invalid one.
+    /// The record is good, but was in one batch with an invalid one.
     #[error("Kafka refuses another record of its batch")]
     Bystander,
     /// The producer knows that this one record is at fault.

@@ -5,10 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::batch::Batch;
-use super::halt::{Halt, Loss, Rewind};
-use super::position::{Position, Positions};
-use super::topics::Peer;
+use super::{Batch, Halt, Loss, Peer, Position, Positions, Rewind};
 
 #[derive(Clone, Debug)]
 pub enum Event {
@@ -55,7 +52,7 @@ pub enum Event {
         partition: u32,
         loss: Loss,
     },
-    /// From handing records to the producer until their report.
+    /// The time from handing records to the producer until their delivery report.
     FlushTook(Duration),
     SaveTook(Duration),
     /// A policy reads a rewound log again.

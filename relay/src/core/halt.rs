@@ -5,15 +5,21 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::topics::Peer;
+use super::Peer;
 
 /// Records that cannot be relayed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
-#[error("offsets {} to {} ({} in all): {cause}", offsets.start, offsets.end - 1, offsets.end - offsets.start)]
+#[error("offsets {} to {} ({} in all): {cause}", offsets.start, offsets.end - 1, self.count())]
 pub struct Loss {
     /// Never empty.
     pub offsets: Range<u64>,
     pub cause: Cause,
+}
+
+impl Loss {
+    pub fn count(&self) -> u64 {
+        self.offsets.end - self.offsets.start
+    }
 }
 
 /// Why records cannot be relayed: a gap in the source, or a bad record.
@@ -68,7 +74,7 @@ fn explain_timestamp(ms: i64, now_ms: i64, max_ms: Option<u64>) -> String {
 }
 
 impl Cause {
-    /// For dead letters, where it must stay the same.
+    /// The cause's name in a dead letter. It is part of that format, and must not change.
     pub fn name(self) -> &'static str {
         match self {
             Self::Trimmed | Self::Expired => "retention",
@@ -87,7 +93,7 @@ impl Cause {
         }
     }
 
-    /// Whether one wrong setting towards Kafka can give every record this flaw.
+    /// Whether one wrong setting can make Kafka refuse every record for this cause.
     pub fn can_hit_all(self) -> bool {
         use Cause::{Invalid, NoEnvelope, NoKey, OverRequestSize, Timestamp, TooLarge};
         matches!(
@@ -157,7 +163,7 @@ pub enum Halt {
     Loss(Loss),
     #[error(transparent)]
     Rewind(Rewind),
-    /// Under `skip`, which must not drain a topic.
+    /// The `skip` policy would pass over so many records that it could drain the topic.
     #[error(
         "{0}; so many records in a row are refused that a setting is probably wrong, and they are not skipped"
     )]
@@ -173,7 +179,8 @@ impl Halt {
         }
     }
 
-    /// What resolves it. A remedy that loses nothing comes first, and one that gives records up says so.
+    /// What the operator can do to resolve the halt. A remedy that loses nothing comes first, and one
+    /// that gives records up says so.
     pub fn remedy(&self, partition: u32) -> String {
         let set = |to: &str| {
             format!("stop the relay and run `booblik-relay offsets set {partition}={to} --yes`")

@@ -2,8 +2,9 @@
 
 use clap::ValueEnum;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum KeyHash {
+    #[default]
     #[value(alias = "fnv-1a")]
     Fnv1a,
     /// `Arrays.hashCode`, which booblik's clients used before 0.3.0.
@@ -22,7 +23,7 @@ impl KeyHash {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct KeyPartitioner {
     partitions: Vec<u32>,
     turn: Option<i64>,
@@ -33,8 +34,8 @@ impl KeyPartitioner {
         Self { partitions, turn: None }
     }
 
-    /// Records without a key take turns. The first one's offset says where, so that many short
-    /// runs do not all begin at partition 0.
+    /// Records without a key take turns. The first record's offset picks the first partition, so that
+    /// many short runs do not all begin at partition 0.
     pub fn pick(&mut self, key_hash: Option<i64>, offset: u64) -> u32 {
         let number = key_hash.unwrap_or_else(|| {
             *self.turn.insert(self.turn.map_or(offset.cast_signed(), |turn| turn.wrapping_add(1)))

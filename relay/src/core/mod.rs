@@ -18,3 +18,13 @@ pub mod text;
 pub mod topics;
 pub mod transaction;
 pub mod window;
+
+// The vocabulary that every other module speaks.
+pub use self::batch::*;
+pub use self::delivery::*;
+pub use self::error::*;
+pub use self::event::*;
+pub use self::halt::*;
+pub use self::position::*;
+pub use self::settings::*;
+pub use self::topics::*;

@@ -13,9 +13,9 @@ pub const MAX_OFFSET: u64 = i64::MAX.unsigned_abs();
 /// What lies just before a position. Reading it again shows whether the log is still the same one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fingerprint {
-    /// Nobody has looked: the position was imported.
+    /// The relay has not read the record yet, as for a position that was imported.
     Unknown,
-    /// No record: the start of the log, or the end of a hole.
+    /// There is no record, because the position is at the start of the log or the end of a hole.
     Absent,
     Record {
         size: u32,
@@ -54,8 +54,8 @@ pub fn offset_count(logs: &Logs) -> u64 {
     logs.values().fold(0, |sum, log| sum.saturating_add(log.end - log.start))
 }
 
-/// What Kafka gives a topic when it is made. A topic that is made again under the same name gets
-/// another. Kafka before 2.8, and some services that speak its protocol, give none.
+/// The id that Kafka gives a topic when it is created. A topic that is created again under the same
+/// name gets a new id. Kafka before 2.8, and some services that speak its protocol, give none.
 pub type TopicId = Option<u128>;
 
 /// Whether two ids are known to belong to different topics.

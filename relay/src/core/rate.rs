@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use super::batch::Batch;
+use super::Batch;
 
-/// A chunk is at most this much of a second, and no more than that is made up after a pause.
+/// A chunk holds at most what the rate allows in this time. After a pause, the sender catches up by no
+/// more than that.
 pub const BURST: Duration = Duration::from_millis(50);
 const BURSTS_A_SECOND: u64 = 20;
 
-/// For each second. `None` is no limit.
+/// The most records and bytes to send in a second. `None` means no limit.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Rate {
     pub records: Option<u64>,
@@ -23,7 +24,7 @@ impl Rate {
         by_records.into_iter().chain(by_bytes).min().unwrap_or(u64::MAX).max(1)
     }
 
-    /// How long nothing may follow this much.
+    /// How long the sender has to wait after sending this many records and bytes.
     pub fn time(self, records: u64, bytes: u64) -> Duration {
         let time = |amount: u64, rate: Option<u64>| {
             amount.saturating_mul(1_000_000_000).checked_div(rate?)

@@ -1,8 +1,9 @@
 //! How many bytes may be on their way to Kafka, so that a slow or throttled one answers them soon.
 //!
-//! A quota lets about ten seconds' worth through at once, and then holds everything back. So the limit
-//! starts small and grows by only a part of what is answered quickly, which bounds what is caught
-//! out there when the throttling begins. A late answer cuts it in proportion.
+//! A Kafka quota lets about ten seconds' worth of data through at once, and then delays every request.
+//! So the limit starts small, and grows by only a part of the bytes that are answered quickly. That
+//! bounds the data in flight when the throttling begins. A late answer lowers the limit in proportion
+//! to the delay.
 
 use std::time::Duration;
 
@@ -15,14 +16,16 @@ pub struct SendLimit {
     bytes: usize,
     /// The latency that Kafka has however little is sent.
     base: Duration,
-    /// It grows by one byte for this many that are answered in time.
+    /// The limit grows by one byte for this many that are answered in time.
     growth: usize,
 }
 
 impl SendLimit {
-    /// A stop must wait for several requests, and Kafka delays each by all that is over the quota.
+    /// The limit for at-least-once delivery. It grows slowly, because a shutdown waits for several
+    /// requests, and Kafka delays each of them by the whole excess over the quota.
     pub const REQUESTS: Self = Self { bytes: FLOOR_BYTES, base: Duration::ZERO, growth: 20 };
-    /// A transaction takes longer than a request, and one that a stop cuts short repeats nothing.
+    /// The limit for transactions. It may grow faster, because a transaction that a shutdown cuts short
+    /// repeats nothing.
     pub const TRANSACTIONS: Self = Self { growth: 3, ..Self::REQUESTS };
     pub const NONE: Self = Self { bytes: usize::MAX, ..Self::REQUESTS };
 
@@ -30,8 +33,8 @@ impl SendLimit {
         self.bytes
     }
 
-    /// Takes the answer for `bytes`, which made `load` bytes outstanding when they were sent.
-    /// Returns whether it was late.
+    /// Adapts the limit to the answer for `bytes`. `load` bytes were in flight once those were sent.
+    /// Returns whether the answer was late.
     pub fn answered(&mut self, bytes: usize, load: usize, took: Duration) -> bool {
         if self.bytes == Self::NONE.bytes {
             return false;

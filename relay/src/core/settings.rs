@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 
-use super::halt::{Cause, Halt};
 use super::rate::Rate;
-use super::topics::{Peer, Topics};
+use super::{Cause, Halt, Peer, Topics};
 
 #[derive(Clone, Debug)]
 pub struct Settings {

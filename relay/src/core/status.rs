@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::event::{Component, Event};
+use super::{Component, Event};
 
 const NOT_YET: &str = "has not answered yet";
 
@@ -17,7 +17,7 @@ pub struct PartitionStatus {
     pub relayed: u64,
     pub skipped: u64,
     pub halted: Option<String>,
-    /// The consumer group has taken it back.
+    /// The consumer group has taken the partition back.
     #[serde(skip)]
     pub is_released: bool,
 }
@@ -25,11 +25,11 @@ pub struct PartitionStatus {
 #[derive(Debug)]
 pub struct Status {
     pub partitions: BTreeMap<u32, PartitionStatus>,
-    /// Runs of records that were acknowledged together.
+    /// How many runs of records were acknowledged together.
     pub batches: u64,
-    /// The offset after the latest of them, whatever its partition.
+    /// The offset after the latest such run, whatever its partition.
     pub position: Option<u64>,
-    /// Attempts that failed or ran late.
+    /// How many attempts failed or ran late.
     pub restarts: u64,
     pub last_failure: Option<String>,
     degraded: BTreeMap<Component, String>,
@@ -52,7 +52,7 @@ impl Default for Status {
 }
 
 impl Status {
-    /// Takes an event in. Returns false if it only says again how a component is doing.
+    /// Updates the status. Returns false if the event only repeats what is known of a component.
     pub fn apply(&mut self, event: &Event) -> bool {
         match event {
             Event::Started { positions, .. } | Event::Checkpointed { positions } => {
@@ -78,7 +78,7 @@ impl Status {
             }
             Event::Skipped { partition, loss } | Event::DeadLettered { partition, loss } => {
                 let skipped = &mut self.partition(*partition).skipped;
-                *skipped = skipped.saturating_add(loss.offsets.end - loss.offsets.start);
+                *skipped = skipped.saturating_add(loss.count());
             }
             Event::Halted { partition, halt } => {
                 let reason = format!("{halt}; {}", halt.remedy(*partition));
@@ -95,17 +95,7 @@ impl Status {
                 return self.degraded.remove(component).is_some_and(|was| was != NOT_YET)
                     && !has_halted;
             }
-            Event::Unlisted { .. }
-            | Event::Throttled { .. }
-            | Event::Unproven { .. }
-            | Event::Repeated { .. }
-            | Event::Warning(_)
-            | Event::Unverified { .. }
-            | Event::Fetched { .. }
-            | Event::FlushTook(_)
-            | Event::SaveTook(_)
-            | Event::Replaying { .. }
-            | Event::SmallerBatches { .. } => {}
+            _ => {}
         }
         true
     }

@@ -27,8 +27,9 @@ impl StickyPartitioner {
     pub fn pick(&mut self, partitions: &[i32], bytes: usize, now: Duration) -> Option<i32> {
         let count = Some(partitions.len()).filter(|&count| count > 0)?;
         if self.bytes >= STAY_BYTES || now >= self.since + STAY {
-            // A full request goes on to another, so that the two travel at once. After a small one
-            // any will do: taking turns would give every other partition all of a periodic burst.
+            // After a full request the partition must change, so that two requests travel at once.
+            // After a small request any partition will do. Strict turns would send a periodic burst to
+            // the same partitions every time.
             let least = usize::from(self.bytes >= STAY_BYTES && count > 1);
             self.turn = (self.turn + self.rng.usize(least..count)) % count;
             (self.since, self.bytes) = (now, 0);

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::error::{Error, Result};
+use super::{Error, Result};
 
 const MAX_NAME_CHARS: usize = 249;
 /// File systems allow 255 bytes, and the longest suffix is `.checkpoint.damaged`.
@@ -37,8 +37,9 @@ impl Topics {
         format!("{head}~{:08x}.{extension}", crc32c::crc32c(topic.as_bytes()))
     }
 
-    /// The usual name of its state topic, which must never change. The checksum tells apart routes
-    /// whose names read alike once they are joined, cut or made fit for Kafka.
+    /// The default name of the route's state topic. Users have stored positions under it, so it must
+    /// never change. The checksum tells apart routes whose names read alike once they are joined, cut
+    /// or made fit for Kafka.
     pub fn state_topic(&self) -> String {
         let fit = |name: &str| -> String {
             name.chars().take(100).map(|c| if c.is_ascii() { c } else { '-' }).collect()

@@ -77,28 +77,24 @@ impl Trace {
 
     pub fn read(&mut self, batches: &[BatchHead]) {
         for batch in batches {
-            self.read_one(batch);
+            if self.producer.is_none() && batch.offsets.start == self.offsets.start {
+                self.producer = batch.producer;
+            }
+            self.next = batch.offsets.end;
+            if batch.producer.is_none() || batch.producer != self.producer {
+                continue;
+            }
+            let records = match batch.outcome {
+                Some(_) if batch.is_marker => std::mem::take(&mut self.fates.open),
+                _ if batch.is_marker || batch.offsets.start >= self.offsets.end => continue,
+                _ => batch.records,
+            };
+            *match batch.outcome {
+                Some(Outcome::Commit) => &mut self.fates.committed,
+                Some(Outcome::Abort) => &mut self.fates.aborted,
+                None => &mut self.fates.open,
+            } += records;
         }
-    }
-
-    fn read_one(&mut self, batch: &BatchHead) {
-        if self.producer.is_none() && batch.offsets.start == self.offsets.start {
-            self.producer = batch.producer;
-        }
-        self.next = batch.offsets.end;
-        if batch.producer.is_none() || batch.producer != self.producer {
-            return;
-        }
-        let records = match batch.outcome {
-            Some(_) if batch.is_marker => std::mem::take(&mut self.fates.open),
-            _ if batch.is_marker || batch.offsets.start >= self.offsets.end => return,
-            _ => batch.records,
-        };
-        *match batch.outcome {
-            Some(Outcome::Commit) => &mut self.fates.committed,
-            Some(Outcome::Abort) => &mut self.fates.aborted,
-            None => &mut self.fates.open,
-        } += records;
     }
 }
 
@@ -117,7 +113,7 @@ mod tests {
             let producer = Some(letter.is_lowercase().into());
             let is_marker = outcome.is_some();
             let offsets = offset..offset + 1;
-            trace.read_one(&BatchHead { offsets, records: 1, producer, is_marker, outcome });
+            trace.read(&[BatchHead { offsets, records: 1, producer, is_marker, outcome }]);
         }
         (trace.fates.committed, trace.fates.aborted, trace.fates.open, trace.is_done())
     }

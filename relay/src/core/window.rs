@@ -13,9 +13,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::batch::Batch;
-use super::position::{Position, Positions};
 use super::rate::Rate;
+use super::{Batch, Position, Positions};
 
 /// Records to hand to the producer together.
 #[derive(Clone, Debug)]
@@ -31,7 +30,7 @@ impl Chunk {
         Some(Self { partition: self.partition, sequence: self.sequence + count, batch })
     }
 
-    /// Divides it into runs of records of one kind. `kind` is given each record and its place.
+    /// Divides the chunk into runs of records of one kind. `kind` is given each record and its place.
     pub fn runs<K: PartialEq>(self, kind: impl Fn(u64, &[u8]) -> K) -> Vec<(Self, K)> {
         let mut runs: Vec<(u64, K)> = Vec::new();
         for (index, (_, record)) in (0..).zip(self.batch.records()) {
@@ -252,7 +251,8 @@ impl<Permit> Window<Permit> {
         self.pass(chunk, |_| Flow::Open);
     }
 
-    /// Marks it as accounted for by a policy. If it was to go first, the next record does.
+    /// Marks records as accounted for by a policy. If they were to be a producer's first, the next
+    /// record takes that role.
     pub fn skip(&mut self, chunk: &Chunk) {
         self.pass(chunk, |flow| if flow == Flow::Open { Flow::Open } else { Flow::First });
     }

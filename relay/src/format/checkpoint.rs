@@ -4,10 +4,8 @@
 //! with a changed bit reads as another position. The first and the last line keep their shape in
 //! every version: that is how damage is told from a newer format.
 
-use crate::core::error::Error;
-use crate::core::position::{Fingerprint, MAX_OFFSET, MAX_PARTITIONS, Position, Positions};
 use crate::core::text::{decimal, trim};
-use crate::core::topics::Topics;
+use crate::core::{Error, Fingerprint, MAX_OFFSET, MAX_PARTITIONS, Position, Positions, Topics};
 
 /// Several times what [`MAX_PARTITIONS`] lines take.
 pub const MAX_FILE_BYTES: usize = 1 << 20;

@@ -1,8 +1,7 @@
 //! The fingerprint of a position in Kafka, and the metadata that is committed beside its offset.
 //! `docs/to-booblik.md` describes the format.
 
-use crate::core::position::{Fingerprint, Position, TopicId};
-use crate::core::settings::Settings;
+use crate::core::{Fingerprint, Position, Settings, TopicId};
 
 /// Which log an offset belongs to, and where the records before it went.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

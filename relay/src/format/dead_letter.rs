@@ -5,9 +5,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 
 use super::envelope::{Envelope, NO_TIMESTAMP};
-use crate::core::batch::Batch;
-use crate::core::halt::{Cause, Loss};
-use crate::core::settings::{Mode, Settings};
+use crate::core::{Batch, Cause, Loss, Mode, Settings};
 
 const VERSION: u32 = 1;
 

@@ -4,6 +4,8 @@
 
 use bytes::{Buf, BufMut};
 
+use crate::core::Cause;
+
 /// No UTF-8 text starts like this. The last byte is the version.
 const MAGIC: [u8; 4] = [0xB0, b'K', b'E', 1];
 /// The most that Kafka's client reads back.
@@ -43,11 +45,12 @@ impl<'a> Envelope<'a> {
     /// `None` unless the bytes are exactly one envelope.
     pub fn read(bytes: &'a [u8]) -> Option<Self> {
         let rest = &mut bytes.strip_prefix(&MAGIC)?;
-        let (timestamp_ms, key) = (rest.try_get_i64().ok()?, field(rest).ok()?);
+        let (timestamp_ms, key) = (rest.try_get_i64().ok()?, field(rest, int32).ok()?);
         let count = rest.try_get_u32().ok().filter(|&count| count <= MAX_HEADERS)?;
-        let header = |_| Some((str::from_utf8(field(rest).ok()??).ok()?, field(rest).ok()?));
+        let header =
+            |_| Some((str::from_utf8(field(rest, int32).ok()??).ok()?, field(rest, int32).ok()?));
         let headers = (0..count).map(header).collect::<Option<_>>()?;
-        let value = field(rest).ok()?;
+        let value = field(rest, int32).ok()?;
         rest.is_empty().then_some(Self { timestamp_ms, key, headers, value })
     }
 
@@ -80,9 +83,20 @@ fn put_field(out: &mut Vec<u8>, field: Option<&[u8]>) {
     }
 }
 
-fn field<'a>(rest: &mut &'a [u8]) -> Result<Option<&'a [u8]>, ()> {
-    match rest.try_get_i32().map_err(drop)? {
-        -1 => Ok(None),
-        size => rest.split_off(..usize::try_from(size).map_err(drop)?).map(Some).ok_or(()),
+/// Bytes with their length before them, as `length` reads it. The length -1 stands for null.
+pub(crate) fn field<'a>(
+    rest: &mut &'a [u8],
+    length: impl Fn(&mut &[u8]) -> Option<i64>,
+) -> Result<Option<&'a [u8]>, Cause> {
+    match length(rest) {
+        Some(-1) => Ok(None),
+        size => {
+            let bytes = size.and_then(|size| rest.split_off(..usize::try_from(size).ok()?));
+            bytes.map(Some).ok_or(Cause::Unreadable)
+        }
     }
+}
+
+pub(crate) fn int32(rest: &mut &[u8]) -> Option<i64> {
+    rest.try_get_i32().ok().map(i64::from)
 }

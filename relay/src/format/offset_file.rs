@@ -1,7 +1,7 @@
 //! The state files of booblik's own relay: `<topic>-<partition>.offset`, holding the next offset.
 
-use crate::core::position::{Fingerprint, MAX_OFFSET, MAX_PARTITIONS, Position};
 use crate::core::text::{decimal, trim};
+use crate::core::{Fingerprint, MAX_OFFSET, MAX_PARTITIONS, Position};
 
 pub const MAX_FILE_BYTES: usize = 256;
 

@@ -5,10 +5,9 @@
 //! offsets. Format 1 is a plain checkpoint, which counts only once its transaction has committed.
 
 use super::checkpoint::{self, FormatError, partition_line, position_line};
-use crate::core::position::Position;
 use crate::core::text::decimal;
-use crate::core::topics::Topics;
 use crate::core::transaction::{Span, Spans};
+use crate::core::{Position, Topics};
 
 const VERSION: u32 = 2;
 

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::core::batch::{Batch, RECORD_OVERHEAD_BYTES, Slot};
+use crate::core::{Batch, RECORD_OVERHEAD_BYTES, Slot};
 
 /// The records of one batch that is still growing.
 #[derive(Debug, Default)]
@@ -22,7 +22,8 @@ pub struct BatchBuilder {
 }
 
 impl BatchBuilder {
-    /// Adds the record that `write` appends. `crc` is its [`checksum`](crate::format::commit_metadata::checksum).
+    /// Adds the record that `write` appends. `crc` is its
+    /// [`checksum`](crate::format::commit_metadata::checksum).
     pub fn push(
         &mut self,
         partition: u32,

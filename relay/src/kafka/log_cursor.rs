@@ -2,7 +2,8 @@
 //!
 //! A batch's offset and length are outside its checksum. A broker that meets a wrong one serves
 //! nothing, or a later batch, and that looks like a hole that compaction has left. So each reply must
-//! begin with the batch that the last one cut off, and a batch after a hole needs a second witness.
+//! begin with the batch that the last one cut off, and a batch after a hole counts only once a second
+//! batch or a second read confirms its offset.
 
 use bytes::Buf;
 
@@ -17,11 +18,12 @@ pub enum Step {
     Damaged(Option<u64>),
 }
 
+#[derive(Default)]
 pub struct LogCursor {
     /// The first offset that has not been seen.
     pub next: u64,
-    /// What to fetch. It is before `next` to see the last good batch together with its successor, and
-    /// beyond `next` to have a batch confirmed.
+    /// The offset to fetch. It lies before `next` when the cursor wants to see the last good batch
+    /// together with its successor, and beyond `next` when it wants a batch confirmed.
     asked: u64,
     /// The last batch that was passed: its leader's epoch and its size.
     last: Option<(i32, usize)>,
@@ -33,7 +35,7 @@ pub struct LogCursor {
 
 impl LogCursor {
     pub fn new(from: u64) -> Self {
-        Self { next: from, asked: from, last: None, expected: Vec::new(), known_bytes: 0 }
+        Self { next: from, asked: from, ..Self::default() }
     }
 
     /// The offset to fetch, and the epoch of the record before it or -1.
@@ -41,8 +43,8 @@ impl LogCursor {
         (self.asked, self.last.filter(|_| self.asked == self.next).map_or(-1, |it| it.0))
     }
 
-    /// The broker has served nothing, although its log goes on. That is damage if it has shown a part
-    /// of the batch before.
+    /// The broker has served nothing, although its log goes on. That means damage if an earlier reply
+    /// has shown a part of the batch.
     pub fn passed_over(&mut self) -> Option<Step> {
         let end = claimed_offsets(&self.expected).map(|it| it.end);
         (!self.expected.is_empty()).then(|| self.damaged(end))

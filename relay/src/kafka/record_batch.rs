@@ -11,9 +11,9 @@ use std::ops::Range;
 
 use bytes::{Buf, Bytes};
 
-use crate::core::halt::{Cause, Loss};
 use crate::core::transaction::{BatchHead, Outcome};
-use crate::format::envelope::NO_TIMESTAMP;
+use crate::core::{Cause, Loss};
+use crate::format::envelope::{NO_TIMESTAMP, field, int32};
 
 /// Every batch starts with its offset and its length, and has its format at a fixed place.
 const PREFIX_BYTES: usize = 12;
@@ -51,7 +51,8 @@ pub struct Batches {
     next: u64,
     is_first: bool,
     high_watermark: u64,
-    /// Under `read_committed`: the producer and the first offset of each aborted transaction, last first.
+    /// Under `read_committed`: the producer and the first offset of each aborted transaction, in
+    /// descending order.
     aborted: Option<Vec<(i64, u64)>>,
     aborting: BTreeSet<i64>,
 }
@@ -100,7 +101,7 @@ impl Batches {
     }
 }
 
-/// It ends before a batch that the reply has cut short, and after one that is damaged.
+/// The iterator ends before a batch that the reply has cut short, and after one that is damaged.
 impl Iterator for Batches {
     type Item = Result<RecordBatch, Loss>;
 
@@ -123,7 +124,7 @@ impl Iterator for Batches {
     }
 }
 
-/// An old format gives only its last offset.
+/// The offsets that a batch claims to hold. A batch in an old format gives only its last offset.
 pub(crate) fn claimed_offsets(bytes: &[u8]) -> Option<Range<u64>> {
     let first = u64::try_from({ bytes }.try_get_i64().ok()?).ok()?;
     let more = if *bytes.get(FORMAT_AT)? < 2 { 0 } else { bytes.get(23..)?.try_get_i32().ok()? };
@@ -167,7 +168,7 @@ impl RecordBatch {
         self.bytes.len()
     }
 
-    /// Shows each record in order. Those that were shown before an error are good.
+    /// Calls `visit` with each record in order. The records that it got before an error are good.
     pub fn records(&self, max_bytes: usize, visit: &mut dyn FnMut(Record)) -> Result<(), Cause> {
         if self.bytes[FORMAT_AT] < 2 {
             return old_records(&self.bytes, max_bytes, visit);
@@ -213,24 +214,6 @@ fn varint(rest: &mut &[u8]) -> Option<i64> {
         }
     }
     None
-}
-
-fn int32(rest: &mut &[u8]) -> Option<i64> {
-    rest.try_get_i32().ok().map(i64::from)
-}
-
-/// Bytes with their length before them. The length -1 stands for null.
-fn field<'a>(
-    rest: &mut &'a [u8],
-    length: impl Fn(&mut &[u8]) -> Option<i64>,
-) -> Result<Option<&'a [u8]>, Cause> {
-    match length(rest) {
-        Some(-1) => Ok(None),
-        size => {
-            let bytes = size.and_then(|size| rest.split_off(..usize::try_from(size).ok()?));
-            bytes.map(Some).ok_or(Cause::Unreadable)
-        }
-    }
 }
 
 /// In formats 0 and 1, a compressed message has further ones as its value, and the last one's offset.

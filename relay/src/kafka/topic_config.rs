@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::core::halt::Cause;
+use crate::core::Cause;
 use crate::format::envelope::{Envelope, NO_TIMESTAMP};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -11,9 +11,8 @@ use futures_util::future::{LocalBoxFuture, Shared};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-use super::context::Context;
-use crate::core::error::RunError;
-use crate::core::event::{Component, Event, Release};
+use super::Context;
+use crate::core::{Component, Event, Release, RunError};
 use crate::ports::{Membership, Revocation};
 
 /// Leaving the group only spares the other members a wait, so it gets little time.

@@ -3,8 +3,8 @@ use std::convert::Infallible;
 
 use futures_util::FutureExt;
 
-use super::in_flight::InFlight;
-use crate::core::error::RunError;
+use super::InFlight;
+use crate::core::RunError;
 
 /// After either outcome, everything that was sent is checkpointed.
 pub(crate) enum Finish {

@@ -8,12 +8,8 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::context::Context;
-use super::health::Health;
-use super::in_flight::InFlight;
-use crate::core::error::Result;
-use crate::core::event::{Component, Event, Origin};
-use crate::core::position::Positions;
+use super::{Context, Health, InFlight};
+use crate::core::{Component, Event, Origin, Positions, Result};
 use crate::ports::{DeadLetters, OffsetStore};
 
 /// The least time between saves while nothing waits for one. It spares the disk under a trickle.

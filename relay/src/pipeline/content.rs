@@ -1,20 +1,16 @@
 //! What the records in a window are, and which of them no destination could take.
 
 use crate::booblik::codec::largest_record_bytes;
-use crate::core::batch::Batch;
-use crate::core::halt::Cause;
-use crate::core::settings::Settings;
-use crate::core::topics::Peer;
-use crate::core::window::Chunk;
+use crate::core::{Batch, Cause, Peer, Settings};
 use crate::format::envelope::{Envelope, NO_TIMESTAMP};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Content {
-    /// From booblik, and any bytes will do.
+    /// Plain values from booblik, which may hold any bytes.
     Values,
-    /// From booblik, to be unwrapped.
+    /// Envelopes from booblik, which are unwrapped before they are sent.
     Envelopes,
-    /// From Kafka, in envelopes that booblik gets `whole`, or else only the values in them.
+    /// Records from Kafka, held as envelopes. booblik gets each envelope `whole`, or else only its value.
     FromKafka { whole: bool, max_bytes: usize },
 }
 
@@ -75,20 +71,13 @@ impl Content {
             _ => return None,
         })
     }
-
-    /// Divides a chunk into runs of good records, and runs with one flaw.
-    pub fn screen(self, chunk: Chunk) -> Vec<(Chunk, Option<Cause>)> {
-        if self == Self::Values {
-            return vec![(chunk, None)];
-        }
-        chunk.runs(|_, record| self.flaw(record))
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::core::batch::tests::batch;
+    use crate::core::window::Chunk;
 
     fn wrapped(value: Option<&[u8]>) -> Vec<u8> {
         let mut bytes = Vec::new();
@@ -102,7 +91,8 @@ mod tests {
         let [null, empty, largest, oversize] = values.map(wrapped);
         let batch = batch(0, &[&null, &empty, &largest, &oversize, b"junk"]);
         let runs = |content: Content| -> Vec<_> {
-            let runs = content.screen(Chunk { partition: 0, sequence: 0, batch: batch.clone() });
+            let runs = Chunk { partition: 0, sequence: 0, batch: batch.clone() }
+                .runs(|_, record| content.flaw(record));
             runs.into_iter().map(|(run, flaw)| (run.batch.count(), flaw)).collect()
         };
         let (over, junk) =

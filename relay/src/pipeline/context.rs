@@ -1,16 +1,15 @@
-//! What one route has once, however often its records in flight are thrown away and fetched again.
+//! The state that lasts as long as a route does. Its records in flight are not part of it, because a
+//! rebalance or a failed transaction discards them.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 
 use tokio_util::sync::CancellationToken;
 
-use super::content::Content;
-use super::health::Health;
 use super::limits::{MemoryBudget, RateLimiter};
 use super::skip_guard::SkipGuard;
-use crate::core::error::RunError;
-use crate::core::settings::Settings;
+use super::{Content, Health};
+use crate::core::{RunError, Settings};
 use crate::ports::Observer;
 
 /// The size of a producer's batches at the start, just under what a Kafka topic takes by default.

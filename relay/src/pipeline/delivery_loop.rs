@@ -8,15 +8,11 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::context::Context;
-use super::health::{STALL, with_deadline};
-use super::in_flight::InFlight;
-use super::policy;
 use super::sender::{Answer, FIRST_PATIENCE, SendError, Sender, adapt, watch_producer};
-use crate::core::delivery::Fate;
-use crate::core::event::Component;
+use super::{Context, InFlight, STALL, policy, with_deadline};
 use crate::core::send_limit::SendLimit;
 use crate::core::window::Window;
+use crate::core::{Component, Fate};
 use crate::ports::{Producer, Sink};
 
 /// How long new records wait for those on their way, unless the window is filling. librdkafka sends a

@@ -8,9 +8,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 use crate::core::backoff::Backoff;
-use crate::core::error::{Error, Result};
-use crate::core::event::{Component, Event, Warning};
-use crate::core::topics::Peer;
+use crate::core::{Component, Error, Event, Peer, Result, Warning};
 use crate::ports::Observer;
 
 /// Work that takes this long makes the relay not ready.

@@ -7,14 +7,10 @@ use std::cell::{Cell, Ref, RefCell};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::context::Context;
+use super::Context;
 use super::limits::MemoryPermit;
-use crate::core::batch::Batch;
-use crate::core::error::RunError;
-use crate::core::event::{Event, Origin};
-use crate::core::position::Positions;
-use crate::core::settings::Settings;
 use crate::core::window::{Chunk, Snapshot, Window};
+use crate::core::{Batch, Event, Origin, Positions, RunError, Settings};
 use crate::format::dead_letter::DeadLetter;
 
 pub(crate) struct InFlight<'a> {

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
-use super::content::Content;
-use crate::core::batch::Batch;
+use super::Content;
+use crate::core::Batch;
 use crate::core::rate::{BURST, Rate};
 
 /// Each entry of a window is charged this much beside its records, so that many tiny entries cannot

@@ -19,3 +19,8 @@ pub mod policy;
 pub mod sender;
 pub mod skip_guard;
 pub mod stores;
+
+pub use self::content::Content;
+pub use self::context::{Context, FIRST_BATCH_BYTES};
+pub(crate) use self::health::{ANSWER_DEADLINE, Health, STALL, with_deadline};
+pub(crate) use self::in_flight::InFlight;

@@ -7,13 +7,10 @@ use std::time::Duration;
 use futures_util::stream::{self, FuturesUnordered, StreamExt};
 use tokio::time::sleep;
 
-use super::context::Context;
-use super::in_flight::InFlight;
 use super::partition_fetcher::PartitionFetcher;
+use super::{Context, InFlight};
 use crate::booblik::client::{Client, ClientError};
-use crate::core::event::{Component, Event, Warning};
-use crate::core::position::{Bounds, Position, Positions};
-use crate::core::settings::Start;
+use crate::core::{Bounds, Component, Event, Position, Positions, Start, Warning};
 use crate::ports::Dial;
 
 pub(crate) const INTERVAL: Duration = Duration::from_secs(2);

@@ -9,20 +9,16 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::context::Context;
-use super::in_flight::InFlight;
-use super::policy;
+use super::{Context, InFlight, policy};
 use crate::booblik::client::{Client, ClientError};
 use crate::booblik::codec::{Fetch, FetchHead, ReplyError};
 use crate::booblik::damage::first_readable;
 use crate::booblik::frames::{self, HEADER_BYTES, Tail};
 use crate::core::backoff::Backoff;
-use crate::core::batch::Batch;
 use crate::core::continuity::{contradicts, diagnose};
-use crate::core::event::{Component, Event};
-use crate::core::halt::{Cause, Halt, Loss};
-use crate::core::position::{Bounds, Fingerprint, Position};
-use crate::core::topics::Peer;
+use crate::core::{
+    Batch, Bounds, Cause, Component, Event, Fingerprint, Halt, Loss, Peer, Position,
+};
 use crate::format::dead_letter::DeadLetter;
 use crate::ports::{Dial, Socket};
 
@@ -34,8 +30,8 @@ const EMPTY_PAUSE: Duration = Duration::from_millis(50);
 /// after this many probes.
 const PROBES: u32 = 4;
 const PROBE_PAUSE: Duration = Duration::from_millis(250);
-/// Reads of one record, each on a new connection, before its damage is blamed on the log.
-const STRIKES: u32 = 3;
+/// How often one record is read, each time on a new connection, before its damage is blamed on the log.
+const READ_ATTEMPTS: u32 = 3;
 
 /// `Break` means that the partition has halted or is done.
 type Step = Result<ControlFlow<()>, ClientError>;
@@ -45,13 +41,13 @@ pub(crate) struct PartitionFetcher<'a, D> {
     context: &'a Context<'a>,
     dial: &'a D,
     partition: u32,
-    /// After the last record put into the window.
+    /// The position after the last record that was put into the window.
     position: Position,
     /// The offset to stop at, if any.
     target: Option<u64>,
     /// The size of the record at the position, with its header, if a cut tail has shown it.
     needs_bytes: usize,
-    strikes: u32,
+    bad_reads: u32,
     /// How often booblik has closed the connection at this position.
     closes: u32,
     backoff: Backoff,
@@ -73,7 +69,7 @@ impl<'a, D: Dial> PartitionFetcher<'a, D> {
             position,
             target,
             needs_bytes: 0,
-            strikes: 0,
+            bad_reads: 0,
             closes: 0,
             backoff: in_flight.context.health.backoff(),
         }
@@ -131,7 +127,7 @@ impl<'a, D: Dial> PartitionFetcher<'a, D> {
                     self.check_continuity(&mut client).await?
                 }
                 Some(FetchHead { record_bytes: 0, watermark }) if watermark > fetch.offset => {
-                    self.strike(None).await?
+                    self.count_bad_read(None).await?
                 }
                 // The log lost its tail, so it ends before the target does.
                 Some(FetchHead { record_bytes: 0, .. }) if self.target.is_some() => Break(()),
@@ -152,7 +148,7 @@ impl<'a, D: Dial> PartitionFetcher<'a, D> {
 
     /// Whether asking for the record before the position is what closes the connections.
     async fn is_after_damage(&self) -> Result<bool, ClientError> {
-        if self.closes <= STRIKES || self.position.before != Fingerprint::Unknown {
+        if self.closes <= READ_ATTEMPTS || self.position.before != Fingerprint::Unknown {
             return Ok(false);
         }
         let mut client = self.connect().await?;
@@ -198,15 +194,15 @@ impl<'a, D: Dial> PartitionFetcher<'a, D> {
             (None, Tail::BadChecksum(_)) => {
                 let record = frames::unchecked_record(self.position.next, &reply);
                 drop((permit, reply));
-                return self.strike(record).await;
+                return self.count_bad_read(record).await;
             }
-            (None, &Tail::WrongSize { size }) if self.strikes + 1 >= STRIKES => {
+            (None, &Tail::WrongSize { size }) if self.bad_reads + 1 >= READ_ATTEMPTS => {
                 return Ok(self.lose(self.position.next + 1, Cause::WrongSize { size }).await);
             }
             // Its size is impossible, or reaches beyond what the log has.
             (None, _) => {
                 drop((permit, reply));
-                return self.strike(None).await;
+                return self.count_bad_read(None).await;
             }
         }
         if let Tail::Cut { needs_bytes } = tail {
@@ -216,12 +212,12 @@ impl<'a, D: Dial> PartitionFetcher<'a, D> {
     }
 
     /// Counts a bad read. `record` is the damaged record, unless even its size is unknown.
-    async fn strike(&mut self, record: Option<Batch>) -> Step {
-        self.strikes += 1;
+    async fn count_bad_read(&mut self, record: Option<Batch>) -> Step {
+        self.bad_reads += 1;
         let offset = self.position.next;
         Ok(match record {
-            Some(_) if self.strikes < STRIKES => return Err(ClientError::Checksum(offset)),
-            None if self.strikes < STRIKES => return Err(ClientError::Size(offset)),
+            Some(_) if self.bad_reads < READ_ATTEMPTS => return Err(ClientError::Checksum(offset)),
+            None if self.bad_reads < READ_ATTEMPTS => return Err(ClientError::Size(offset)),
             Some(batch) => {
                 let letter = DeadLetter { partition: self.partition, batch, cause: Cause::Corrupt };
                 self.go_on(policy::reject(self.in_flight, letter).await)
@@ -314,7 +310,7 @@ impl<'a, D: Dial> PartitionFetcher<'a, D> {
     }
 
     fn move_to(&mut self, position: Position) {
-        (self.position, self.needs_bytes, self.strikes, self.closes) = (position, 0, 0, 0);
+        (self.position, self.needs_bytes, self.bad_reads, self.closes) = (position, 0, 0, 0);
         self.backoff.reset();
         self.context.health.working(Component::Partition(self.partition));
     }

@@ -2,14 +2,9 @@
 //!
 //! The functions for fetchers return the position to go on from, or `None` if the partition has stopped.
 
-use super::context::Context;
-use super::in_flight::InFlight;
-use crate::core::event::Event;
-use crate::core::halt::{Cause, Halt};
-use crate::core::position::{Fingerprint, Position};
-use crate::core::settings::OnBadRecord;
-use crate::core::topics::Peer;
+use super::{Content, Context, InFlight};
 use crate::core::window::Chunk;
+use crate::core::{Cause, Event, Fingerprint, Halt, OnBadRecord, Peer, Position};
 use crate::format::dead_letter::DeadLetter;
 
 /// For a fetcher that has met a rewind, or offsets without a record that it could read.
@@ -76,8 +71,11 @@ fn halt_fetching(in_flight: &InFlight<'_>, partition: u32, halt: Halt) -> Option
 
 /// Returns the parts of a chunk that may be sent. The bad-record policy is applied to the others.
 pub(crate) fn screen(in_flight: &InFlight<'_>, chunk: Chunk) -> Vec<Chunk> {
-    let mut good = Vec::new();
-    for (run, flaw) in in_flight.context.content.screen(chunk) {
+    let (content, mut good) = (in_flight.context.content, Vec::new());
+    if content == Content::Values {
+        return vec![chunk];
+    }
+    for (run, flaw) in chunk.runs(|_, record| content.flaw(record)) {
         match flaw {
             None => good.push(run),
             Some(cause) if refuse(in_flight, &run, cause) => {}

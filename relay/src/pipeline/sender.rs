@@ -13,16 +13,10 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::context::Context;
-use super::health::{ANSWER_DEADLINE, Health, STALL, with_deadline};
-use super::in_flight::InFlight;
-use crate::core::delivery::{Failure, Fate, Report, judge};
-use crate::core::error::Error;
-use crate::core::event::{Component, Event};
-use crate::core::halt::Cause;
-use crate::core::position::Position;
+use super::{ANSWER_DEADLINE, Context, Health, InFlight, STALL, with_deadline};
 use crate::core::send_limit::SendLimit;
 use crate::core::window::{Chunk, Window};
+use crate::core::{Cause, Component, Error, Event, Failure, Fate, Position, Report, judge};
 use crate::ports::Producer;
 
 /// A producer that reports nothing for this long is given up.

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::content::Content;
-use crate::core::halt::Cause;
+use super::Content;
+use crate::core::Cause;
 use crate::core::window::{Chunk, Window};
 
 /// How many records in a row may be skipped for a flaw that a wrong setting can give them all, while
 /// no record without that flaw is in sight.
 const MAX_IN_A_ROW: u64 = 1000;
-/// The same before any record has arrived, if the waiting records can be seen to share the flaw.
+/// The limit is this low while no record has arrived yet, if the waiting records can be seen to share the flaw.
 const MAX_AT_FIRST: u64 = 10;
 
 #[derive(Default)]

@@ -5,10 +5,9 @@
 
 use tokio_util::sync::CancellationToken;
 
-use crate::core::error::RunError;
-use crate::core::settings::{Mode, Settings};
+use crate::core::{Mode, RunError, Settings};
 use crate::modes::{exactly_once, to_booblik, to_kafka};
-use crate::pipeline::context::Context;
+use crate::pipeline::Context;
 use crate::ports::{Adapters, Observer};
 
 pub struct Route<'a> {

@@ -5,8 +5,7 @@ use std::ops::Range;
 
 use super::findings::{Audit, Finding, Oldest, Scope};
 use super::scan::{Ranges, Scan, Seen, Side, whole};
-use crate::core::error::Result;
-use crate::core::position::offset_count;
+use crate::core::{Result, offset_count};
 
 /// A destination record, and the source record that has claimed it.
 #[derive(Clone, Copy, Default)]
@@ -15,16 +14,19 @@ struct Held {
     offset: u64,
     source: u16,
     destination: u16,
-    /// In the first of equal ones: how many source records have asked for one.
+    /// How many source records have claimed a record with this hash. Only the first of equal records
+    /// keeps the count.
     claims: u32,
 }
 
-/// Each source record claims one equal record, those that are owed before those that are not. It
-/// holds 24 bytes for each destination record, and 16 for each run of absent ones.
+/// Matches each source record with one equal record of the destination. Records before the position
+/// choose first, since they must have arrived. The comparison holds 24 bytes for each destination
+/// record, and 16 for each run of absent ones.
 pub async fn by_content(scope: &Scope, logs: &impl Scan) -> Result<Audit> {
     let (mut audit, mut held) = (Audit::default(), Vec::new());
     let offsets = offset_count(&scope.destination);
-    // Reserving spares the copies that growing would make. A compacted log needs less, so a failure is no error yet.
+    // Reserving spares the copies that growing would make. A compacted log needs less, so a failure is
+    // no error yet.
     held.try_reserve_exact(offsets.try_into().unwrap_or(usize::MAX)).ok();
     logs.scan(
         Side::Destination,
@@ -50,7 +52,7 @@ pub async fn by_content(scope: &Scope, logs: &impl Scan) -> Result<Audit> {
     };
     let mut claims = Claims { held, absent: BTreeMap::new() };
     claims.make(logs, &part(&|_, log, position| log.start..position)).await?;
-    // Of equal records that are too few, it is not known whose they are.
+    // If fewer equal records arrived than were sent, nothing shows which source records they came from.
     let (mut oldest, mut is_contested) = (Oldest::default(), false);
     for equal in claims.held.chunk_by(|a, b| a.hash == b.hash) {
         let claimed = equal.get(..equal[0].claims as usize);
@@ -61,7 +63,7 @@ pub async fn by_content(scope: &Scope, logs: &impl Scan) -> Result<Audit> {
             .for_each(|it| oldest.note(it.source.into(), it.offset, it.destination.into()));
     }
     if is_contested && scope.destination.values().any(|log| log.start > 0) {
-        // Again, so that records that retention can have taken come last.
+        // Match again, so that the source records that retention can have deleted choose last.
         claims.held.iter_mut().for_each(|it| it.claims = 0);
         claims.absent.clear();
         let edge = |at, start, position| oldest.horizon(scope, at).below.clamp(start, position);

@@ -5,10 +5,9 @@ use std::ops::Range;
 
 use super::findings::{Audit, Finding, Oldest, Scope, Traces};
 use super::scan::{Ranges, Scan, Seen, Side, whole};
-use crate::core::error::Result;
-use crate::core::position::offset_count;
+use crate::core::{Result, offset_count};
 
-/// Source records that a comparison by provenance holds at once, at 16 bytes each.
+/// How many source records a comparison by provenance holds at once, at 16 bytes each.
 pub const SLICE_RECORDS: u64 = 1 << 21;
 
 #[derive(Clone, Copy)]

@@ -5,16 +5,17 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use crate::core::position::Logs;
+use crate::core::Logs;
 
-/// For each partition and finding. The counts stay exact beyond it.
+/// The most ranges that are kept for each partition and finding. The counts stay exact beyond that.
 pub const MAX_RANGES: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Finding {
     Missing,
-    /// Lost, or else taken by the destination's retention or compaction. Nothing shows which.
+    /// The record is lost, or else was deleted by the destination's retention or compaction. Nothing
+    /// shows which.
     Uncertain,
     NotYetRelayed,
     DeadLettered,
@@ -27,7 +28,7 @@ pub enum Finding {
 #[derive(Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Offsets {
     pub count: u64,
-    /// The first and the last offset of each.
+    /// The first and the last offset of each range.
     pub ranges: Vec<(u64, u64)>,
 }
 
@@ -54,9 +55,9 @@ pub struct PartitionAudit {
 #[derive(Debug, Default)]
 pub struct Audit {
     pub partitions: BTreeMap<u32, PartitionAudit>,
-    /// In the destination, and no record of the source.
+    /// How many records of the destination match no record of the source.
     pub foreign: u64,
-    /// In the destination, and perhaps from a part of the source that is gone.
+    /// How many records of the destination may come from a part of the source that is gone.
     pub untraceable: u64,
 }
 
@@ -68,7 +69,7 @@ pub struct Scope {
     pub destination: Logs,
     /// Where the relay began in each partition, as far as the operator has said.
     pub began: BTreeMap<u32, u64>,
-    /// Records before these are owed.
+    /// The relay's positions. Every record before them should be in the destination.
     pub positions: BTreeMap<u32, u64>,
     pub dead_letters: BTreeSet<(u32, u64)>,
     /// Source partition n went to n modulo the destination's count.
@@ -127,7 +128,8 @@ impl Traces {
 pub struct Horizon {
     /// Records below this are older than what a trimmed partition still holds.
     pub below: u64,
-    /// Any other may have gone too: a trimmed partition has none left to compare with.
+    /// Whether newer records may have been deleted too. That is so after compaction, or if a trimmed
+    /// partition has no record left to compare with.
     is_open: bool,
 }
 
@@ -149,7 +151,7 @@ impl Audit {
         }
     }
 
-    /// Takes a source record that is not in the destination. `flaw` is why it could not be.
+    /// Takes a source record that is not in the destination. `flaw` is the reason, if one is known.
     pub fn absent(
         &mut self,
         scope: &Scope,

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::findings::Finding;
-use crate::core::error::Result;
-use crate::core::position::Logs;
+use crate::core::{Logs, Result};
 
 pub type Ranges = BTreeMap<u32, Range<u64>>;
 
@@ -25,7 +24,8 @@ pub enum Seen {
 
 #[allow(async_fn_in_trait)]
 pub trait Scan {
-    /// Shows each record with its partition and offset, each partition's in order.
+    /// Calls `visit` with each record, its partition and its offset. The records of one partition come
+    /// in order.
     async fn scan(
         &self,
         side: Side,

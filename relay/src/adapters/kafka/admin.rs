@@ -1,4 +1,4 @@
-//! The making of the state topic, and the check that it cannot expire.
+//! Creates the state topic, and checks that its records cannot expire.
 
 use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, TopicReplication};
 use rdkafka::error::RDKafkaErrorCode as Code;
@@ -8,13 +8,14 @@ use tokio::task::spawn_blocking;
 use super::context::Context;
 use super::errors::cannot_start;
 use super::{Brokers, DEADLINE, KafkaOptions, Remedies};
-use crate::core::error::{Error, ErrorKind, Result};
+use crate::core::{Error, ErrorKind, Result};
 
 const POLICY: &str = "cleanup.policy";
-/// A managed service may forbid the later ones, and the topic is then made without them.
+/// The state topic's settings. If a managed service forbids any but the first, the topic is created without it.
 const STATE_SETTINGS: [(&str, &str); 3] = [
     (POLICY, "compact"),
-    // Or the open segment could be closed and cleaned, and a reader never see the log's last offset.
+    // Without this, Kafka could close and clean the open segment, and a reader would never see the
+    // log's last offset.
     ("max.compaction.lag.ms", "9223372036854775807"),
     // The open segment is never compacted, so it is kept small.
     ("segment.bytes", "67108864"),
@@ -54,7 +55,7 @@ impl Brokers {
 }
 
 impl KafkaOptions {
-    /// Makes the topic with this many `replicas`, or without that adds partitions to it.
+    /// Creates the topic if `replicas` is given, and otherwise adds partitions to it.
     pub(super) async fn extend_state(
         &self,
         topic: &str,
@@ -65,7 +66,7 @@ impl KafkaOptions {
             (self.config(), topic.to_owned(), self.remedies.clone());
         self.client.apply(&mut config).set("allow.auto.create.topics", "false");
         let (sender, receiver) = tokio::sync::oneshot::channel();
-        // On a thread, since closing the client blocks. The answer does not wait for that.
+        // This runs on a thread because closing the client blocks. The answer is sent before the client closes.
         spawn_blocking(move || match config.create_with_context(Context::default()) {
             Ok(client) => {
                 let extend = extend(&client, &remedies, &topic, count, replicas);

@@ -1,6 +1,6 @@
-//! What every client does with librdkafka's running commentary.
+//! Sends librdkafka's own log and errors to the debug log.
 //!
-//! The pipeline reports what matters once, so the commentary is only for debugging.
+//! librdkafka repeats itself, and the pipeline reports each failure that matters once.
 
 use rdkafka::ClientContext;
 use rdkafka::config::RDKafkaLogLevel;

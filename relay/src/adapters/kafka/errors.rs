@@ -5,28 +5,23 @@ use std::fmt::Display;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::types::RDKafkaRespErr;
 
-use crate::core::delivery::Failure;
-use crate::core::error::Error;
+use crate::core::{Error, Failure};
 
 /// An error code of the wire protocol. librdkafka has the same numbers, and a text for each.
-pub(super) fn code(number: i16) -> RDKafkaErrorCode {
-    RDKafkaRespErr::try_from(i32::from(number)).map_or(RDKafkaErrorCode::Unknown, Into::into)
+pub(super) fn code(number: i16) -> Code {
+    RDKafkaRespErr::try_from(i32::from(number)).map_or(Code::Unknown, Into::into)
 }
 
 pub(super) fn failure(error: &KafkaError, topic: &str) -> Failure {
-    use RDKafkaErrorCode::{
-        Fatal, InvalidDifferentRecord, InvalidRecord, InvalidTimestamp, MessageBatchTooLarge,
-        MessageSizeTooLarge, PurgeInflight, PurgeQueue,
-    };
     match error.rdkafka_error_code() {
-        Some(MessageSizeTooLarge | MessageBatchTooLarge) => Failure::TooLarge,
-        Some(PurgeQueue | PurgeInflight | Fatal) => Failure::Abandoned,
-        Some(InvalidDifferentRecord) => Failure::Bystander,
-        Some(code @ (InvalidRecord | InvalidTimestamp)) => {
-            Failure::Invalid { is_timestamp: code == InvalidTimestamp }
+        Some(Code::MessageSizeTooLarge | Code::MessageBatchTooLarge) => Failure::TooLarge,
+        Some(Code::PurgeQueue | Code::PurgeInflight | Code::Fatal) => Failure::Abandoned,
+        Some(Code::InvalidDifferentRecord) => Failure::Bystander,
+        Some(code @ (Code::InvalidRecord | Code::InvalidTimestamp)) => {
+            Failure::Invalid { is_timestamp: code == Code::InvalidTimestamp }
         }
         Some(code) => Failure::Refused(Remedies::default().explain(code, topic).to_string()),
         None => Failure::Refused(error.to_string()),
@@ -45,8 +40,7 @@ impl Remedies {
         self.state_topic.as_deref().unwrap_or("KAFKA_GROUP")
     }
 
-    pub(super) fn explain(&self, code: RDKafkaErrorCode, topic: &str) -> Error {
-        use RDKafkaErrorCode as Code;
+    pub(super) fn explain(&self, code: Code, topic: &str) -> Error {
         let (group, is_state) = (self.group(), self.state_topic.as_deref() == Some(topic));
         let setting = if is_state { "RELAY_STATE_TOPIC" } else { "KAFKA_TOPIC" };
         let remedy = match code {
@@ -97,20 +91,9 @@ pub(super) fn cannot_start(error: impl Display) -> Error {
 /// Whether an error says only that some broker cannot be reached. librdkafka keeps trying, and may
 /// not need that broker at all.
 pub(super) fn is_about_a_connection(error: &KafkaError) -> bool {
-    use RDKafkaErrorCode::{
-        AllBrokersDown, Authentication, BrokerTransportFailure, OperationTimedOut, Resolve, SSL,
-    };
-    matches!(
-        error,
-        KafkaError::MessageConsumption(
-            AllBrokersDown
-                | BrokerTransportFailure
-                | OperationTimedOut
-                | Resolve
-                | Authentication
-                | SSL
-        )
-    )
+    let KafkaError::MessageConsumption(code) = error else { return false };
+    matches!(code, Code::AllBrokersDown | Code::BrokerTransportFailure | Code::OperationTimedOut)
+        || matches!(code, Code::Resolve | Code::Authentication | Code::SSL)
 }
 
 /// rdkafka's only way to say that a broker's text is not UTF-8 is to unwind. That is caught here,

@@ -23,10 +23,9 @@ use super::errors::{cannot_start, is_about_a_connection};
 use super::offsets::{self, Offsets};
 use super::reader::{KafkaReader, Reading};
 use super::{Brokers, KafkaOptions, Remedies};
-use crate::core::error::{Error, Result};
-use crate::core::event::Release;
-use crate::core::position::{Logs, Positions, TopicId, is_other_topic};
-use crate::core::settings::{Mode, Settings};
+use crate::core::{
+    Error, Logs, Mode, Positions, Release, Result, Settings, TopicId, is_other_topic,
+};
 use crate::format::commit_metadata::{self, Stamp};
 use crate::ports::{Group, Isolation, Membership, PartitionOffsets, Revocation, TopicDescription};
 
@@ -38,7 +37,7 @@ enum State {
     New,
     Joining,
     Assigned(Vec<u32>),
-    /// librdkafka does not join again until it is told to let go.
+    /// librdkafka does not join again until the relay calls `unassign`.
     Revoked(Revocation),
     Failed(Error),
     Leaving,
@@ -81,7 +80,8 @@ impl Context {
 
 type Client = BaseConsumer<Context>;
 
-/// Closing a client blocks, so only threads own it. It has left the group when `states` closes.
+/// A handle to the client. Only threads own the client itself, because closing it blocks. The client
+/// has left the group when `states` closes.
 struct Member {
     client: Weak<Client>,
     states: watch::Receiver<State>,
@@ -134,9 +134,9 @@ fn attend(client: &Client, topic: &str, remedies: &Remedies) {
 }
 
 pub struct KafkaGroup {
-    options: KafkaOptions,
+    pub(super) options: KafkaOptions,
     pub(super) reading: Reading,
-    /// How the group shares out the partitions.
+    /// The strategies by which the group may assign partitions.
     assignors: &'static str,
     member: RefCell<Option<Rc<Member>>>,
 }
@@ -145,7 +145,7 @@ impl KafkaGroup {
     pub fn new(options: KafkaOptions, settings: &Settings) -> Self {
         let reading = Reading {
             brokers: Rc::new(Brokers::new(&options)),
-            client: options.client.clone(),
+
             topic: settings.topics.kafka_topic.clone(),
             is_whole: settings.envelope,
             // In a destination, another producer's open transaction must not hide the relay's records.
@@ -159,12 +159,12 @@ impl KafkaGroup {
         Self { options, reading, assignors: "range,roundrobin", member: RefCell::default() }
     }
 
-    /// The group that shares out a state topic, and has its name.
+    /// The group that assigns a state topic's partitions. It has the topic's name.
     pub(super) fn of_state(options: KafkaOptions, settings: &Settings) -> Self {
         let name = &settings.group;
         let mut group = Self::new(KafkaOptions { group: name.clone(), ..options }, settings);
         group.reading.topic.clone_from(name);
-        // Only the first partitions may be in use.
+        // `range` would give one replica all the work if only the first partitions are in use.
         Self { assignors: "roundrobin", ..group }
     }
 
@@ -193,7 +193,8 @@ impl KafkaGroup {
         &self.reading.brokers
     }
 
-    /// The topic's id, each partition that has a leader, and how many there are in all. It needs no right to the group.
+    /// The topic's id, each partition that has a leader, and how many there are in all. It needs no
+    /// right to the group.
     pub async fn logs(&self) -> Result<(TopicId, Logs, u32)> {
         let topic = self.brokers().topic(&self.reading.topic).await?;
         Ok((topic.id, self.brokers().logs(&topic).await?, topic.partitions))
@@ -297,14 +298,10 @@ impl Group for KafkaGroup {
             return Err(Error::retry(Release::Forgotten));
         }
         let offsets = |at| {
-            let (committed, stamp) = committed
-                .get(&at)
-                .map(|(next, metadata)| commit_metadata::decode(*next, metadata))
-                .unzip();
-            (
-                at,
-                PartitionOffsets { log: logs.get(&at).copied(), committed, stamp: stamp.flatten() },
-            )
+            let stored =
+                committed.get(&at).map(|(next, text)| commit_metadata::decode(*next, text));
+            let (log, (committed, stamp)) = (logs.get(&at).copied(), stored.unzip());
+            (at, PartitionOffsets { log, committed, stamp: stamp.flatten() })
         };
         Ok(TopicDescription { topic_id, partitions: (0..count).map(offsets).collect() })
     }

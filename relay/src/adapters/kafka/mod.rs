@@ -26,7 +26,7 @@ pub use self::settings::ClientSettings;
 pub use self::state::KafkaState;
 pub use self::wire::Brokers;
 
-/// For each question to Kafka.
+/// How long Kafka may take to answer one request.
 const DEADLINE: Duration = Duration::from_secs(4);
 
 #[derive(Clone)]

@@ -22,15 +22,10 @@ use super::errors::cannot_start;
 use super::queue::{Open, Outgoing, Queue};
 use super::{Brokers, DEADLINE, KafkaOptions, refusals};
 use crate::booblik::frames::MAX_RECORD_BYTES;
-use crate::core::batch::Batch;
-use crate::core::delivery::{Failure, Report};
-use crate::core::error::{Error, Result};
-use crate::core::halt::Cause;
-use crate::core::settings::{Mode, Settings};
 use crate::core::sticky_partitioner::StickyPartitioner;
-use crate::core::topics::Topics;
+use crate::core::{Batch, Cause, Error, Failure, Mode, Report, Result, Settings, Topics};
 use crate::format::envelope::{Envelope, PROVENANCE};
-use crate::pipeline::content::Content;
+use crate::pipeline::Content;
 use crate::ports::{Producer, Sink};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -39,13 +34,12 @@ const QUIET_TICKS: u32 = 3;
 const PAUSED_TICKS: u32 = 10;
 /// More than a request needs beside its records, and a record beside its content and its headers' framing.
 const REQUEST_OVERHEAD_BYTES: usize = 1024;
-/// Closing a client takes a while on a thread of its own. This many may exist at once.
+/// The most clients that may exist at once. An old one takes a while to close, on a thread of its own.
 pub(super) const MAX_CLIENTS: usize = 3;
 
 pub struct KafkaSink {
     options: KafkaOptions,
-    topics: Topics,
-    content: Content,
+    settings: Settings,
     config: ClientConfig,
     slots: Arc<Semaphore>,
     pub(super) brokers: Rc<Brokers>,
@@ -80,8 +74,7 @@ impl KafkaSink {
         Self {
             brokers: Rc::new(Brokers::new(&options)),
             options,
-            topics: settings.topics.clone(),
-            content: Content::of(settings),
+            settings: settings.clone(),
             config,
             slots: Arc::new(Semaphore::new(MAX_CLIENTS)),
         }
@@ -102,13 +95,15 @@ impl KafkaSink {
         slots: Arc<Semaphore>,
     ) -> Result<KafkaProducer> {
         let slot = slots.acquire_owned().await.map_err(Error::retry)?;
-        let (options, topics, content) = (self.options.clone(), self.topics.clone(), self.content);
-        // This says more about a broker that refuses the relay than librdkafka does.
+        let (options, Settings { topics, group, .. }) =
+            (self.options.clone(), self.settings.clone());
+        // If a broker refuses the relay, this request gives a clearer error than librdkafka's.
         self.brokers.find_topic(&topics.kafka_topic).await?.ok();
         let connect = move || {
             let queue = Queue::new(&config, &topics.kafka_topic).map_err(cannot_start)?;
             let is_transactional = config.get("transactional.id").is_some();
-            let client = Arc::new(Client { queue, options, topics, is_transactional, _slot: slot });
+            let client =
+                Arc::new(Client { queue, is_transactional, group, options, topics, _slot: slot });
             // A second answer comes from a broker that librdkafka will keep, and makes it ask for its
             // producer id at once. Otherwise the first record waits 500 ms for that.
             let (count, led) = client.partitions().and_then(|_| client.partitions())?;
@@ -123,7 +118,7 @@ impl KafkaSink {
         Ok(KafkaProducer {
             client,
             brokers: self.brokers.clone(),
-            content,
+            content: Content::of(&self.settings),
             mirrored,
             led: RefCell::new(led),
             partitioner: RefCell::new(StickyPartitioner::new(fastrand::u64(..))),
@@ -144,6 +139,8 @@ impl Sink for KafkaSink {
 pub(super) struct Client {
     pub(super) queue: Queue,
     is_transactional: bool,
+    /// The route's group. The state topic has the same name.
+    pub(super) group: String,
     options: KafkaOptions,
     topics: Topics,
     _slot: OwnedSemaphorePermit,
@@ -175,7 +172,7 @@ impl Client {
             }
         }
         if self.is_transactional {
-            // It spares readers the wait for the next owner, who would abort it too.
+            // Aborting now spares readers the wait for the next owner, who would abort the transaction too.
             self.queue.producer().abort_transaction(DEADLINE).ok();
         }
     }
@@ -201,10 +198,8 @@ impl Client {
         let found = metadata.topics().first();
         let code = found.and_then(MetadataTopic::error).map(RDKafkaErrorCode::from);
         let (None, Some(all @ [_, ..])) = (code, found.map(MetadataTopic::partitions)) else {
-            return Err(self
-                .options
-                .remedies
-                .explain(code.unwrap_or(RDKafkaErrorCode::UnknownTopicOrPartition), name));
+            let code = code.unwrap_or(RDKafkaErrorCode::UnknownTopicOrPartition);
+            return Err(self.options.remedies.explain(code, name));
         };
         let led = all.iter().filter(|it| it.leader() >= 0).map(MetadataPartition::id);
         Ok((u32::try_from(all.len()).map_err(Error::retry)?, led.collect()))
@@ -215,9 +210,10 @@ pub struct KafkaProducer {
     pub(super) client: Arc<Client>,
     brokers: Rc<Brokers>,
     content: Content,
-    /// The topic's partition count when the producer was made. A later one would change the order.
+    /// The topic's partition count when the producer was made. Mirroring by a later count would break
+    /// the order of records.
     mirrored: u32,
-    /// As of the latest check.
+    /// The partitions that had a leader at the latest check.
     led: RefCell<Vec<i32>>,
     partitioner: RefCell<StickyPartitioner>,
     began: Instant,
@@ -228,13 +224,8 @@ pub struct KafkaProducer {
 
 impl KafkaProducer {
     fn destination(&self, partition: u32, batch: &Batch) -> i32 {
-        let pick = || {
-            self.partitioner.borrow_mut().pick(
-                &self.led.borrow(),
-                batch.bytes(),
-                self.began.elapsed(),
-            )
-        };
+        let (partitions, now) = (self.led.borrow(), self.began.elapsed());
+        let pick = || self.partitioner.borrow_mut().pick(&partitions, batch.bytes(), now);
         // While no partition has a leader, one is as good as another.
         let picked = if self.client.options.mirror { None } else { pick() };
         picked.unwrap_or((partition % self.mirrored).cast_signed())

@@ -30,11 +30,11 @@ use tokio::sync::oneshot;
 
 use super::context::Context;
 use super::errors::failure;
-use crate::core::batch::Batch;
-use crate::core::delivery::{Failure, Report, ReportCollector};
 use crate::core::transaction::{self, Spans};
+use crate::core::{Batch, Failure, Report, ReportCollector};
 
-/// Records in one call, so that their descriptors stay in the processor's cache.
+/// How many records are queued in one call. They are few enough that their descriptors stay in the
+/// processor's cache.
 const SLICE: usize = 512;
 
 /// A record that is more than a value.
@@ -46,7 +46,7 @@ pub(super) struct Outgoing<'a> {
     pub(super) headers: Option<OwnedHeaders>,
 }
 
-/// Makes one from a record of a batch and its offset.
+/// Makes an [`Outgoing`] from a record of a batch and its offset.
 pub(super) type Open<'f> = &'f dyn for<'a> Fn(u64, &'a [u8]) -> Outgoing<'a>;
 
 pub(super) struct Queue {
@@ -63,7 +63,7 @@ impl Queue {
         Ok(Self { producer, topic: topic.to_owned(), c_topic: CString::new(topic)? })
     }
 
-    /// For its metadata, its fatal error, its purge and its transactions.
+    /// The client, for everything but sending: metadata, fatal errors, purges and transactions.
     pub(super) fn producer(&self) -> &impl Producer<Reports> {
         &self.producer
     }
@@ -73,7 +73,8 @@ impl Queue {
         self.producer.context().lock().has_failed
     }
 
-    /// Where the records are that were acknowledged since the last call. Only a transactional producer notes that.
+    /// Where the records are that were acknowledged since the last call. Only a transactional producer
+    /// notes that.
     pub(super) fn take_spans(&self) -> Spans {
         self.producer.context().lock().traced.as_mut().map(std::mem::take).unwrap_or_default()
     }
@@ -210,7 +211,7 @@ impl Queue {
     }
 }
 
-/// Routes each record's delivery report to the tally of its batch. Every record has a ticket, and
+/// Routes each record's delivery report to the collector of its batch. Every record has a ticket, and
 /// those of a batch are consecutive.
 pub(super) type Reports = Context<Mutex<Awaited>>;
 

@@ -8,18 +8,18 @@ use tokio::sync::Semaphore;
 
 use super::errors::code;
 use super::wire::{self, Brokers, Fetch, Topic, Wanted};
-use crate::core::error::Error;
+use crate::core::Error;
 use crate::ports::{Isolation, Page, ReadBackError, leaderless};
 
-/// Each takes a connection and a reply.
+/// The most fetches at once. Each takes a connection and the memory of a reply.
 const MAX_FETCHES: usize = 8;
-/// A guess, by which to ask for not much more than a transaction's own records.
+/// A guess at a record's size, so that a fetch asks for not much more than a transaction's own records.
 const RECORD_BYTES: u64 = 128;
 
 pub(super) struct ReadBack {
     brokers: Rc<Brokers>,
     name: String,
-    /// Forgotten after any failure.
+    /// The topic's metadata, which is fetched again after any failure.
     topic: RefCell<Option<Rc<Topic>>>,
     fetches: Semaphore,
 }
@@ -40,11 +40,10 @@ impl ReadBack {
         let known = self.topic.borrow().clone().filter(|it| it.leaders.contains_key(&partition));
         let topic = match known {
             Some(topic) => topic,
-            None => Rc::new(self.brokers.topic(&self.name).await.map_err(ReadBackError::Failed)?),
+            None => Rc::new(self.brokers.topic(&self.name).await?),
         };
-        let page = self
-            .fetch(&topic, Wanted { partition, offset: from, last_epoch: -1 }, records, isolation)
-            .await;
+        let wanted = Wanted { partition, offset: from, last_epoch: -1 };
+        let page = self.fetch(&topic, wanted, records, isolation).await;
         self.topic.replace(page.is_ok().then_some(topic));
         page
     }
@@ -57,43 +56,25 @@ impl ReadBack {
         isolation: Isolation,
     ) -> Result<Page, ReadBackError> {
         let Wanted { partition, offset, .. } = wanted;
-        let unled =
-            || ReadBackError::Failed(leaderless(partition).context(format!("topic {}", self.name)));
+        let no_leader = || leaderless(partition).context(format!("topic {}", self.name));
         let leader = match topic.leaders.get(&partition) {
             None if partition >= topic.partitions => return Err(ReadBackError::Gone),
-            leader => leader.ok_or_else(unled)?,
+            leader => leader.ok_or_else(no_leader)?,
         };
         // A new leader can show less than the old one did, and that must not pass for a missing marker.
         // It names its end only once it has caught up.
         if isolation == Isolation::ReadUncommitted {
-            self.brokers
-                .ends(&topic.only(partition), isolation)
-                .await
-                .get(&partition)
-                .ok_or_else(unled)?;
+            let ends = self.brokers.ends(&topic.only(partition), isolation).await;
+            ends.get(&partition).ok_or_else(no_leader)?;
         }
-        let max_bytes = records
-            .saturating_mul(RECORD_BYTES)
-            .clamp(16 << 10, 2 << 20)
-            .try_into()
-            .unwrap_or(i32::MAX);
-        let (wanted, rack) = (vec![wanted], String::new());
-        let fetch = Fetch {
-            wanted,
-            isolation,
-            wait_ms: 0,
-            min_bytes: 0,
-            max_bytes,
-            partition_bytes: max_bytes,
-            rack,
-        };
+        let max_bytes = records.saturating_mul(RECORD_BYTES).clamp(16 << 10, 2 << 20);
+        let max_bytes = max_bytes.try_into().unwrap_or(i32::MAX);
+        let (wanted, partition_bytes) = (vec![wanted], max_bytes);
+        let fetch = Fetch { wanted, isolation, max_bytes, partition_bytes, ..Fetch::default() };
         let data = loop {
             let answer = self.brokers.fetch(leader, topic, &fetch).await;
             // A throttled reply has no partitions.
-            if let Some(data) = answer
-                .map_err(|error| ReadBackError::Failed(Error::retry(format!("{leader} {error}"))))?
-                .pop()
-            {
+            if let Some(data) = answer.map_err(|it| Error::retry(format!("{leader} {it}")))?.pop() {
                 break data;
             }
         };
@@ -101,9 +82,7 @@ impl ReadBack {
             Code::NoError => {}
             Code::TopicAuthorizationFailed => return Err(ReadBackError::Forbidden),
             Code::OffsetOutOfRange | Code::InvalidMessage => return Err(ReadBackError::Gone),
-            code => {
-                return Err(ReadBackError::Failed(self.brokers.remedies.explain(code, &self.name)));
-            }
+            code => return Err(self.brokers.remedies.explain(code, &self.name).into()),
         }
         let [stable, end] =
             [data.last_stable_offset, data.high_watermark].map(|it| it.max(0).cast_unsigned());

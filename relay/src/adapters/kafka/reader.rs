@@ -15,13 +15,11 @@ use kafka_protocol::messages::fetch_response::PartitionData;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use tokio::time::{Instant, sleep};
 
-use super::ClientSettings;
 use super::errors::code;
-use super::wire::{self, Address, Brokers, Fetch, Topic, Wanted, WireError};
-use crate::core::error::Result;
-use crate::core::halt::{Cause, Loss};
-use crate::core::position::is_other_topic;
+use super::wire::{self, Brokers, Fetch, Topic, Wanted, WireError};
+use crate::adapters::tcp::Address;
 use crate::core::transaction::Outcome;
+use crate::core::{Cause, Loss, Result, is_other_topic};
 use crate::format::commit_metadata;
 use crate::format::envelope::Envelope;
 use crate::kafka::batch_builder::BatchBuilder;
@@ -29,20 +27,20 @@ use crate::kafka::log_cursor::{LogCursor, Step};
 use crate::kafka::record_batch::{Batches, Record};
 use crate::ports::{Isolation, Polled, ReadError, Reader};
 
-/// Reads of a damaged batch before the damage is blamed on the log.
-const STRIKES: u32 = 3;
-/// Failures in a row before they are reported. One or two are usual when a leader moves.
+/// How often a damaged batch is read before the damage is blamed on the log.
+const READ_ATTEMPTS: u32 = 3;
+/// How many failures in a row are needed before they are reported. One or two are usual when a leader moves.
 const QUIET_FAILURES: u32 = 8;
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// How long to read from a follower before asking its leader whether it is still in sync.
 const LEASE: Duration = Duration::from_secs(30);
-/// For the replies of all brokers together.
+/// The most bytes to ask of all brokers together.
 const REPLIES_BYTES: i32 = 32 << 20;
 
 #[derive(Clone)]
 pub(super) struct Reading {
     pub(super) brokers: Rc<Brokers>,
-    pub(super) client: ClientSettings,
+
     pub(super) topic: String,
     /// Whether headers are kept.
     pub(super) is_whole: bool,
@@ -50,14 +48,17 @@ pub(super) struct Reading {
     pub(super) poll_bytes: usize,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum State {
     Idle,
     Fetching,
-    /// It has failed, and waits for new metadata.
-    Failed,
+    /// The partition is new or has failed, and waits for new metadata.
+    #[default]
+    AwaitingMetadata,
 }
 
+/// The reading of one partition.
+#[derive(Default)]
 struct Cursor {
     log: LogCursor,
     state: State,
@@ -66,10 +67,11 @@ struct Cursor {
     /// The end that was last reported.
     end: Option<u64>,
     has_answer: bool,
-    /// It was in a fetch whose reply was too large. Fetching it alone shows whether it was the cause.
+    /// The partition was in a fetch whose reply was too large. Fetching it alone shows whether it was
+    /// the cause.
     is_suspect: bool,
     failures: u32,
-    strikes: u32,
+    bad_reads: u32,
 }
 
 enum Answer {
@@ -115,25 +117,11 @@ impl Reader for KafkaReader {
 
 impl KafkaReader {
     pub(super) fn start(reading: Reading, from: &BTreeMap<u32, u64>) -> Self {
-        let cursor = |(&partition, &offset)| {
-            (
-                partition,
-                Cursor {
-                    log: LogCursor::new(offset),
-                    state: State::Failed,
-                    nearer: None,
-                    end: None,
-                    has_answer: false,
-                    is_suspect: false,
-                    failures: 0,
-                    strikes: 0,
-                },
-            )
-        };
+        let cursor = |&offset| Cursor { log: LogCursor::new(offset), ..Cursor::default() };
         let mut this = Self {
             reading,
             topic: None,
-            cursors: from.iter().map(cursor).collect(),
+            cursors: from.iter().map(|(&partition, offset)| (partition, cursor(offset))).collect(),
             answers: FuturesUnordered::new(),
             busy: BTreeSet::new(),
             is_refreshing: false,
@@ -157,20 +145,17 @@ impl KafkaReader {
 
     fn take_topic(&mut self, found: Result<Result<Topic, Code>>) -> Result<(), ReadError> {
         self.is_refreshing = false;
+        let Reading { brokers, topic, .. } = &self.reading;
         match (found, &self.topic) {
             (Ok(Ok(new)), Some(old)) if is_other_topic(new.id, old.id) => {
                 return Err(ReadError::OutOfRange);
             }
             (Ok(Ok(new)), _) => self.topic = Some(new.into()),
-            (Ok(Err(code)), _) => {
-                return Err(ReadError::Failed(
-                    self.reading.brokers.remedies.explain(code, &self.reading.topic),
-                ));
-            }
+            (Ok(Err(code)), _) => return Err(brokers.remedies.explain(code, topic).into()),
             (Err(reason), None) => return Err(ReadError::Failed(reason)),
             (Err(_), Some(_)) => {}
         }
-        for cursor in self.cursors.values_mut().filter(|it| it.state == State::Failed) {
+        for cursor in self.cursors.values_mut().filter(|it| it.state == State::AwaitingMetadata) {
             cursor.state = State::Idle;
         }
         Ok(())
@@ -180,7 +165,7 @@ impl KafkaReader {
         let Some(cursor) = self.cursors.get_mut(&partition) else { return };
         // Its end is reported again, which shows that it has recovered.
         (cursor.state, cursor.nearer, cursor.end, cursor.has_answer) =
-            (State::Failed, None, None, false);
+            (State::AwaitingMetadata, None, None, false);
         cursor.failures += 1;
         if cursor.failures.is_multiple_of(QUIET_FAILURES) {
             self.pending.failures.push((partition, reason()));
@@ -196,16 +181,14 @@ impl KafkaReader {
             cursor.nearer.take_if(|(_, since)| since.elapsed() >= LEASE);
             let broker = cursor.nearer.as_ref().map(|it| &it.0).or(topic.leaders.get(&partition));
             let (offset, last_epoch) = cursor.log.wanted();
-            by_broker.entry(broker.cloned()).or_default().push(Wanted {
-                partition,
-                offset,
-                last_epoch,
-            });
+            let wanted = Wanted { partition, offset, last_epoch };
+            by_broker.entry(broker.cloned()).or_default().push(wanted);
         }
         for Wanted { partition, .. } in by_broker.remove(&None).unwrap_or_default() {
             self.fail(partition, || "it has no leader; check Kafka's brokers".to_owned());
         }
-        let Reading { brokers, client, isolation, .. } = &self.reading;
+        let Reading { brokers, isolation, .. } = &self.reading;
+        let client = &brokers.client;
         let per_broker = REPLIES_BYTES
             / i32::try_from(by_broker.len() + self.busy.len()).unwrap_or(i32::MAX).max(1);
         for (broker, mut wanted) in by_broker {
@@ -227,14 +210,11 @@ impl KafkaReader {
                 known_bytes = cursor.log.known_bytes.max(known_bytes);
             }
             let bytes = |bytes: i32| bytes.saturating_add(known_bytes.try_into().unwrap_or(0));
+            let wait_ms = client.number("fetch.wait.max.ms", 500).clamp(10, 5000);
             let fetch = Fetch {
                 wanted,
                 isolation: *isolation,
-                wait_ms: if may_wait {
-                    client.number("fetch.wait.max.ms", 500).clamp(10, 5000)
-                } else {
-                    0
-                },
+                wait_ms: if may_wait { wait_ms } else { 0 },
                 min_bytes: client.number("fetch.min.bytes", 1).max(1),
                 max_bytes: bytes(client.number("fetch.max.bytes", per_broker.min(2 << 20)))
                     .min(client.number("receive.message.max.bytes", 100_000_000)),
@@ -273,7 +253,7 @@ impl KafkaReader {
                     self.take_partition(partition, data, is_first)?;
                 }
                 Err(WireError::Oversized(_)) if asked.len() == 1 => {
-                    let max_bytes = self.reading.client.max_batch_bytes();
+                    let max_bytes = self.reading.brokers.client.max_batch_bytes();
                     self.give_up(partition, None, Cause::BatchOverLimit { max_bytes });
                 }
                 Err(WireError::Oversized(_)) => cursor.is_suspect = true,
@@ -283,7 +263,7 @@ impl KafkaReader {
         Ok(())
     }
 
-    /// `had_room` says that the reply has no records of it, nor of any partition before it.
+    /// `had_room` says that the reply has no records of this partition, nor of any before it.
     fn take_partition(
         &mut self,
         partition: u32,
@@ -311,7 +291,7 @@ impl KafkaReader {
                 let (end, (offset, _)) = (end.max(0).cast_unsigned(), cursor.log.wanted());
                 if had_room && offset < end {
                     match cursor.log.passed_over() {
-                        Some(Step::Damaged(end)) => self.strike(partition, end),
+                        Some(Step::Damaged(end)) => self.count_bad_read(partition, end),
                         _ => self.fail(partition, || format!("its leader serves nothing at offset {offset}, although the log goes on to {end}; check that broker's log for damage")),
                     }
                     return Ok(());
@@ -320,10 +300,10 @@ impl KafkaReader {
                 self.fetched.push_back((partition, end, wire::batches(data, offset, *isolation)));
             }
             code @ Code::TopicAuthorizationFailed => {
-                return Err(ReadError::Failed(brokers.remedies.explain(code, topic)));
+                return Err(brokers.remedies.explain(code, topic).into());
             }
             // The broker itself cannot make sense of its log there.
-            Code::InvalidMessage => self.strike(partition, None),
+            Code::InvalidMessage => self.count_bad_read(partition, None),
             code => {
                 let reason = brokers.remedies.explain(code, topic).to_string();
                 self.fail(partition, || reason);
@@ -341,7 +321,7 @@ impl KafkaReader {
         let batch = match step {
             Step::Batch(batch) => batch,
             Step::Damaged(end) => {
-                self.strike(partition, end);
+                self.count_bad_read(partition, end);
                 return true;
             }
             Step::End => {
@@ -357,18 +337,15 @@ impl KafkaReader {
                 reading.add(partition, &record, builder);
             }
         };
+        let max_bytes = reading.brokers.client.max_batch_bytes();
         let is_relayed = !batch.head.is_marker && batch.head.outcome != Some(Outcome::Abort);
-        let read = if is_relayed {
-            batch.records(reading.client.max_batch_bytes(), &mut add)
-        } else {
-            Ok(())
-        };
+        let read = if is_relayed { batch.records(max_bytes, &mut add) } else { Ok(()) };
 
         match read {
             Ok(()) => {
                 cursor.log.pass(&batch);
                 if cursor.log.next > began {
-                    cursor.strikes = 0;
+                    cursor.bad_reads = 0;
                 }
                 self.fetched.push_front((partition, end, batches));
             }
@@ -378,10 +355,10 @@ impl KafkaReader {
         true
     }
 
-    fn strike(&mut self, partition: u32, end: Option<u64>) {
+    fn count_bad_read(&mut self, partition: u32, end: Option<u64>) {
         let Some(cursor) = self.cursors.get_mut(&partition) else { return };
-        cursor.strikes += 1;
-        if cursor.strikes < STRIKES {
+        cursor.bad_reads += 1;
+        if cursor.bad_reads < READ_ATTEMPTS {
             self.fail(partition, || Cause::Unreadable.to_string());
         } else {
             self.give_up(partition, end, Cause::Unreadable);
@@ -404,14 +381,10 @@ impl Reading {
         let headers = record.headers.iter().filter(|_| self.is_whole);
         let headers =
             headers.map(|&(name, value)| Some((str::from_utf8(name).ok()?, value))).collect();
-        builder.push(
-            partition,
-            offset,
-            commit_metadata::checksum(timestamp_ms, key, value),
-            |out| match headers {
-                Some(headers) => Envelope { headers, ..bare }.write(out),
-                None => bare.write_incomplete(out),
-            },
-        );
+        let crc = commit_metadata::checksum(timestamp_ms, key, value);
+        builder.push(partition, offset, crc, |out| match headers {
+            Some(headers) => Envelope { headers, ..bare }.write(out),
+            None => bare.write_incomplete(out),
+        });
     }
 }

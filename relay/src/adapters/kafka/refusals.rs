@@ -5,12 +5,10 @@
 
 use std::time::SystemTime;
 
-use crate::core::batch::Batch;
-use crate::core::delivery::{Failure, Report};
-use crate::core::halt::Cause;
+use crate::core::{Batch, Cause, Failure, Report};
 use crate::format::envelope::Envelope;
 use crate::kafka::topic_config::TopicConfig;
-use crate::pipeline::content::Content;
+use crate::pipeline::Content;
 
 const KEYLESS: &str = "a compacted topic refuses records without a key, and booblik's have none unless an envelope gives one; relay into a topic that is not compacted";
 const CLOCK: &str =

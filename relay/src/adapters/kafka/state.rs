@@ -18,33 +18,29 @@ use super::queue::Queue;
 use super::read_back::ReadBack;
 use super::reader::{KafkaReader, Reading};
 use super::{KafkaGroup, KafkaOptions, KafkaProducer, KafkaSink, Remedies};
-use crate::core::batch::Batch;
-use crate::core::delivery::{Failure, Report};
-use crate::core::error::{Error, Result};
-use crate::core::position::Bounds;
-use crate::core::settings::Settings;
 use crate::core::transaction::Spans;
+use crate::core::{Bounds, Error, Failure, Result, Settings};
 use crate::format::envelope::Envelope;
 use crate::modes::exactly_once::state_store::lost;
 use crate::ports::{
-    Found, Group, Isolation, Membership, OpenTransaction, Page, Polled, Producer, ReadBackError,
-    ReadError, Reader, Revocation, StateTopic, Transactor, leaderless,
+    Found, Group, Isolation, Membership, OpenTransaction, Page, Polled, ReadBackError, ReadError,
+    Reader, Revocation, StateTopic, Transactor, leaderless,
 };
 
-/// Within the pipeline's own deadlines, so that librdkafka gets to name the cause.
+/// These end before the pipeline's own deadlines, so that librdkafka gets to name the cause.
 const FENCE_DEADLINE: Duration = Duration::from_secs(8);
 const COMMIT_DEADLINE: Duration = Duration::from_secs(30);
-/// A long run of markers and aborted records is read without a word.
+/// How long a reader may return nothing. It does that while it passes a long run of markers and aborted
+/// records.
 const SILENCE: Duration = Duration::from_secs(30);
 const DELETION_CHECK: Duration = Duration::from_secs(5);
-/// Each takes a connection and a reply.
+/// The most readers at once. Each takes a connection and the memory of a reply.
 const MAX_READERS: usize = 8;
 /// The metadata of the start mark, which is the group's offset 0 in the destination's partition 0.
 const MARK: &str = "booblik-relay started 1";
 
 pub struct KafkaState {
     name: String,
-    options: KafkaOptions,
     destination: String,
     group: KafkaGroup,
     sink: KafkaSink,
@@ -57,12 +53,11 @@ impl KafkaState {
     pub fn new(options: KafkaOptions, settings: &Settings) -> Self {
         let sink = KafkaSink::new(options.clone(), settings);
         Self {
-            group: KafkaGroup::of_state(options.clone(), settings),
+            group: KafkaGroup::of_state(options, settings),
             read_back: ReadBack::new(sink.brokers.clone(), settings.topics.kafka_topic.clone()),
             sink,
             destination: settings.topics.kafka_topic.clone(),
             name: settings.group.clone(),
-            options,
             slots: RefCell::default(),
             readers: Semaphore::new(MAX_READERS),
         }
@@ -98,7 +93,7 @@ impl Membership for KafkaState {
 }
 
 impl StateTopic for KafkaState {
-    type Producer = KafkaTransactor;
+    type Producer = KafkaProducer;
 
     fn name(&self) -> &str {
         &self.name
@@ -109,13 +104,13 @@ impl StateTopic for KafkaState {
     }
 
     async fn extend(&self, partitions: u32, is_new: bool) -> Result<()> {
-        // A new one gets as many replicas as the destination has. The brokers' default is often one.
+        // A new topic gets as many replicas as the destination has. The brokers' default is often one.
         let replicas = if is_new {
             Some(self.sink.brokers.topic(&self.destination).await?.replicas)
         } else {
             None
         };
-        self.options.extend_state(&self.name, partitions, replicas).await
+        self.group.options.extend_state(&self.name, partitions, replicas).await
     }
 
     /// A commit is the one request whose answer depends on the generation. Nobody reads its offset.
@@ -125,15 +120,12 @@ impl StateTopic for KafkaState {
         committed.map_err(|error| error.context("cannot own the partition"))
     }
 
-    async fn fence(&self, partition: u32, batch_bytes: usize) -> Result<KafkaTransactor> {
+    async fn fence(&self, partition: u32, batch_bytes: usize) -> Result<KafkaProducer> {
         let mut config = self.sink.config(batch_bytes);
         config.set("transactional.id", format!("{}.{partition}", self.name));
         let new_slots = || Arc::new(Semaphore::new(MAX_CLIENTS));
         let slots = self.slots.borrow_mut().entry(partition).or_insert_with(new_slots).clone();
-        let producer = KafkaTransactor {
-            producer: self.sink.start(config, slots).await?,
-            topic: self.name.clone(),
-        };
+        let producer = self.sink.start(config, slots).await?;
         producer.call("fence", |queue| queue.producer().init_transactions(FENCE_DEADLINE)).await?;
         Ok(producer)
     }
@@ -193,12 +185,8 @@ impl StateTopic for KafkaState {
         isolation: Isolation,
     ) -> Result<Found> {
         let _permit = self.readers.acquire().await;
-        let read = |from| {
-            KafkaReader::start(
-                Reading { isolation, ..self.group.reading.clone() },
-                &[(partition, from)].into(),
-            )
-        };
+        let reading = Reading { isolation, ..self.group.reading.clone() };
+        let read = |from| KafkaReader::start(reading.clone(), &[(partition, from)].into());
         let (mut reader, mut value) = (read(from), None);
         loop {
             let error = match timeout(SILENCE, reader.poll()).await {
@@ -233,21 +221,15 @@ impl StateTopic for KafkaState {
     }
 }
 
-/// It is always in a transaction, which Kafka hears of only with the first record.
-pub struct KafkaTransactor {
-    producer: KafkaProducer,
-    topic: String,
-}
-
-impl KafkaTransactor {
+impl KafkaProducer {
     /// Makes a blocking call, and begins the next transaction.
     async fn call(&self, verb: &str, call: fn(&Queue) -> KafkaResult<()>) -> Result<()> {
-        let client = self.producer.client.clone();
+        let client = self.client.clone();
         let call =
             move || call(&client.queue).and_then(|()| client.queue.producer().begin_transaction());
         let explain = |error| match error {
             KafkaError::Transaction(error) => {
-                Remedies::default().explain(error.code(), &self.topic)
+                Remedies::default().explain(error.code(), &self.client.group)
             }
             error => Error::retry(error),
         };
@@ -256,20 +238,13 @@ impl KafkaTransactor {
     }
 }
 
-impl Producer for KafkaTransactor {
-    fn send(&self, partition: u32, batch: Batch) -> impl Future<Output = Report> {
-        self.producer.send(partition, batch)
-    }
-
-    async fn check(&self) -> Result<()> {
-        self.producer.check().await
-    }
-}
-
-impl Transactor for KafkaTransactor {
+/// A producer that [`KafkaState::fence`] has made is always in a transaction. Kafka hears of each
+/// transaction only with its first record.
+impl Transactor for KafkaProducer {
     async fn write(&self, partition: u32, key: &str, value: &str) -> Result<()> {
-        let client = &self.producer.client;
-        let report = client.queue.send_to(&self.topic, partition.cast_signed(), key, value).await;
+        let client = &self.client;
+        let report =
+            client.queue.send_to(&self.client.group, partition.cast_signed(), key, value).await;
         let mut report = report.unwrap_or_else(|_| [(0, Failure::Abandoned)].into());
         client.add_fatal_cause(&mut report);
         report.remove(&0).map_or(Ok(()), |failure| {
@@ -278,7 +253,7 @@ impl Transactor for KafkaTransactor {
     }
 
     fn take_spans(&self) -> Spans {
-        self.producer.client.queue.take_spans()
+        self.client.queue.take_spans()
     }
 
     async fn commit(&self) -> Result<()> {

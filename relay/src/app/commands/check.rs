@@ -1,6 +1,7 @@
 //! `check`: tries everything that can be tried without relaying, and changes nothing.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::path::Path;
 
 use rustix::fs::{Access, access};
@@ -15,11 +16,10 @@ use crate::adapters::disk::RealDisk;
 use crate::adapters::kafka::KafkaState;
 use crate::app::cli::Cli;
 use crate::app::command_line::Output;
-use crate::core::error::{Error, Result};
-use crate::core::event::{Origin, Warning};
-use crate::core::position::{Fingerprint, Logs, Position};
-use crate::core::settings::{Mode, OnBadRecord, Settings, Start};
-use crate::core::topics::Peer;
+use crate::core::{
+    Cause, Error, Fingerprint, Logs, Mode, OnBadRecord, Origin, Peer, Position, Result, Settings,
+    Start, Warning,
+};
 use crate::modes::exactly_once::state_store::{Reach, partition_count};
 use crate::ports::{Disk, Group, Isolation, ReadBackError, ReadError, Reader, StateTopic};
 
@@ -32,8 +32,8 @@ impl Lines {
         self.0.push((verdict, what.to_owned(), result.unwrap_or_else(|error| error.to_string())));
     }
 
-    fn note(&mut self, what: &str, text: String) {
-        self.0.push(("note", what.to_owned(), text));
+    fn note(&mut self, what: &str, text: impl Display) {
+        self.0.push(("note", what.to_owned(), text.to_string()));
     }
 }
 
@@ -46,7 +46,7 @@ pub(in crate::app) async fn check(cli: &Cli, output: Output) -> bool {
         Ok(format!("{direction}, over {}", kafka.client.protocol().to_uppercase())),
     );
     for warning in cli.idle_settings().into_iter().chain(kafka.client.warnings()) {
-        lines.note("settings", warning.to_owned());
+        lines.note("settings", warning);
     }
     if !kafka.client.ignored.is_empty() {
         lines.note(
@@ -58,27 +58,18 @@ pub(in crate::app) async fn check(cli: &Cli, output: Output) -> bool {
     let (booblik_logs, kafka_logs) =
         tokio::join!(inspector.logs(Peer::Booblik), inspector.logs(Peer::Kafka));
     let has = |logs: &Result<Logs>, address: &str, topic: &str| {
-        logs.as_ref()
-            .map(|logs| format!("{address} has {topic}, with {} partitions", logs.len()))
-            .map_err(Error::clone)
+        Ok(format!("{address} has {topic}, with {} partitions", logs.clone()?.len()))
     };
     lines.add("booblik", has(&booblik_logs, booblik_address, &topics.booblik_topic));
     lines.add("kafka", has(&kafka_logs, &kafka.bootstrap, &topics.kafka_topic));
     match (&kafka_logs, inspector.source) {
         (Ok(logs), Peer::Kafka) => lines.add("reading", read(&inspector, logs).await),
-        (Ok(_), Peer::Booblik) => {
-            if !inspector.settings.envelope && inspector.rules().await.is_compacted {
-                lines.add(
-                    "writing",
-                    Err(Error::halt("a compacted topic refuses records without a key")
-                        .remedy("relay into a topic that is not compacted")),
-                );
-            } else {
-                lines.note(
-                    "writing",
-                    "the right to write to Kafka shows only with the first record".to_owned(),
-                );
-            }
+        (Ok(_), _) if !inspector.settings.envelope && inspector.rules().await.is_compacted => {
+            let error = Error::halt("a compacted topic refuses records without a key");
+            lines.add("writing", Err(error.remedy(Cause::NoKey.remedy())));
+        }
+        (Ok(_), _) => {
+            lines.note("writing", "the right to write to Kafka shows only with the first record")
         }
         (Err(_), _) => {}
     }
@@ -91,7 +82,7 @@ pub(in crate::app) async fn check(cli: &Cli, output: Output) -> bool {
         None if inspector.source == Peer::Booblik => lines.add("state", writable(&cli.state_dir)),
         None => {
             if let Err(reason) = writable(&cli.state_dir) {
-                lines.note("state", Warning::Unmarked(reason.to_string()).to_string());
+                lines.note("state", Warning::Unmarked(reason.to_string()));
             }
         }
         Some(_) => {}
@@ -108,10 +99,9 @@ pub(in crate::app) async fn check(cli: &Cli, output: Output) -> bool {
         let each = lines.0.iter().map(|(verdict, what, text)| json!({"result": verdict.to_lowercase(), "check": what, "detail": text}));
         print(json!({"ok": is_good, "checks": each.collect::<Vec<_>>()}));
     } else {
-        lines
-            .0
-            .iter()
-            .for_each(|(verdict, what, text)| print(format!("{verdict:<5} {what}: {text}")));
+        for (verdict, what, text) in lines.0 {
+            print(format!("{verdict:<5} {what}: {text}"));
+        }
     }
     is_good
 }
@@ -131,7 +121,7 @@ async fn read(inspector: &Inspector<'_>, logs: &Logs) -> Result<String> {
 
 async fn state_topic(topic: &KafkaState, wanted: u32, lines: &mut Lines) {
     match topic.read_back(0, 0, 1, Isolation::ReadCommitted).await {
-        Err(ReadBackError::Forbidden) => lines.note("transactions", Warning::WriteOnly.to_string()),
+        Err(ReadBackError::Forbidden) => lines.note("transactions", Warning::WriteOnly),
         Err(ReadBackError::Failed(reason)) => lines.add("transactions", Err(reason)),
         Ok(_) | Err(ReadBackError::Gone) => {
             lines.add("transactions", Ok("the relay can read its records back".to_owned()))
@@ -190,7 +180,7 @@ async fn positions(inspector: &Inspector<'_>, lines: &mut Lines) {
     match inspector.earlier_start().await {
         Ok(Some(warning)) if origin == Origin::FirstStart => {
             start = Start::Earliest;
-            lines.note("positions", warning.to_string());
+            lines.note("positions", warning);
         }
         _ => lines.add("positions", Ok(whence.to_owned())),
     }

@@ -13,14 +13,10 @@ use crate::app::http;
 use crate::app::monitor::direction_name;
 use crate::booblik::client::{Client, ClientError, Lookup};
 use crate::booblik::frames::Tail;
-use crate::core::batch::Batch;
 use crate::core::continuity::{contradicts, diagnose};
-use crate::core::error::Result;
-use crate::core::halt::{Cause, Halt, Loss};
-use crate::core::position::{Bounds, Logs, Position, Positions};
-use crate::core::topics::Peer;
+use crate::core::{Batch, Bounds, Cause, Halt, Logs, Loss, Peer, Position, Positions, Result};
 use crate::kafka::topic_config::TopicConfig;
-use crate::pipeline::content::Content;
+use crate::pipeline::Content;
 use crate::ports::{Group, Reader};
 
 /// How far beyond each position to look for a bad record.
@@ -30,7 +26,7 @@ const KAFKA_FRAMING_BYTES: usize = 68;
 
 pub(super) struct Obstacle {
     pub(super) text: String,
-    /// If not, a policy passes over it.
+    /// Whether the partition halts there. If not, a policy passes over the obstacle.
     pub(super) halts: bool,
 }
 

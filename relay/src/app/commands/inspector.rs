@@ -6,11 +6,9 @@ use crate::adapters::kafka::{KafkaGroup, KafkaState};
 use crate::app::cli::Cli;
 use crate::booblik::client::{Client, ClientError};
 use crate::booblik::damage::first_readable;
-use crate::core::error::Result;
-use crate::core::event::{Origin, Warning};
-use crate::core::position::{Logs, Positions, TopicId, is_other_topic};
-use crate::core::settings::{Mode, Settings};
-use crate::core::topics::Peer;
+use crate::core::{
+    Logs, Mode, Origin, Peer, Positions, Result, Settings, TopicId, Warning, is_other_topic,
+};
 use crate::kafka::topic_config::TopicConfig;
 use crate::modes::exactly_once::state_store::{Reach, StateStore};
 use crate::pipeline::stores::start_mark::judge_lost_position;
@@ -21,7 +19,7 @@ pub(super) struct Inspector<'a> {
     pub(super) settings: Settings,
     pub(super) source: Peer,
     pub(super) destination: Peer,
-    /// It never joins its group, and its readers keep headers.
+    /// This client never joins its group, and its readers keep headers.
     pub(super) kafka: KafkaGroup,
     state: KafkaState,
 }
@@ -37,7 +35,7 @@ impl<'a> Inspector<'a> {
         Self { cli, settings, source, destination, kafka, state }
     }
 
-    /// Under `RELAY_STATE=kafka`.
+    /// The state topic, if the route uses one.
     pub(super) fn store(&self) -> Option<StateStore<'_, KafkaState>> {
         (self.settings.mode == Mode::ExactlyOnce)
             .then_some(StateStore { topic: &self.state, topics: &self.settings.topics })
@@ -53,13 +51,8 @@ impl<'a> Inspector<'a> {
         partition: u32,
         offset: u64,
     ) -> Result<u64, ClientError> {
-        first_readable(
-            &self.cli.booblik(),
-            &self.settings.topics.booblik_topic,
-            partition,
-            offset + 1,
-        )
-        .await
+        let topic = &self.settings.topics.booblik_topic;
+        first_readable(&self.cli.booblik(), topic, partition, offset + 1).await
     }
 
     pub(super) async fn logs(&self, broker: Peer) -> Result<Logs> {
@@ -79,7 +72,8 @@ impl<'a> Inspector<'a> {
         self.kafka.brokers().rules(&self.settings.topics.kafka_topic).await
     }
 
-    /// It takes no lock and joins no group. Positions that are lost, or another route's, count as damaged.
+    /// Reads the stored positions, without taking a lock or joining a group. Positions that are lost,
+    /// or another route's, count as damaged.
     pub(super) async fn positions(&self, reach: Reach) -> Result<(Positions, Origin)> {
         if let Some(store) = self.store()
             && let Some(positions) = store.peek(reach).await?

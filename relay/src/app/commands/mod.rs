@@ -18,7 +18,7 @@ pub(super) use self::verify::verify;
 use super::cli::Cli;
 use super::command_line::Output;
 use super::http;
-use crate::core::error::Result;
+use crate::core::Result;
 
 /// For a container's health check, where there is no other client.
 pub(super) async fn health(cli: &Cli, output: Output) -> Result<bool> {

@@ -6,19 +6,14 @@ use serde_json::json;
 
 use super::inspector::Inspector;
 use super::{cell, print, print_table};
-use crate::adapters::disk::RealDisk;
-use crate::adapters::kafka::KafkaState;
 use crate::app::cli::Cli;
 use crate::app::command_line::{Change, Offsets, Output, Target};
 use crate::booblik::client::ClientError;
-use crate::core::error::{Error, ErrorKind, Result};
-use crate::core::event::Origin;
-use crate::core::position::{Fingerprint, Logs, Position, Positions};
-use crate::core::settings::{Mode, Start};
-use crate::core::topics::Peer;
+use crate::core::{
+    Error, ErrorKind, Fingerprint, Logs, Mode, Origin, Peer, Position, Positions, Result, Start,
+};
 use crate::format::commit_metadata::Stamp;
-use crate::modes::exactly_once::state_store::{Reach, StateStore, partition_count};
-use crate::pipeline::stores::checkpoint_file::CheckpointFile;
+use crate::modes::exactly_once::state_store::{Reach, partition_count};
 use crate::ports::{Adapters, Group, Handover, OffsetStore};
 
 pub(in crate::app) async fn offsets(cli: &Cli, command: &Offsets) -> Result<bool> {
@@ -84,12 +79,14 @@ async fn change(
     } else {
         inspector.positions(Reach::Visible).await
     };
+    // Positions that are damaged have no origin.
     let (old, origin) = match stored {
         Ok((positions, origin)) => (positions, Some(origin)),
         Err(Error { kind: ErrorKind::Damaged, .. }) => (Positions::new(), None),
         Err(error) => return Err(error),
     };
-    // In this order, so that offsets of a topic that is made again meanwhile are not stamped as its own.
+    // The id is read before the logs, so that offsets of a topic that is made again meanwhile are not
+    // stamped as its own.
     let (topic_id, logs) = (inspector.topic_id().await?, inspector.logs(inspector.source).await?);
     // A partition that was left without a position would be taken for a new one, and read whole.
     let is_first = origin == Some(Origin::FirstStart);
@@ -113,19 +110,30 @@ async fn change(
         if inspector.source == Peer::Kafka {
             inspector.kafka.commit(&new, &Stamp::new(&inspector.settings, topic_id)).await?;
         } else if let Some(topic) = inspector.store() {
-            // What was not named goes by the start, unless a replica has moved it meanwhile.
+            // Only named partitions get a position of their own, since a replica may have moved the
+            // others meanwhile.
             let is_named = |at| all_to.is_some() || targets.iter().any(|&(named, _)| named == at);
             let named = new.into_iter().filter(|&(at, _)| is_named(at)).collect();
-            save_to_topic(&topic, &store, origin, &logs, &all, &named).await?;
+            if matches!(origin, Some(Origin::Checkpoint | Origin::Imported)) {
+                store.hand_over().await?;
+            }
+            topic.prepare(partition_count(&logs), true).await?;
+            if origin != Some(Origin::StateTopic) {
+                topic.set_start(&all).await?;
+            }
+            topic.set(&named).await?;
         } else {
-            save_to_file(&mut store, origin, &all).await?;
+            if origin.is_none() {
+                store.keep_damaged().await?;
+            }
+            store.save(&all).await?;
         }
     }
     describe(&old, &moves, how);
     Ok(how.yes)
 }
 
-/// In booblik each gets the fingerprint of the record before it.
+/// The positions at these offsets. In booblik each position gets the fingerprint of the record before it.
 async fn positions_at(inspector: &Inspector<'_>, moves: &BTreeMap<u32, u64>) -> Result<Positions> {
     let mut new: Positions = moves.iter().map(|(&at, &next)| (at, Position::bare(next))).collect();
     if inspector.source == Peer::Booblik {
@@ -142,36 +150,6 @@ async fn positions_at(inspector: &Inspector<'_>, moves: &BTreeMap<u32, u64>) -> 
         }
     }
     Ok(new)
-}
-
-/// Here and below, positions without an origin were damaged.
-async fn save_to_file(
-    files: &mut CheckpointFile<RealDisk>,
-    origin: Option<Origin>,
-    all: &Positions,
-) -> Result<()> {
-    if origin.is_none() {
-        files.keep_damaged().await?;
-    }
-    files.save(all).await
-}
-
-async fn save_to_topic(
-    topic: &StateStore<'_, KafkaState>,
-    files: &CheckpointFile<RealDisk>,
-    origin: Option<Origin>,
-    logs: &Logs,
-    all: &Positions,
-    named: &Positions,
-) -> Result<()> {
-    if matches!(origin, Some(Origin::Checkpoint | Origin::Imported)) {
-        files.hand_over().await?;
-    }
-    topic.prepare(partition_count(logs), true).await?;
-    if origin != Some(Origin::StateTopic) {
-        topic.set_start(all).await?;
-    }
-    topic.set(named).await
 }
 
 fn plan(logs: &Logs, targets: &[(u32, Target)], rest: Option<Start>) -> Result<BTreeMap<u32, u64>> {

@@ -11,18 +11,16 @@ use tokio::time::timeout;
 use super::inspector::Inspector;
 use crate::booblik::client::{Client, ClientError, Lookup};
 use crate::booblik::frames::Tail;
-use crate::core::batch::Batch;
-use crate::core::error::{Error, Result};
-use crate::core::halt::Cause;
-use crate::core::settings::Mode;
-use crate::core::topics::Peer;
+use crate::core::{Batch, Cause, Error, Mode, Peer, Result};
 use crate::format::envelope::{Envelope, PROVENANCE};
-use crate::pipeline::content::Content;
+use crate::pipeline::Content;
 use crate::ports::{Group, Polled, ReadError, Reader};
 use crate::verify::findings::Finding;
 use crate::verify::scan::{Ranges, Scan, Seen, Side};
 
 pub(super) const SILENCE: Duration = Duration::from_secs(30);
+const SILENT: &str = "Kafka sent nothing for 30 s";
+const LOG_CHANGED: &str = "Kafka's retention or a new leader changed the log during the reading";
 const FETCH_BYTES: usize = 1 << 20;
 
 type Visit<'a> = &'a mut dyn FnMut(u32, u64, Seen);
@@ -51,7 +49,7 @@ impl Scan for Scanner<'_> {
 
 fn held_up(unread: &Ranges) -> Error {
     let places = unread.iter().take(10).map(|(at, range)| format!("{at}:{}", range.start));
-    Error::retry(format!("Kafka sent nothing for 30 s at partition:offset {}", places.collect::<Vec<_>>().join(" "))).remedy(
+    Error::retry(format!("{SILENT} at partition:offset {}", places.collect::<Vec<_>>().join(" "))).remedy(
 "a killed replica's transaction holds readers up until a replica takes over, or for a minute. If it lasts, Kafka has failed to end it; start a replica, whose /ready gives the remedy",
     )
 }
@@ -66,21 +64,14 @@ impl Scanner<'_> {
             // A reader would go on through the partitions that are done, so it is replaced once it does.
             let mut in_vain = 0;
             while !ranges.is_empty() && in_vain < 8 * FETCH_BYTES {
-                let polled = timeout(SILENCE, reader.poll()).await.map_err(|_| {
-                    if may_hide {
-                        held_up(ranges)
-                    } else {
-                        Error::retry("Kafka sent nothing for 30 s").remedy("check its brokers")
-                    }
-                })?;
                 let Polled { batches, ends, failures, unreadable, .. } =
-                    polled.map_err(|error| match error {
-                        ReadError::Failed(error) => error,
-                        ReadError::OutOfRange | ReadError::Diverged(_) => Error::retry(
-                            "Kafka's retention or a new leader changed the log during the reading",
-                        )
-                        .remedy("run it again"),
-                    })?;
+                    match timeout(SILENCE, reader.poll()).await {
+                        Ok(Ok(polled)) => polled,
+                        Ok(Err(ReadError::Failed(error))) => return Err(error),
+                        Ok(Err(_)) => return Err(Error::retry(LOG_CHANGED).remedy("run it again")),
+                        Err(_) if may_hide => return Err(held_up(ranges)),
+                        Err(_) => return Err(Error::retry(SILENT).remedy("check its brokers")),
+                    };
                 for (partition, batch) in batches {
                     let Some(range) = ranges.get_mut(&partition) else {
                         in_vain += batch.bytes();
@@ -127,17 +118,17 @@ impl Scanner<'_> {
         offsets: Range<u64>,
         visit: Visit<'_>,
     ) -> Result<(), ClientError> {
-        let (mut offset, mut strikes) = (offsets.start, 0);
+        let (mut offset, mut bad_reads) = (offsets.start, 0);
         while offset < offsets.end {
             let next = match client.look_up(partition, offset, FETCH_BYTES).await? {
                 Lookup::Batch(batch) => {
                     self.show(Peer::Booblik, partition, &batch, offsets.end, visit);
-                    (offset, strikes) = (batch.end().next, 0);
+                    (offset, bad_reads) = (batch.end().next, 0);
                     continue;
                 }
                 // One bad answer can be spurious.
-                _ if strikes < 2 => {
-                    strikes += 1;
+                _ if bad_reads < 2 => {
+                    bad_reads += 1;
                     continue;
                 }
                 Lookup::Damaged(Tail::BadChecksum(_)) => offset + 1,
@@ -151,7 +142,7 @@ impl Scanner<'_> {
             };
             (offset..next)
                 .for_each(|offset| visit(partition, offset, Seen::Flawed(Finding::Unreadable)));
-            (offset, strikes) = (next, 0);
+            (offset, bad_reads) = (next, 0);
         }
         Ok(())
     }

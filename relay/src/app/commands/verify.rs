@@ -13,17 +13,14 @@ use super::scan::Scanner;
 use crate::app::cli::Cli;
 use crate::app::command_line::Verify;
 use crate::app::log::show_progress;
-use crate::core::error::{Error, Result};
-use crate::core::event::Origin;
-use crate::core::position::offset_count;
-use crate::core::topics::Peer;
+use crate::core::{Error, Origin, Peer, Result, offset_count};
 use crate::format::dead_letter::Line;
 use crate::modes::exactly_once::state_store::Reach;
 use crate::verify::by_content::by_content;
 use crate::verify::by_provenance::{SLICE_RECORDS, by_provenance};
 use crate::verify::findings::{Audit, Finding, MAX_RANGES, Offsets, Scope};
 
-/// In the text, for each partition and finding.
+/// How many ranges the text shows for each partition and finding.
 const SHOWN_RANGES: usize = 10;
 
 pub(in crate::app) async fn verify(
@@ -32,8 +29,9 @@ pub(in crate::app) async fn verify(
     progress: &ProgressBar,
 ) -> Result<bool> {
     let (inspector, kafka) = (&Inspector::new(cli), cli.kafka());
-    // In this order, so that beside a running relay the destination has all that the positions
-    // cover, and the source all that the destination has.
+    // The positions are read first, then the destination, then the source. Beside a running relay, the
+    // destination then has every record that the positions cover, and the source every record that the
+    // destination has.
     let stored =
         if command.to_end { None } else { Some(inspector.positions(Reach::TrueEnd).await?) };
     if let Some((_, Origin::FirstStart)) = stored {

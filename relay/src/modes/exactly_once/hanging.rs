@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::core::error::{Error, Result};
+use crate::core::{Error, Result};
 use crate::ports::OpenTransaction;
 
 /// Longer than a transaction of the relay, and than the takeover from a replica that has died.

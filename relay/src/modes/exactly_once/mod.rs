@@ -20,10 +20,9 @@ use tokio::time::sleep;
 
 use self::partition_owner::PartitionOwner;
 use self::replica::Replica;
-use crate::core::error::RunError;
-use crate::core::event::Release;
+use crate::core::{Release, RunError};
+use crate::pipeline::Context;
 use crate::pipeline::assignment::{Assignment, AssignmentEnd, for_each_assignment};
-use crate::pipeline::context::Context;
 use crate::ports::{Adapters, StateTopic};
 
 pub async fn run(context: &Context<'_>, adapters: &impl Adapters) -> Result<(), RunError> {

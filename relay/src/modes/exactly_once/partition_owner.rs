@@ -12,17 +12,14 @@ use tokio::time::{Instant, sleep};
 
 use super::replica::Replica;
 use super::transaction_loop::TransactionLoop;
-use crate::core::error::{Error, Result};
-use crate::core::event::Component;
 use crate::core::send_limit::SendLimit;
 use crate::core::transaction::Spans;
+use crate::core::{Component, Error, Result};
 use crate::pipeline::assignment::Assignment;
-use crate::pipeline::context::Context;
-use crate::pipeline::health::STALL;
-use crate::pipeline::in_flight::InFlight;
 use crate::pipeline::partition_discovery::INTERVAL;
 use crate::pipeline::partition_fetcher::PartitionFetcher;
 use crate::pipeline::sender::{BadRecord, SendError, watch_producer};
+use crate::pipeline::{Context, InFlight, STALL};
 use crate::ports::{Adapters, StateTopic, Transactor};
 
 const SLOW: &str = "Kafka has taken over 5 s to hand the partition over; check its brokers";

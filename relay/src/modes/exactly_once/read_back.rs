@@ -9,9 +9,9 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::core::error::Error;
+use crate::core::Error;
 use crate::core::transaction::{Fates, Span, Spans, Trace};
-use crate::pipeline::health::ANSWER_DEADLINE;
+use crate::pipeline::ANSWER_DEADLINE;
 use crate::ports::{Isolation, Page, ReadBackError, StateTopic};
 
 /// How long to wait for other producers' transactions to end.
@@ -19,10 +19,11 @@ const STABLE_WAIT: Duration = Duration::from_secs(1);
 const FIRST_PAUSE: Duration = Duration::from_millis(4);
 /// How far before a transaction's records to look for those that an earlier one left open.
 const MAX_LEFTOVER_OFFSETS: u64 = 1 << 20;
-/// How long to look for them. They are only counted, and a transaction is open meanwhile.
+/// How long to look for such records. The time is short, because they are only counted and a
+/// transaction is open meanwhile.
 const LEFTOVER_SEARCH: Duration = Duration::from_secs(2);
 
-/// What became of a transaction's records. Those that have no fate are no longer in the log. A
+/// What became of a transaction's records. Records that are not counted at all are no longer in the log. A
 /// record counts as open if it has no marker after `patience`, or after [`STABLE_WAIT`] if that is longer.
 pub(super) async fn fates(
     topic: &impl StateTopic,
@@ -63,8 +64,11 @@ pub(super) async fn fates(
                 isolation = Isolation::ReadUncommitted;
             }
         }
-        // No span may make up for what another lacks.
-        Ok(Fates { committed: trace.fates.committed.min(span.records), ..trace.fates })
+        // Surplus records in one partition must not hide missing ones in another.
+        Ok::<_, ReadBackError>(Fates {
+            committed: trace.fates.committed.min(span.records),
+            ..trace.fates
+        })
     };
     let each = try_join_all(spans.iter().map(follow)).await?;
     Ok(each.into_iter().fold(Fates::default(), |sum, it| Fates {
@@ -104,13 +108,7 @@ pub(super) async fn page(
     records: u64,
     isolation: Isolation,
 ) -> Result<Page, ReadBackError> {
-    let silent = |_| {
-        Err(ReadBackError::Failed(
-            Error::retry("Kafka sent nothing for a minute")
-                .remedy("check its brokers, and the quota on reading"),
-        ))
-    };
-    timeout(6 * ANSWER_DEADLINE, topic.read_back(partition, from, records, isolation))
-        .await
-        .unwrap_or_else(silent)
+    let silent = Error::retry("Kafka sent nothing for a minute");
+    let page = timeout(6 * ANSWER_DEADLINE, topic.read_back(partition, from, records, isolation));
+    page.await.map_err(|_| silent.remedy("check its brokers, and the quota on reading"))?
 }

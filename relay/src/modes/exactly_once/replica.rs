@@ -12,15 +12,11 @@ use super::hanging::OpenSince;
 use super::read_back::page;
 use super::state_store::{Reach, StateStore, lost, partition_count};
 use super::takeover::disagreement;
-use crate::core::error::{ErrorKind, Result};
-use crate::core::event::{Component, Warning};
-use crate::core::position::{Logs, Position};
-use crate::core::topics::Peer;
 use crate::core::transaction::Spans;
+use crate::core::{Component, ErrorKind, Logs, Peer, Position, Result, Warning};
 use crate::format::state_record::StateRecord;
-use crate::pipeline::context::Context;
-use crate::pipeline::health::{Health, with_deadline};
 use crate::pipeline::partition_discovery::{INTERVAL, PartitionDiscovery};
+use crate::pipeline::{Context, Health, with_deadline};
 use crate::ports::{Adapters, Handover, Isolation, ReadBackError, StartMark, StateTopic};
 
 /// How often the state topic's settings and the login's rights are checked again.

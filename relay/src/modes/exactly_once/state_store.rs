@@ -12,14 +12,11 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::core::error::{Error, ErrorKind, Result};
-use crate::core::position::{Logs, Positions};
-use crate::core::topics::{Peer, Topics};
+use crate::core::{Error, ErrorKind, Logs, Peer, Positions, Result, Topics};
 use crate::format::checkpoint::{self, FormatError};
 use crate::format::state_record::StateRecord;
-use crate::pipeline::context::FIRST_BATCH_BYTES;
-use crate::pipeline::health::{ANSWER_DEADLINE, with_deadline};
 use crate::pipeline::sender::{FIRST_PATIENCE, SILENT};
+use crate::pipeline::{ANSWER_DEADLINE, FIRST_BATCH_BYTES, with_deadline};
 use crate::ports::{Found, Isolation, StateTopic, Transactor};
 
 pub const POSITION: &str = "position";
@@ -35,7 +32,7 @@ const PEEKS_AT_ONCE: usize = 8;
 pub enum Reach {
     /// Past every transaction that is open now, as an owner must.
     TrueEnd,
-    /// What a reader can see already.
+    /// As far as a `read_committed` reader can see now.
     Visible,
     /// All that was written, whether it is committed, aborted or neither yet.
     Uncommitted,
@@ -81,7 +78,8 @@ impl<T: StateTopic> StateStore<'_, T> {
         with_deadline(Peer::Kafka, self.topic.confirm(partition)).await.map(|()| producer)
     }
 
-    /// An owner calls it after [`take`](Self::take). A partition has none before its first owner's first commit.
+    /// Reads a partition's record. An owner calls this after [`take`](Self::take). A partition has no
+    /// record before its first owner's first commit.
     pub(super) async fn load(&self, partition: u32, reach: Reach) -> Result<Option<StateRecord>> {
         match self.last_record(partition, Reach::Uncommitted).await {
             found @ Ok(None | Some(StateRecord { trusts_commit: false, .. })) => found,
@@ -95,10 +93,8 @@ impl<T: StateTopic> StateStore<'_, T> {
         partition: u32,
         reach: Reach,
     ) -> Result<Option<StateRecord>> {
-        self.find(partition, POSITION, reach, |value| {
-            StateRecord::decode(value, self.topics, partition)
-        })
-        .await
+        let decode = |value: &[u8]| StateRecord::decode(value, self.topics, partition);
+        self.find(partition, POSITION, reach, decode).await
     }
 
     pub(super) async fn start(&self, reach: Reach) -> Result<Option<Positions>> {
@@ -140,7 +136,7 @@ impl<T: StateTopic> StateStore<'_, T> {
         Ok((!positions.is_empty()).then_some(positions))
     }
 
-    /// For an operator, while no replica runs. It does not replace a start that can be read.
+    /// Stores the start for `offsets set`, while no replica runs. A start that can be read is kept.
     pub async fn set_start(&self, start: &Positions) -> Result<()> {
         let producer = self.take(0, FIRST_BATCH_BYTES).await?;
         match self.start(Reach::TrueEnd).await {
@@ -153,7 +149,7 @@ impl<T: StateTopic> StateStore<'_, T> {
         self.start(Reach::TrueEnd).await.map(drop)
     }
 
-    /// Likewise, one partition after another.
+    /// Stores positions for `offsets set`, one partition after another.
     pub async fn set(&self, positions: &Positions) -> Result<()> {
         for (&partition, &position) in positions {
             let producer = self.take(partition, FIRST_BATCH_BYTES).await?;
@@ -170,10 +166,14 @@ impl<T: StateTopic> StateStore<'_, T> {
         reach: Reach,
         decode: impl Fn(&[u8]) -> Result<V, FormatError>,
     ) -> Result<Option<V>> {
-        let isolation = if reach == Reach::Uncommitted {
-            Isolation::ReadUncommitted
-        } else {
-            Isolation::ReadCommitted
+        let isolation = match reach {
+            Reach::Uncommitted => Isolation::ReadUncommitted,
+            Reach::TrueEnd | Reach::Visible => Isolation::ReadCommitted,
+        };
+        let unreadable = |error: FormatError| {
+            let name = self.topic.name();
+            let what = format!("the {key} in partition {partition} of the state topic {name}");
+            error.explain(&what, "stop all replicas and", "RELAY_STATE_TOPIC")
         };
         let log = with_deadline(Peer::Kafka, self.topic.bounds(partition)).await?;
         let (mut from, mut tail) = (log.end, TAIL);
@@ -192,14 +192,11 @@ impl<T: StateTopic> StateStore<'_, T> {
                 sleep(PAUSE).await;
             };
             if let Some(value) = value {
-                return decode(&value)
-                    .map(Some)
-                    .map_err(|error| self.unreadable(partition, key, &error));
+                return decode(&value).map(Some).map_err(unreadable);
             }
         }
         if log.start > 0 {
-            let error = FormatError::Damaged("retention has deleted it");
-            return Err(self.unreadable(partition, key, &error));
+            return Err(unreadable(FormatError::Damaged("retention has deleted it")));
         }
         Ok(None)
     }
@@ -212,12 +209,6 @@ impl<T: StateTopic> StateStore<'_, T> {
 "if that lasts for minutes Kafka has failed to end it, so run `kafka-transactions.sh --bootstrap-server ... abort --topic {} --partition {partition} --start-offset {offset}`, after which its records may repeat",
             self.topic.name()
         ))
-    }
-
-    fn unreadable(&self, partition: u32, key: &str, error: &FormatError) -> Error {
-        let what =
-            format!("the {key} in partition {partition} of the state topic {}", self.topic.name());
-        error.explain(&what, "stop all replicas and", "RELAY_STATE_TOPIC")
     }
 }
 

@@ -11,15 +11,12 @@ use super::read_back::fates;
 use super::replica::Replica;
 use super::state_store::{Reach, lost};
 use super::transaction::PACE;
-use crate::core::error::{Error, Result};
-use crate::core::event::{Event, Origin};
-use crate::core::position::{Position, Positions};
-use crate::core::topics::Peer;
 use crate::core::transaction::{Fates, Spans, record_count};
+use crate::core::{Error, Event, Origin, Peer, Position, Positions, Result};
 use crate::format::state_record::StateRecord;
-use crate::pipeline::health::with_deadline;
 use crate::pipeline::partition_discovery::PartitionDiscovery;
 use crate::pipeline::stores::start_mark::judge_lost_position;
+use crate::pipeline::with_deadline;
 use crate::ports::{Adapters, Handover, ReadBackError, StartMark, StateTopic};
 
 /// The owner of partition 0 stores the start. The others look for it this often before they report the wait.

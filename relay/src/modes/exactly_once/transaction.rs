@@ -9,12 +9,10 @@ use std::time::Duration;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use crate::core::event::Component;
+use crate::core::Component;
 use crate::core::window::{Chunk, Window};
-use crate::pipeline::context::Context;
-use crate::pipeline::in_flight::InFlight;
-use crate::pipeline::policy;
 use crate::pipeline::sender::{BadRecord, SendError, Sender};
+use crate::pipeline::{Context, InFlight, policy};
 use crate::ports::Producer;
 
 /// The least time between transactions while the window has room. Each costs Kafka several writes.

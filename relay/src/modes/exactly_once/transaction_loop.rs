@@ -14,15 +14,12 @@ use super::partition_owner::PartitionOwner;
 use super::read_back::leftovers;
 use super::replica::Replica;
 use super::transaction::{PACE, Transaction};
-use crate::core::error::{Error, Result};
-use crate::core::event::Event;
-use crate::core::position::Position;
 use crate::core::transaction::{Spans, record_count};
+use crate::core::{Error, Event, Position, Result};
 use crate::format::state_record::StateRecord;
 use crate::pipeline::checkpointer::store_dead_letters;
-use crate::pipeline::health::ANSWER_DEADLINE;
-use crate::pipeline::in_flight::InFlight;
 use crate::pipeline::sender::{KAFKA_STALLED, SendError, Sender, adapt};
+use crate::pipeline::{ANSWER_DEADLINE, InFlight};
 use crate::ports::{Adapters, StateTopic, Transactor};
 
 const UNPROVEN: &str =
@@ -154,12 +151,9 @@ impl<'l, 'a, 's, A: Adapters, T: StateTopic> TransactionLoop<'l, 'a, 's, A, T> {
         }
     }
 
-    fn adapt_limit(
-        &mut self,
-        committed_bytes: usize,
-        Transaction { bytes, took, .. }: &Transaction<'_>,
-    ) {
-        adapt(self.owner.replica.health, &mut self.owner.limit, committed_bytes, *bytes, *took);
+    fn adapt_limit(&mut self, committed_bytes: usize, sent: &Transaction<'_>) {
+        let PartitionOwner { replica, limit, .. } = self.owner;
+        adapt(replica.health, limit, committed_bytes, sent.bytes, sent.took);
     }
 
     /// If Kafka dropped the marker of an earlier producer's last transaction, this producer's first

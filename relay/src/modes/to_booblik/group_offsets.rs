@@ -6,10 +6,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::core::error::{Error, Result};
-use crate::core::event::{Origin, Release, Warning};
-use crate::core::position::{Bounds, Position, Positions, TopicId, is_other_topic};
-use crate::core::settings::Settings;
+use crate::core::{
+    Bounds, Error, Origin, Position, Positions, Release, Result, Settings, TopicId, Warning,
+    is_other_topic,
+};
 use crate::format::commit_metadata::Stamp;
 use crate::ports::{Group, OffsetStore, TopicDescription, leaderless};
 
@@ -139,7 +139,8 @@ impl<G: Group> OffsetStore for GroupOffsets<'_, G> {
             positions.keys().eq(self.positions.keys()),
             "offsets are committed for partitions that are not assigned"
         );
-        // Without an id, only its vanished offsets show that a topic was made again, and a commit would hide that.
+        // Without an id, only its vanished offsets show that a topic was made again, and a commit would
+        // hide that.
         if self.stamp.topic_id.is_none()
             && self.has_committed
             && self.group.describe().await?.has_forgotten(None, positions)

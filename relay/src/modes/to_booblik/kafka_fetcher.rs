@@ -10,18 +10,14 @@ use std::future::pending;
 
 use tokio::time::{Instant, sleep};
 
-use crate::core::batch::Batch;
 use crate::core::continuity::diagnose;
-use crate::core::error::{Error, Result};
-use crate::core::event::{Component, Release};
-use crate::core::halt::{Halt, Loss};
-use crate::core::position::{Position, Positions, TopicId, is_other_topic};
-use crate::core::topics::Peer;
+use crate::core::{
+    Batch, Component, Error, Halt, Loss, Peer, Position, Positions, Release, Result, TopicId,
+    is_other_topic,
+};
 use crate::format::commit_metadata;
-use crate::pipeline::health::{Health, STALL};
-use crate::pipeline::in_flight::InFlight;
 use crate::pipeline::partition_discovery::INTERVAL;
-use crate::pipeline::policy;
+use crate::pipeline::{Health, InFlight, STALL, policy};
 use crate::ports::{Group, Polled, ReadError, Reader};
 
 pub(super) struct KafkaFetcher<'a, G> {
@@ -34,7 +30,7 @@ pub(super) struct KafkaFetcher<'a, G> {
     pub(super) stale: BTreeSet<u32>,
     /// The position of each partition that is still being read.
     pub(super) wanted: Positions,
-    /// The offsets to stop at, if any. A partition that has none is newer than they are.
+    /// The offsets to stop at, if any. A partition without one was added after the relay started.
     pub(super) targets: Option<BTreeMap<u32, u64>>,
 }
 
@@ -84,7 +80,7 @@ impl<G: Group> KafkaFetcher<'_, G> {
         let (mut reader, mut needs_new_reader) = (self.group.read(&from.collect()), false);
         while !needs_new_reader && !self.wanted.is_empty() && self.stale.is_empty() {
             let Polled { topic_id, batches, ends, failures, unreadable } = reader.poll().await?;
-            self.check_topic(topic_id).map_err(ReadError::Failed)?;
+            self.check_topic(topic_id)?;
             for partition in batches.iter().map(|it| it.0).chain(ends.iter().map(|it| it.0)) {
                 self.health.working(Component::Partition(partition));
             }
@@ -166,7 +162,7 @@ impl<G: Group> KafkaFetcher<'_, G> {
             .map_or(u64::MAX, |targets| targets.get(&partition).copied().unwrap_or(0))
     }
 
-    /// A partition has none once it is done, or sending has halted it.
+    /// A partition has no position here once it has reached its target, or sending has halted it.
     fn position(&mut self, partition: u32) -> Option<Position> {
         if !self.in_flight.window().is_open(partition) {
             self.wanted.remove(&partition);

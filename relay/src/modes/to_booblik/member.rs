@@ -6,15 +6,14 @@ use tokio::time::sleep;
 
 use super::group_offsets::{GroupOffsets, StartOffsets};
 use super::kafka_fetcher::KafkaFetcher;
-use crate::core::error::Result;
-use crate::core::event::{Component, Event, Warning};
-use crate::core::position::{Logs, Positions, TopicId, is_other_topic, offset_count};
-use crate::core::settings::Start;
+use crate::core::{
+    Component, Event, Logs, Positions, Result, Start, TopicId, Warning, is_other_topic,
+    offset_count,
+};
 use crate::pipeline::checkpointer::Checkpointer;
-use crate::pipeline::context::Context;
-use crate::pipeline::in_flight::InFlight;
 use crate::pipeline::partition_discovery::INTERVAL;
 use crate::pipeline::stores::start_mark::{judge_lost_position, leave_mark};
+use crate::pipeline::{Context, InFlight};
 use crate::ports::{Group, StartMark};
 
 pub(super) struct Member<'a, G> {

@@ -8,13 +8,11 @@ mod kafka_fetcher;
 mod member;
 
 use self::member::{Member, watch_topic};
-use crate::core::error::RunError;
-use crate::core::event::{Component, Release};
+use crate::core::{Component, Release, RunError};
 use crate::pipeline::assignment::{Assignment, AssignmentEnd, for_each_assignment};
 use crate::pipeline::at_least_once::{Finish, run_steps};
-use crate::pipeline::context::Context;
 use crate::pipeline::delivery_loop::send_and_flush;
-use crate::pipeline::in_flight::InFlight;
+use crate::pipeline::{Context, InFlight};
 use crate::ports::{Adapters, Group};
 
 pub async fn run(context: &Context<'_>, adapters: &impl Adapters) -> Result<(), RunError> {

@@ -3,15 +3,13 @@
 //! A crash between flush and checkpoint repeats records. No crash loses one, because a position is
 //! stored only after Kafka has acknowledged every record before it.
 
-use crate::core::error::{Result, RunError};
-use crate::core::event::Origin;
+use crate::core::{Origin, Result, RunError};
 use crate::pipeline::at_least_once::{Finish, run_steps};
 use crate::pipeline::checkpointer::Checkpointer;
-use crate::pipeline::context::Context;
 use crate::pipeline::delivery_loop::send_and_flush;
-use crate::pipeline::in_flight::InFlight;
 use crate::pipeline::partition_discovery::PartitionDiscovery;
 use crate::pipeline::stores::start_mark::{judge_lost_position, leave_mark};
+use crate::pipeline::{Context, InFlight};
 use crate::ports::{Adapters, Dial, OffsetStore, StartMark};
 
 pub async fn run(context: &Context<'_>, adapters: &impl Adapters) -> Result<(), RunError> {

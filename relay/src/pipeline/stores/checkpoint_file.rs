@@ -4,10 +4,7 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use super::state_dir::StateDir;
-use crate::core::error::{Error, Result};
-use crate::core::event::Origin;
-use crate::core::position::Positions;
-use crate::core::topics::Topics;
+use crate::core::{Error, Origin, Positions, Result, Topics};
 use crate::format::{checkpoint, offset_file};
 use crate::ports::{Disk, Handover, OffsetStore};
 
@@ -28,13 +25,12 @@ impl<D: Disk> CheckpointFile<D> {
     /// Copies the checkpoint aside, if there is one. Moving it would leave a moment without any.
     pub async fn keep_damaged(&self) -> Result<()> {
         let Some(bytes) = self.read().await? else { return Ok(()) };
-        self.dir
-            .replace(
-                &self.topics.file_name("checkpoint.damaged"),
-                &self.topics.file_name("tmp"),
-                &bytes,
-            )
-            .await
+        self.replace("checkpoint.damaged", &bytes).await
+    }
+
+    async fn replace(&self, extension: &str, bytes: &[u8]) -> Result<()> {
+        let [name, temporary] = [extension, "tmp"].map(|it| self.topics.file_name(it));
+        self.dir.replace(&name, &temporary, bytes).await
     }
 
     async fn acquire(&self) -> Result<D::Lock> {
@@ -115,10 +111,7 @@ impl<D: Disk> OffsetStore for CheckpointFile<D> {
     }
 
     async fn save(&mut self, positions: &Positions) -> Result<()> {
-        let (topics, text) = (&self.topics, checkpoint::encode(&self.topics, positions));
-        self.dir
-            .replace(&topics.file_name("checkpoint"), &topics.file_name("tmp"), text.as_bytes())
-            .await
+        self.replace("checkpoint", checkpoint::encode(&self.topics, positions).as_bytes()).await
     }
 }
 

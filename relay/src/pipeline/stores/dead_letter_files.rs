@@ -3,12 +3,11 @@
 use std::path::PathBuf;
 
 use super::state_dir::StateDir;
-use crate::core::error::{Error, Result};
-use crate::core::settings::Settings;
+use crate::core::{Error, Result, Settings};
 use crate::format::dead_letter::DeadLetter;
 use crate::ports::{DeadLetters, Disk};
 
-/// A file ends with the letter that takes it past this.
+/// A file ends with the dead letter that takes it past this size.
 const FILE_BYTES: usize = 1 << 20;
 
 pub struct DeadLetterFiles<D> {
@@ -17,7 +16,7 @@ pub struct DeadLetterFiles<D> {
 }
 
 impl<D> DeadLetterFiles<D> {
-    /// `dir` is absolute, and is made when the first letter comes.
+    /// `dir` is absolute, and is made when the first dead letter is stored.
     pub fn new(disk: D, dir: PathBuf, settings: &Settings) -> Self {
         Self { dir: StateDir { disk, path: dir }, settings: settings.clone() }
     }

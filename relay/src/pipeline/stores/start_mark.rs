@@ -2,16 +2,13 @@
 //! `docs/checkpoint.md` describes the format.
 //!
 //! The file is written only after positions are stored, so it never claims a start that did not
-//! happen. That it exists is what counts: one that is damaged only lacks the topic's id.
+//! happen. Only its existence matters: a damaged file still marks a start, and merely lacks the topic's id.
 
 use std::path::PathBuf;
 
 use super::state_dir::StateDir;
-use crate::core::error::{Error, Result};
-use crate::core::event::Warning;
-use crate::core::position::TopicId;
-use crate::core::settings::{Mode, Settings, Start};
-use crate::pipeline::health::Health;
+use crate::core::{Error, Mode, Result, Settings, Start, TopicId, Warning};
+use crate::pipeline::Health;
 use crate::ports::{Disk, StartMark};
 
 const HEAD: &str = "booblik-relay started 1";

@@ -7,7 +7,7 @@
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use crate::core::error::{Error, Result};
+use crate::core::{Error, Result};
 use crate::ports::Disk;
 
 pub(crate) struct StateDir<D> {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use java_properties::{LineContent, PropertiesIter};
 
-use crate::core::error::{Error, Result};
+use crate::core::{Error, Result};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 

@@ -19,8 +19,8 @@ use rdkafka::error::KafkaError;
 
 pub(super) use self::java::read_file;
 use self::rules::Verdict;
-use crate::core::error::{Error, Result};
 use crate::core::text::clean;
+use crate::core::{Error, Result};
 
 const VARIABLE_PREFIX: &str = "KAFKA_X_";
 
@@ -31,7 +31,7 @@ const MIN_REQUEST_BYTES: usize = 4096;
 
 type Values = BTreeMap<String, String>;
 
-/// It has no `Debug` on purpose.
+/// It does not implement `Debug`, because its values may be secrets.
 #[derive(Clone, Default)]
 pub struct ClientSettings {
     values: Values,
@@ -130,7 +130,8 @@ impl ClientSettings {
             _ => value.to_owned(),
         };
         match rules::judge(name, &value) {
-            // As for Java, an empty value is none. It is no way to drop a protocol that was asked for.
+            // As in Java, an empty value unsets a setting. But it must not silently turn off a security
+            // protocol.
             Verdict::Pass if value.is_empty() && name != "security.protocol" => {
                 self.values.remove(name);
                 Verdict::Ignore
@@ -183,7 +184,8 @@ impl ClientSettings {
         self.values.get("security.protocol").map_or("plaintext", String::as_str)
     }
 
-    /// What the relay does otherwise than the settings say, and where they weaken the protection that they ask for.
+    /// What the relay does otherwise than the settings say, and where they weaken the protection that
+    /// they ask for.
     pub fn warnings(&self) -> impl Iterator<Item = &str> {
         let weakness = if !self.verifies_certificate() || !self.verifies_host() {
             Some(

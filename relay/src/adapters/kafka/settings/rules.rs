@@ -1,7 +1,7 @@
 //! What becomes of each setting for Kafka's client. Only listed ones reach it, so no alias can undo a
 //! guarantee. In each list, a name with `*` is a prefix.
 
-/// librdkafka's own, which it checks.
+/// These are passed to librdkafka, which checks their values.
 const PASSED: &str = "security.protocol enable.ssl.certificate.verification ssl.ca.* ssl.certificate.location
     ssl.certificate.pem ssl.key.location ssl.key.pem ssl.key.password ssl.keystore.location ssl.keystore.password
     ssl.keystore.key ssl.keystore.certificate.chain ssl.truststore.location ssl.truststore.certificates ssl.crl.location
@@ -12,7 +12,7 @@ const PASSED: &str = "security.protocol enable.ssl.certificate.verification ssl.
     session.timeout.ms heartbeat.interval.ms fetch.wait.max.ms fetch.min.bytes fetch.max.bytes
     max.partition.fetch.bytes receive.message.max.bytes batch.num.messages transaction.timeout.ms";
 
-/// Known to Java's clients, to librdkafka or to their tools, and of no use here.
+/// These are known to Java's clients, to librdkafka or to their tools, and have no use here.
 const IGNORED: &str = "key.* value.* schema.* basic.auth.* bearer.auth.* auto.register.schemas use.latest.version
     specific.avro.reader metric* enable.metrics.push auto.include.jmx.reporter interceptor.classes config.providers*
     topic auto.commit.interval.ms buffer.memory max.block.ms max.poll.* default.api.timeout.ms

@@ -2,7 +2,7 @@
 
 use super::Values;
 use super::java::read_file;
-use crate::core::error::{Error, Result};
+use crate::core::{Error, Result};
 
 const JKS_MAGIC: [u8; 4] = [0xFE, 0xED, 0xFE, 0xED];
 

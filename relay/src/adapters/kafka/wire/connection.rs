@@ -13,12 +13,12 @@ use tokio::time::{Instant, timeout};
 use super::decode::decode;
 use super::{sasl, tls};
 use crate::adapters::kafka::ClientSettings;
-use crate::adapters::tcp::TcpDial;
+use crate::adapters::tcp::Address;
 use crate::ports::{Dial, Socket};
 
 /// How long the broker may say nothing. It applies to each read, so a slow link still works.
 const SILENCE: Duration = Duration::from_secs(15);
-/// Before a peer has shown that it is Kafka.
+/// The largest reply that is accepted before a peer has shown that it is Kafka.
 const MAX_GREETING_BYTES: usize = 4096;
 /// What a fetch reply has beside its largest batch.
 const FRAMING_BYTES: usize = 1 << 20;
@@ -50,19 +50,7 @@ calls! {
     DescribeConfigs up to 2: DescribeConfigsRequest => DescribeConfigsResponse,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Address {
-    pub(crate) host: String,
-    pub(crate) port: u16,
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.host, self.port)
-    }
-}
-
-/// The later ones say more, and are preferred when several brokers fail.
+/// When several brokers fail, the relay reports the variant that comes last here, since it says most.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 pub(crate) enum WireError {
     #[error(
@@ -100,7 +88,7 @@ pub(crate) struct Connection {
     versions: BTreeMap<i16, i16>,
     max_reply_bytes: usize,
     correlation_id: i32,
-    /// When the broker will want the login again. A new connection is simpler.
+    /// When the login expires. The relay then opens a new connection, which is simpler than logging in again.
     pub(super) expires: Option<Instant>,
 }
 
@@ -109,9 +97,8 @@ impl Connection {
         address: &Address,
         client: &ClientSettings,
     ) -> Result<Self, WireError> {
-        let dial = TcpDial { host: address.host.clone(), port: address.port };
         let connect = async {
-            let stream = dial.dial().await?;
+            let stream = address.dial().await?;
             Ok::<Box<dyn Socket>, WireError>(if client.protocol().ends_with("ssl") {
                 Box::new(tls::secure(stream, &address.host, client).await?)
             } else {

@@ -10,7 +10,7 @@ use bytes::{Buf, Bytes, TryGetError};
 use kafka_protocol::protocol::Decodable;
 use kafka_protocol::protocol::buf::ByteBuf;
 
-use crate::core::error::{Error, Result};
+use crate::core::{Error, Result};
 
 pub(super) fn decode<T: Decodable>(mut reply: Bytes, version: i16) -> Result<T> {
     T::decode(&mut Wary { rest: reply.clone(), varint: (0, 0) }, version)

@@ -24,6 +24,7 @@ pub(crate) struct Wanted {
     pub(crate) last_epoch: i32,
 }
 
+#[derive(Default)]
 pub(crate) struct Fetch {
     pub(crate) wanted: Vec<Wanted>,
     pub(crate) isolation: Isolation,
@@ -72,10 +73,8 @@ impl Brokers {
                 sleep(Duration::from_millis(ms.min(MAX_THROTTLE_MS))).await;
             }
             if answer.error_code != 0 {
-                return Err(WireError::Silent(format!(
-                    "it refuses the fetch with error {}",
-                    answer.error_code
-                )));
+                let reason = format!("it refuses the fetch with error {}", answer.error_code);
+                return Err(WireError::Silent(reason));
             }
             Ok(answer.responses.into_iter().flat_map(|it| it.partitions).collect())
         })

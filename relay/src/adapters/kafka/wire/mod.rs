@@ -17,22 +17,22 @@ use std::time::Duration;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::time::{Instant, sleep, timeout_at};
 
-pub(super) use self::connection::{Address, WireError};
+pub(super) use self::connection::WireError;
 use self::connection::{Call, Connection};
 pub(super) use self::fetch::{Fetch, Wanted, batches};
 pub(super) use self::topic::Topic;
 use super::{ClientSettings, DEADLINE, KafkaOptions, Remedies};
-use crate::core::error::{Error, Result};
+use crate::adapters::tcp::Address;
+use crate::core::{Error, Result};
 
 /// How long one broker has to itself before the next is asked too.
 const STAGGER: Duration = Duration::from_millis(300);
 
 /// The brokers of one cluster, and the connections to them that are not in use.
 pub struct Brokers {
-    client: ClientSettings,
+    pub(super) client: ClientSettings,
     pub(super) remedies: Remedies,
-    /// The bootstrap addresses.
-    seeds: Vec<Address>,
+    bootstrap: Vec<Address>,
     /// By node id, as of the latest metadata.
     nodes: RefCell<BTreeMap<i32, Address>>,
     idle: RefCell<BTreeMap<Address, Vec<Connection>>>,
@@ -41,17 +41,10 @@ pub struct Brokers {
 
 impl Brokers {
     pub fn new(options: &KafkaOptions) -> Self {
-        let address = |text: &str| {
-            let (host, port) = text.rsplit_once(':')?;
-            Some(Address {
-                host: host.trim_matches(['[', ']']).to_owned(),
-                port: port.parse().ok()?,
-            })
-        };
         Self {
             client: options.client.clone(),
             remedies: options.remedies.clone(),
-            seeds: options.bootstrap.split(',').filter_map(address).collect(),
+            bootstrap: options.bootstrap.split(',').filter_map(Address::parse).collect(),
             nodes: RefCell::default(),
             idle: RefCell::default(),
             answering: RefCell::default(),
@@ -93,7 +86,7 @@ impl Brokers {
     async fn ask_any<R: Call>(&self, request: &R) -> Result<R::Response> {
         let mut addresses = Vec::from_iter(self.answering.borrow().clone());
         let mut others =
-            [self.seeds.clone(), self.nodes.borrow().values().cloned().collect()].concat();
+            [self.bootstrap.clone(), self.nodes.borrow().values().cloned().collect()].concat();
         fastrand::shuffle(&mut others);
         for address in others {
             addresses.extend((!addresses.contains(&address)).then_some(address));
@@ -115,13 +108,9 @@ impl Brokers {
                 Err(error) => failures.push((error, address)),
             }
         }
-        let silence = || {
-            Some((
-                WireError::Silent("it was silent for 4 s".to_owned()),
-                self.seeds.first()?.clone(),
-            ))
-        };
-        let (error, address) = (failures.into_iter().max().or_else(silence))
+        let silence = WireError::Silent("it was silent for 4 s".to_owned());
+        let silence = self.bootstrap.first().map(|first| (silence, first.clone()));
+        let (error, address) = (failures.into_iter().max().or(silence))
             .ok_or(Error::retry("KAFKA_BOOTSTRAP names no broker"))?;
         Err(Error::retry(format!("{address} {error}")))
     }

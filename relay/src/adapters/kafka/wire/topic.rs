@@ -15,8 +15,7 @@ use tokio::time::timeout;
 use super::{Address, Brokers};
 use crate::adapters::kafka::DEADLINE;
 use crate::adapters::kafka::errors::code;
-use crate::core::error::{Error, Result};
-use crate::core::position::{Bounds, Logs, MAX_PARTITIONS, TopicId};
+use crate::core::{Bounds, Error, Logs, MAX_PARTITIONS, Result, TopicId};
 use crate::kafka::topic_config::TopicConfig;
 use crate::ports::Isolation;
 
@@ -30,14 +29,14 @@ pub(crate) struct Topic {
     pub(crate) id: TopicId,
     /// Never zero.
     pub(crate) partitions: u32,
-    /// Of the partitions that have one.
+    /// The leader of each partition that has one.
     pub(crate) leaders: BTreeMap<u32, Address>,
     /// The fewest replicas that any partition has.
     pub(crate) replicas: usize,
 }
 
 impl Topic {
-    /// The same, with only one partition to ask about.
+    /// A copy that lists only one leader, so that a request covers only that partition.
     pub(crate) fn only(&self, partition: u32) -> Self {
         let leaders = self.leaders.get_key_value(&partition).map(|(&at, it)| (at, it.clone()));
         Self { name: self.name.clone(), leaders: leaders.into_iter().collect(), ..*self }
@@ -53,7 +52,8 @@ impl Brokers {
         self.find_topic(name).await?.map_err(|code| self.remedies.explain(code, name))
     }
 
-    /// The same, with the topic's own error apart. It never makes the topic.
+    /// Describes a topic, and returns Kafka's error about the topic apart from other errors. It never
+    /// creates the topic.
     pub(crate) async fn find_topic(&self, name: &str) -> Result<Result<Topic, Code>> {
         let wanted =
             MetadataRequestTopic::default().with_name(Some(TopicName(name.to_owned().into())));
@@ -109,7 +109,7 @@ impl Brokers {
         Ok(starts.into_iter().filter_map(bounds).collect())
     }
 
-    /// A new leader gives none until its high watermark has caught up with the old one's.
+    /// Each partition's end. A new leader gives none until its high watermark has caught up with the old one's.
     pub(crate) async fn ends(&self, topic: &Topic, isolation: Isolation) -> BTreeMap<u32, u64> {
         self.offsets(topic, LATEST, isolation).await
     }
@@ -161,7 +161,8 @@ impl Brokers {
         })
     }
 
-    /// No rule is known if Kafka does not say, as when the relay lacks the right to ask.
+    /// A topic's limits on records. None is known if Kafka does not say, as when the relay lacks the
+    /// right to ask.
     pub async fn rules(&self, topic: &str) -> TopicConfig {
         TopicConfig::new(&self.settings(topic).await.ok().and_then(Result::ok).unwrap_or_default())
     }
