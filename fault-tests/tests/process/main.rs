@@ -6,6 +6,7 @@ mod booblik;
 mod check;
 mod dead_letters;
 mod envelopes;
+mod invariants;
 mod kafka;
 mod monitoring;
 mod offsets;
