@@ -87,17 +87,14 @@ pub(crate) fn explore(bug: Option<Bug>, with_pairs: bool) -> anyhow::Result<bool
         (singles, pairs) = (singles + explored.singles, pairs + explored.pairs);
     }
     print(format!("\nEvery guarantee held in {singles} single crashes and {pairs} pairs."))?;
-    uncaught(bug).map(|()| true)
+    uncaught(bug)?;
+    Ok(true)
 }
 
 /// A run that passes with a bug planted has not shown that the bug is harmless.
-fn uncaught(bug: Option<Bug>) -> anyhow::Result<()> {
-    let say = |bug| {
-        print(format!(
-            "The planted bug {bug} was NOT caught: nothing that was played brings it out."
-        ))
-    };
-    Ok(bug.map_or(Ok(()), say)?)
+fn uncaught(bug: Option<Bug>) -> io::Result<()> {
+    let Some(bug) = bug else { return Ok(()) };
+    print(format!("The planted bug {bug} was NOT caught: nothing that was played brings it out."))
 }
 
 /// Saves the plan in the current directory, beside any other plan of that name and not over it.

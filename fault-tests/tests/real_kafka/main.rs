@@ -24,7 +24,7 @@ use booblik_sim::real::cluster::{Cluster, Extra, Shape};
 fn own_kafka(brokers: usize) -> Arc<Cluster> {
     let extra =
         Extra { properties: "broker.session.timeout.ms=4000".to_owned(), ..Extra::default() };
-    Arc::new(Cluster::start_with(Shape { brokers, is_short_lived: true }, &extra).unwrap())
+    Arc::new(Cluster::start(Shape { brokers, is_short_lived: true }, &extra).unwrap())
 }
 
 /// One broker, for as long as any test holds it.
@@ -32,7 +32,8 @@ fn shared_kafka() -> Arc<Cluster> {
     static SHARED: Mutex<Weak<Cluster>> = Mutex::new(Weak::new());
     let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
     let cluster = shared.upgrade().unwrap_or_else(|| {
-        let cluster = Cluster::start(Shape { brokers: 1, is_short_lived: true }).unwrap();
+        let cluster =
+            Cluster::start(Shape { brokers: 1, is_short_lived: true }, &Extra::default()).unwrap();
         cluster.start_coordinators().unwrap();
         Arc::new(cluster)
     });

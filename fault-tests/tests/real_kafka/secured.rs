@@ -71,8 +71,7 @@ impl Secured {
                 .map(|bits| format!("--add-scram SCRAM-SHA-{bits}=[name=relay,password={SECRET}]"))
                 .join(" "),
         };
-        let kafka =
-            Cluster::start_with(Shape { brokers: 1, is_short_lived: true }, &extra).unwrap();
+        let kafka = Cluster::start(Shape { brokers: 1, is_short_lived: true }, &extra).unwrap();
         kafka.create_topic("out", 1, &[]).unwrap();
         let broker = Broker::new(DEFAULT_SEGMENT_BYTES, None);
         broker.set_partitions("in", 1);

@@ -5,24 +5,17 @@ use booblik_relay::core::position::Position;
 
 use super::ledger::Record;
 use super::{Checker, Incarnation, Judge};
-use crate::plan::SHUTDOWN_MS;
+
 use crate::plan::guarantee::Guarantee::{NoLoss, Progress};
 
 /// A record this old is below the watermark, however that trails.
 const PUBLISHED_MS: u64 = 300;
-/// The history's clock is coarser than the relay's.
-pub(super) const SLACK_MS: u64 = 100;
 
 impl Checker {
     pub(super) fn ended_incarnation(&mut self, is_drained: bool) {
         self.sent.windows += u64::from(self.incarnation.has_saved && !is_drained);
         self.incarnation.has_kafka_fault = false;
-        if self
-            .incarnation
-            .stopping_ms
-            .take()
-            .is_some_and(|since_ms| self.verdict.now.1 > since_ms + SHUTDOWN_MS + SLACK_MS)
-        {
+        if self.verdict.is_overdue(self.incarnation.stopping_ms.take()) {
             self.broken(Progress, "the relay outlasted its shutdown deadline".to_owned());
         }
     }

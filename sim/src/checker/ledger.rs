@@ -143,6 +143,11 @@ impl Ledger {
         self.by_payload.get(payload).copied()
     }
 
+    /// The numbers of those records that booblik has held.
+    pub(super) fn numbers(&self, records: &Records) -> Vec<usize> {
+        records.payloads.iter().filter_map(|payload| self.find(payload)).collect()
+    }
+
     pub(super) fn partitions(&self) -> Vec<u32> {
         self.partitions.keys().copied().collect()
     }

@@ -20,8 +20,8 @@ use booblik_relay::core::position::Positions;
 use self::ledger::{Ledger, Record};
 use self::stalls::Stalls;
 use crate::history::{Entry, Fact, Records, seconds};
-use crate::plan::Setup;
 use crate::plan::guarantee::Guarantee::{self, NoLoss, Progress};
+use crate::plan::{SHUTDOWN_MS, Setup};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Violation {
@@ -73,6 +73,15 @@ struct Verdict {
     now: (usize, u64),
     stalls: Stalls,
     violations: Vec<Violation>,
+}
+
+impl Verdict {
+    /// Whether a relay that was told to stop at `stopping_ms` has outlasted its shutdown deadline.
+    fn is_overdue(&self, stopping_ms: Option<u64>) -> bool {
+        // The slack is there because the history's clock is coarser than the relay's.
+        const SLACK_MS: u64 = 100;
+        stopping_ms.is_some_and(|since_ms| self.now.1 > since_ms + SHUTDOWN_MS + SLACK_MS)
+    }
 }
 
 /// There is one for each mode.
@@ -153,9 +162,7 @@ impl Judge for Checker {
             Fact::Landed(records) => self.landed(records),
             Fact::Sent(records) => self.sending(records),
             Fact::Doubted(records) if self.incarnation.has_kafka_fault => {
-                self.incarnation
-                    .doubted
-                    .extend(records.payloads.iter().filter_map(|it| self.ledger.find(it)));
+                self.incarnation.doubted.extend(self.ledger.numbers(records));
                 self.mark(records, |record| record.allowed_landings += 1)
             }
             Fact::Acknowledged(records) => {
@@ -193,16 +200,13 @@ impl Judge for Checker {
 
 impl Checker {
     fn mark(&mut self, records: &Records, mark: fn(&mut Record)) {
-        for payload in &records.payloads {
-            if let Some(number) = self.ledger.find(payload) {
-                mark(&mut self.ledger.records[number]);
-            }
+        for number in self.ledger.numbers(records) {
+            mark(&mut self.ledger.records[number]);
         }
     }
 
     fn sending(&mut self, records: &Records) {
-        for payload in &records.payloads {
-            let Some(number) = self.ledger.find(payload) else { continue };
+        for number in self.ledger.numbers(records) {
             self.sent.numbers.insert(number);
             if self.incarnation.doubted.contains(&number) {
                 (self.incarnation.has_kafka_fault, self.incarnation.doubted) =

@@ -8,15 +8,10 @@ use crate::plan::guarantee::Guarantee::{NoEarlyCheckpoint, NoSilentSkip, NoTrunc
 
 impl Checker {
     pub(super) fn loaded(&mut self, positions: &Positions) {
-        let offsets = |positions: &Positions| {
-            positions
-                .iter()
-                .map(|(&partition, position)| (partition, position.next))
-                .collect::<Vec<_>>()
-        };
         self.incarnation.is_first_start = positions.is_empty();
+        // Only the offsets are compared, because `show` leaves the fingerprints out.
         let was_saved =
-            self.stored.iter().chain(&self.begun).any(|saved| offsets(saved) == offsets(positions));
+            self.stored.iter().chain(&self.begun).any(|saved| show(saved) == show(positions));
         if self.is_damaged {
             self.broken(
                 NoTruncatedReplay,

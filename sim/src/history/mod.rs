@@ -307,19 +307,22 @@ pub struct Entry {
 
 /// The history being written, and its clock.
 #[derive(Clone, Default)]
-pub struct Recorder(Rc<(Cell<u64>, RefCell<Vec<Entry>>)>);
+pub struct Recorder {
+    now_ms: Rc<Cell<u64>>,
+    entries: Rc<RefCell<Vec<Entry>>>,
+}
 
 impl Recorder {
     pub fn now_ms(&self) -> u64 {
-        self.0.0.get()
+        self.now_ms.get()
     }
 
     pub fn advance(&self, ms: u64) {
-        self.0.0.set(self.now_ms() + ms);
+        self.now_ms.set(self.now_ms() + ms);
     }
 
     pub fn record(&self, fact: Fact) {
-        self.0.1.borrow_mut().push(Entry { at_ms: self.now_ms(), fact });
+        self.entries.borrow_mut().push(Entry { at_ms: self.now_ms(), fact });
     }
 
     pub fn fired(&self, fault: Fault) {
@@ -327,6 +330,6 @@ impl Recorder {
     }
 
     pub fn take(&self) -> Vec<Entry> {
-        self.0.1.take()
+        self.entries.take()
     }
 }

@@ -15,11 +15,8 @@ impl fmt::Display for Records {
 }
 
 pub(crate) fn show(positions: &Positions) -> String {
-    let each: Vec<_> = positions
-        .iter()
-        .map(|(partition, position)| format!("p{partition}={}", position.next))
-        .collect();
-    if each.is_empty() { "nothing".to_owned() } else { each.join(" ") }
+    let text = show_each(positions, |partition, it| format!("p{partition}={}", it.next));
+    if text.is_empty() { "nothing".to_owned() } else { text }
 }
 
 fn show_each<K, V>(all: &BTreeMap<K, V>, show: impl Fn(&K, &V) -> String) -> String {

@@ -24,8 +24,7 @@ use booblik_relay::ports::{
 };
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::plan::crash_point::CrashPoint;
-use crate::plan::crash_point::CrashPoint::*;
+use crate::plan::crash_point::CrashPoint::{self, *};
 
 /// Asked at every crash point whether the process lives on. Once it has said no, it must keep saying so:
 /// the process's other futures still run for a while, and must have no effect.

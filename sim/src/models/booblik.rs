@@ -6,10 +6,9 @@ use std::ops::Range;
 use booblik_relay::core::position::{Fingerprint, Position, Positions};
 use booblik_relay::core::topics::Topics;
 
-use crate::brokers::booblik::{Broker, Log, Oddity};
+use crate::brokers::booblik::{Broker, Log};
 use crate::history::message::Message;
 use crate::history::{Fact, Fault, Recorder, Records};
-use crate::plan::Quirk;
 
 pub(crate) const TOPIC: &str = "orders";
 /// A payload starts with its own number, which makes it unique.
@@ -180,14 +179,8 @@ impl Topic {
         if self.trailing.is_some_and(|(_, until_ms)| until_ms <= self.history.now_ms()) {
             self.publish();
         }
-        for oddity in self.broker.take_oddities() {
-            self.history.fired(match oddity {
-                Oddity::Quirk(Quirk::OutOfRange) => Fault::SpuriousOutOfRange,
-                Oddity::Quirk(Quirk::Unavailable) => Fault::PartitionUnavailable,
-                Oddity::Quirk(Quirk::Garbled) => Fault::GarbledReply,
-                Oddity::BeyondWatermark => Fault::BeyondWatermark,
-                Oddity::BadChecksum => Fault::BadChecksum,
-            });
+        for fault in self.broker.take_faults() {
+            self.history.fired(fault);
         }
     }
 

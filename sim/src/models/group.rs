@@ -133,10 +133,6 @@ impl Coordinator {
         }
     }
 
-    pub(super) fn take_fault(&mut self, fits: fn(&GroupFault) -> bool) -> Option<GroupFault> {
-        self.faults.iter().position(fits).map(|index| self.faults.remove(index))
-    }
-
     fn tick(&mut self) {
         let now_ms = self.history.now_ms();
         for commit in self.commits.extract_if(.., |it| it.due_ms <= now_ms).collect::<Vec<_>>() {

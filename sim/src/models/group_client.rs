@@ -12,6 +12,7 @@ use tokio::sync::oneshot;
 use super::group::{Commit, Coordinator, Member, SESSION_MS, SimGroup};
 use super::reader::SimReader;
 use super::source::Log;
+use super::take_fault;
 use crate::history::Fault;
 use crate::plan::GroupFault;
 
@@ -58,7 +59,7 @@ impl Membership for Client {
         self.group.until(|it| is_free(it).then_some(())).await;
         self.group.travel().await;
         let fails = self.group.change(|it| {
-            let fault = it.take_fault(|fault| *fault == GroupFault::FailedJoin);
+            let fault = take_fault(&mut it.faults, |fault| *fault == GroupFault::FailedJoin);
             fault.inspect(|_| it.history.fired(Fault::FailedJoin)).is_some()
         });
         self.begin_anew(!fails);
@@ -112,8 +113,9 @@ impl Group for Client {
     async fn commit(&self, positions: &Positions, stamp: &Stamp) -> Result<()> {
         let (reply, answer) = oneshot::channel();
         self.group.change(|it| {
-            let fault =
-                it.take_fault(|it| !matches!(it, GroupFault::FailedJoin | GroupFault::FailedRead));
+            let fault = take_fault(&mut it.faults, |it| {
+                !matches!(it, GroupFault::FailedJoin | GroupFault::FailedRead)
+            });
             let mut due_ms = it.history.now_ms() + it.rng.u64(0..20);
             if let Some(GroupFault::SlowCommit { ms }) = fault {
                 it.history.fired(Fault::SlowCommit);

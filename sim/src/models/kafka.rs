@@ -370,7 +370,7 @@ impl Sink for SimKafka {
 }
 
 pub struct SimProducer {
-    kafka: SimKafka,
+    pub(super) kafka: SimKafka,
     number: usize,
 }
 

@@ -11,3 +11,8 @@ pub mod reader;
 pub(crate) mod source;
 pub mod state;
 pub mod transactions;
+
+/// Removes the first armed fault that fits the current call, so that each fault strikes once.
+fn take_fault<T>(faults: &mut Vec<T>, fits: impl Fn(&T) -> bool) -> Option<T> {
+    faults.iter().position(fits).map(|index| faults.remove(index))
+}

@@ -23,7 +23,7 @@ pub(crate) struct Faults {
     pub(crate) cut: Option<(Fault, usize)>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Network {
     pub(crate) faults: Rc<RefCell<Faults>>,
     pub(crate) history: Recorder,

@@ -9,6 +9,7 @@ use booblik_relay::kafka::batch_builder::BatchBuilder;
 use booblik_relay::ports::{Polled, ReadError, Reader};
 
 use super::group::{Coordinator, SimGroup};
+use super::take_fault;
 use crate::history::Fault;
 use crate::plan::GroupFault;
 
@@ -38,7 +39,7 @@ impl SimReader {
         if it.is_down() {
             return None;
         }
-        if it.take_fault(|fault| *fault == GroupFault::FailedRead).is_some() {
+        if take_fault(&mut it.faults, |fault| *fault == GroupFault::FailedRead).is_some() {
             it.history.fired(Fault::FailedRead);
             return Some(Err(ReadError::Failed(Error::retry("not authorised"))));
         }

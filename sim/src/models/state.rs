@@ -19,6 +19,7 @@ use tokio::time::sleep;
 use super::group_client::Client;
 use super::kafka::{SimKafka, SimProducer};
 use super::marked_log::MarkedLog;
+use super::take_fault;
 use super::transactions::{Place, StateDamage, Transactions, Writer};
 use crate::history::{Fault, Recorder};
 use crate::plan::TransactionFault;
@@ -52,7 +53,7 @@ impl SimState {
     }
 
     fn fails(&self, fits: fn(&TransactionFault) -> bool, fault: Fault) -> Result<()> {
-        let found = self.kafka.0.borrow_mut().transactions.take_fault(fits);
+        let found = take_fault(&mut self.kafka.0.borrow_mut().transactions.faults, fits);
         found.map_or(Ok(()), |_| {
             self.history.fired(fault);
             Err(Error::retry(fault))
@@ -106,20 +107,15 @@ impl StateTopic for SimState {
         };
         self.fails(|it| *it == TransactionFault::FailedFence, Fault::FailedFence)?;
         let writer = Writer { relay: self.member.relay(), id, epoch };
-        let (kafka, is_alive) = (self.kafka.clone(), self.is_alive.clone());
-        Ok(SimTransactor {
-            producer: kafka.producer(batch_bytes, Some(writer)),
-            kafka,
-            writer,
-            is_alive,
-        })
+        let producer = self.kafka.producer(batch_bytes, Some(writer));
+        Ok(SimTransactor { producer, writer, is_alive: self.is_alive.clone() })
     }
 
     async fn bounds(&self, partition: u32) -> Result<Bounds> {
         let end = |it: &mut Transactions| match it.damage {
             Some(StateDamage::Emptied) => 0,
             Some(StateDamage::Garbled(at)) if at == partition => u64::MAX,
-            _ => it.logs.entry(Place::State(partition)).or_default().end,
+            _ => it.log(Place::State(partition)).end,
         };
         Ok(Bounds { start: 0, end: self.kafka.coordinator(end).await? })
     }
@@ -135,11 +131,10 @@ impl StateTopic for SimState {
             Some(StateDamage::Garbled(at)) if at == partition && key == POSITION => {
                 Found { value: Some(b"garbage".into()), reached: u64::MAX }
             }
-            Some(StateDamage::Garbled(at)) if at == partition => Found {
-                reached: u64::MAX,
-                ..it.logs.entry(Place::State(at)).or_default().last(key, from, isolation)
-            },
-            _ => it.logs.entry(Place::State(partition)).or_default().last(key, from, isolation),
+            Some(StateDamage::Garbled(at)) if at == partition => {
+                Found { reached: u64::MAX, ..it.log(Place::State(at)).last(key, from, isolation) }
+            }
+            _ => it.log(Place::State(partition)).last(key, from, isolation),
         })
         .await
     }
@@ -162,9 +157,8 @@ impl StateTopic for SimState {
     ) -> Result<Page, ReadBackError> {
         // Few enough for a span to take several pages.
         let most = 1 + usize::try_from(records / 4).unwrap_or(0);
-        let page = self.read(|it| {
-            it.logs.entry(Place::Destination(partition)).or_default().page(from, most, isolation)
-        });
+        let page =
+            self.read(|it| it.log(Place::Destination(partition)).page(from, most, isolation));
         let page = page.await.map_err(ReadBackError::Failed)?;
         self.may_read.then_some(page).ok_or(ReadBackError::Forbidden)
     }
@@ -183,7 +177,6 @@ impl StateTopic for SimState {
 
 pub struct SimTransactor {
     producer: SimProducer,
-    kafka: SimKafka,
     writer: Writer,
     is_alive: Rc<dyn Fn() -> bool>,
 }
@@ -200,7 +193,10 @@ impl Producer for SimTransactor {
 
 impl Transactor for SimTransactor {
     async fn write(&self, partition: u32, key: &str, value: &str) -> Result<()> {
-        self.kafka.coordinator(|it| it.write(self.writer, partition, key, value)).await??;
+        self.producer
+            .kafka
+            .coordinator(|it| it.write(self.writer, partition, key, value))
+            .await??;
         sleep(TRAVEL).await;
         Ok(())
     }
@@ -213,7 +209,7 @@ impl Transactor for SimTransactor {
         if self.producer.has_failed() {
             return Err(Error::retry("a record of the transaction has failed"));
         }
-        let answer = self.kafka.0.borrow_mut().transactions.commit(self.writer);
+        let answer = self.producer.kafka.0.borrow_mut().transactions.commit(self.writer);
         answer.await.unwrap_or_else(|_| Err(Error::retry("the commit was not answered")))
     }
 }
@@ -221,7 +217,7 @@ impl Transactor for SimTransactor {
 impl Drop for SimTransactor {
     fn drop(&mut self) {
         if !std::thread::panicking() && (self.is_alive)() {
-            self.kafka.0.borrow_mut().transactions.abort(self.writer);
+            self.producer.kafka.0.borrow_mut().transactions.abort(self.writer);
         }
     }
 }

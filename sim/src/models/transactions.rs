@@ -15,6 +15,7 @@ use tokio::sync::oneshot;
 
 use super::booblik::topics;
 use super::marked_log::{Body, MarkedLog};
+use super::take_fault;
 use crate::history::{Fact, Fault, Recorder, Records};
 use crate::plan::{MarkerFault, TransactionFault};
 
@@ -108,6 +109,10 @@ impl Transactions {
         }
     }
 
+    pub(super) fn log(&mut self, place: Place) -> &mut MarkedLog {
+        self.logs.entry(place).or_default()
+    }
+
     pub(super) fn is_idle(&self) -> bool {
         self.markers.is_empty()
             && self.requests.iter().all(|it| it.held_past.is_some())
@@ -119,13 +124,6 @@ impl Transactions {
         self.faults.clear();
         self.marker_faults.clear();
         self.requests.retain(|request| request.held_past.is_none());
-    }
-
-    pub(super) fn take_fault(
-        &mut self,
-        fits: fn(&TransactionFault) -> bool,
-    ) -> Option<TransactionFault> {
-        self.faults.iter().position(fits).map(|index| self.faults.remove(index))
     }
 
     pub(super) fn tick(&mut self) {
@@ -190,20 +188,13 @@ impl Transactions {
         id.open.get_or_insert(Open { since_ms, is_torn, ..Open::default() })
     }
 
-    fn take_marker_fault(&mut self, fits: impl Fn(MarkerFault) -> bool) -> Option<MarkerFault> {
-        self.marker_faults
-            .iter()
-            .position(|&it| fits(it))
-            .map(|index| self.marker_faults.remove(index))
-    }
-
     /// Returns the first offset that the records get in that partition of the destination.
     pub(super) fn add(&mut self, writer: Writer, partition: u32, records: Records) -> u64 {
         let (place, open) = (Place::Destination(partition), self.open(writer));
         open.records.push(records.clone());
         open.places.insert(place);
-        let first = self.logs.entry(place).or_default().append(writer.id, Body::Records(records));
-        if let Some(fault) = self.take_marker_fault(|it| {
+        let first = self.log(place).append(writer.id, Body::Records(records));
+        if let Some(fault) = take_fault(&mut self.marker_faults, |&it| {
             matches!(it, MarkerFault::DelayedCommit | MarkerFault::DelayedAbort)
         }) {
             self.history.fired(Fault::DelayedMarker);
@@ -219,7 +210,7 @@ impl Transactions {
 
     fn mark_at_once(&mut self, place: Place, id: u32, outcome: Outcome) {
         self.decide(place, id, outcome);
-        self.logs.entry(place).or_default().mark(id, outcome);
+        self.log(place).mark(id, outcome);
     }
 
     /// As an operator does when the relay says so: aborts each transaction that the coordinator has forgotten.
@@ -282,9 +273,7 @@ impl Transactions {
             .ok_or(Error::retry("no such partition"))?;
         let (place, relay) = (Place::State(partition), writer.relay);
         self.open(writer).places.insert(place);
-        self.logs
-            .entry(place)
-            .or_default()
+        self.log(place)
             .append(writer.id, Body::State { relay, key: key.to_owned(), value: value.into() });
         if let Ok(StateRecord { proven, trusts_commit: false, .. }) =
             StateRecord::decode(value.as_bytes(), &topics(), partition)
@@ -300,7 +289,7 @@ impl Transactions {
             DelayedAbort, DelayedCommit, FailedFence, FailedRead, RepeatedCommit, SlowCommit,
             SlowMarkers,
         };
-        let fault = self.take_fault(|it| {
+        let fault = take_fault(&mut self.faults, |it| {
             !matches!(it, DelayedAbort | SlowMarkers { .. } | FailedFence | FailedRead)
         });
         let (reply, answer) = oneshot::channel();
@@ -326,7 +315,7 @@ impl Transactions {
         let id = &self.ids[&writer.id];
         if id.open.is_some() && id.epoch == writer.epoch {
             let opened = id.opened;
-            let fault = self.take_fault(|it| *it == TransactionFault::DelayedAbort);
+            let fault = take_fault(&mut self.faults, |it| *it == TransactionFault::DelayedAbort);
             let request = Request {
                 held_past: fault.map(|_| opened),
                 ..self.request(writer, Outcome::Abort, fault)
@@ -387,7 +376,7 @@ impl Transactions {
             Place::State(_) => fault == MarkerFault::DroppedInState,
         };
         if let Some(fault) =
-            self.take_marker_fault(|fault| places.iter().any(|it| spoils(fault, it)))
+            take_fault(&mut self.marker_faults, |&fault| places.iter().any(|it| spoils(fault, it)))
         {
             self.history.fired(Fault::DroppedMarker);
             let candidates: Vec<_> =
@@ -401,7 +390,7 @@ impl Transactions {
         }
         let mut due_ms = self.history.now_ms() + self.rng.u64(0..30);
         if let Some(TransactionFault::SlowMarkers { ms }) =
-            self.take_fault(|it| matches!(it, TransactionFault::SlowMarkers { .. }))
+            take_fault(&mut self.faults, |it| matches!(it, TransactionFault::SlowMarkers { .. }))
         {
             self.history.fired(Fault::SlowMarkers);
             due_ms += u64::from(ms);

@@ -212,11 +212,7 @@ impl Node {
 }
 
 impl Cluster {
-    pub fn start(shape: Shape) -> anyhow::Result<Self> {
-        Self::start_with(shape, &Extra::default())
-    }
-
-    pub fn start_with(shape: Shape, extra: &Extra) -> anyhow::Result<Self> {
+    pub fn start(shape: Shape, extra: &Extra) -> anyhow::Result<Self> {
         let controllers = (0..shape.brokers).map(|_| free_port()).collect::<Result<Vec<_>, _>>()?;
         let nodes = (0..shape.brokers).map(|id| Node::start(shape, id, &controllers, extra));
         let nodes = nodes.collect::<Result<Vec<_>, _>>()?;

@@ -7,7 +7,6 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaError;
 use rdkafka::error::RDKafkaErrorCode::{AllBrokersDown, BrokerTransportFailure};
 use rdkafka::message::Headers;
-use rdkafka::topic_partition_list::TopicPartitionListElem;
 use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
 use tokio::time::Instant;
 
@@ -63,19 +62,17 @@ fn read(bootstrap: &str, topic: &str, isolation: &str) -> anyhow::Result<Vec<Mes
         .set("isolation.level", isolation)
         .create()?;
     let metadata = consumer.fetch_metadata(Some(topic), DEADLINE)?;
-    let mut assignment = TopicPartitionList::new();
+    let (mut assignment, mut unfinished) = (TopicPartitionList::new(), Vec::new());
     for partition in metadata.topics().first().context("Kafka has no such topic")?.partitions() {
         assignment.add_partition_offset(topic, partition.id(), Offset::Offset(0))?;
+        unfinished.push(partition.id());
     }
     consumer.assign(&assignment)?;
 
-    let (mut arrivals, mut unfinished) = (
-        Vec::new(),
-        assignment.elements().iter().map(TopicPartitionListElem::partition).collect::<Vec<_>>(),
-    );
-    let mut heard = Instant::now();
+    let mut arrivals = Vec::new();
+    let mut last_reply = Instant::now();
     while !unfinished.is_empty() {
-        ensure!(heard.elapsed() < DEADLINE, "Kafka sent nothing for 20 s");
+        ensure!(last_reply.elapsed() < DEADLINE, "Kafka sent nothing for 20 s");
         match consumer.poll(DEADLINE).context("Kafka sent nothing for 20 s")? {
             // A dead broker, which the others may do without, or a connection that is made again.
             Err(KafkaError::MessageConsumption(BrokerTransportFailure | AllBrokersDown)) => {
@@ -99,7 +96,7 @@ fn read(bootstrap: &str, topic: &str, isolation: &str) -> anyhow::Result<Vec<Mes
                 });
             }
         }
-        heard = Instant::now();
+        last_reply = Instant::now();
     }
     Ok(arrivals)
 }

@@ -41,13 +41,22 @@ impl Chart {
     }
 }
 
+#[derive(Default)]
+struct Charts(BTreeMap<u32, Chart>);
+
+impl Charts {
+    fn of(&mut self, partition: u32) -> &mut Chart {
+        self.0.entry(partition).or_default()
+    }
+}
+
 fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
-    let (mut charts, mut landed) = (BTreeMap::<u32, Chart>::new(), BTreeSet::new());
+    let (mut charts, mut landed) = (Charts::default(), BTreeSet::new());
     let mut produced = BTreeMap::new();
     for &Entry { at_ms, ref fact } in history {
         match fact.bare().0 {
             Fact::Produced { partition, messages, end } => {
-                charts.entry(*partition).or_default().log.push((at_ms, *end));
+                charts.of(*partition).log.push((at_ms, *end));
                 for it in messages {
                     produced.extend(
                         [true, false]
@@ -58,36 +67,32 @@ fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
             Fact::Stored(records) => {
                 let repeats = records.payloads.iter().filter(|payload| !landed.insert(*payload));
                 for &(partition, offset) in repeats.filter_map(|payload| produced.get(payload)) {
-                    charts.entry(partition).or_default().repeats.push((at_ms, offset));
+                    charts.of(partition).repeats.push((at_ms, offset));
                 }
             }
             Fact::Taken { partition, offsets } => {
-                charts.entry(*partition).or_default().acknowledged.push((at_ms, offsets.end))
+                charts.of(*partition).acknowledged.push((at_ms, offsets.end))
             }
             Fact::Committed { offsets, .. } => {
                 for (&partition, &next) in offsets {
-                    charts.entry(partition).or_default().checkpointed.push((at_ms, next));
+                    charts.of(partition).checkpointed.push((at_ms, next));
                 }
             }
             // It is about the destination.
             Fact::Rewound { .. } if !produced.is_empty() => {}
-            Fact::Appended(records) => charts
-                .entry(records.partition)
-                .or_default()
-                .log
-                .push((at_ms, records.offsets().end)),
-            Fact::Rewound { partition, end } => {
-                charts.entry(*partition).or_default().log.push((at_ms, *end))
+            Fact::Appended(records) => {
+                charts.of(records.partition).log.push((at_ms, records.offsets().end))
             }
+            Fact::Rewound { partition, end } => charts.of(*partition).log.push((at_ms, *end)),
             Fact::Fetched { partition, offsets } => {
-                charts.entry(*partition).or_default().fetched.push((at_ms, offsets.end))
+                charts.of(*partition).fetched.push((at_ms, offsets.end))
             }
             Fact::Replaying { partition, .. } => {
-                charts.entry(*partition).or_default().acknowledged.push((at_ms, 0))
+                charts.of(*partition).acknowledged.push((at_ms, 0))
             }
             // Acknowledgements come in any order, so the line follows the highest.
             Fact::Acknowledged(records) => {
-                let line = &mut charts.entry(records.partition).or_default().acknowledged;
+                let line = &mut charts.of(records.partition).acknowledged;
                 line.push((
                     at_ms,
                     line.last().map_or(0, |point| point.1).max(records.offsets().end),
@@ -96,7 +101,7 @@ fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
             Fact::SaveCompleted(positions)
             | Fact::Placed { positions, .. }
             | Fact::Loaded(positions) => {
-                for (partition, chart) in &mut charts {
+                for (partition, chart) in &mut charts.0 {
                     let point =
                         (at_ms, positions.get(partition).map_or(0, |position| position.next));
                     chart.checkpointed.push(point);
@@ -113,15 +118,14 @@ fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
                     .zip(&records.payloads)
                     .filter(|(_, payload)| !landed.insert(*payload));
                 charts
-                    .entry(records.partition)
-                    .or_default()
+                    .of(records.partition)
                     .repeats
                     .extend(repeats.map(|(offset, _)| (at_ms, offset)));
             }
             _ => {}
         }
     }
-    charts
+    charts.0
 }
 
 /// The faults of each moment. Acknowledgements overtake each other too often to be worth a mark.

@@ -24,6 +24,24 @@ pub(super) struct Relay {
 }
 
 impl Relay {
+    pub(super) fn new(process: Process, up_ms: Option<u64>) -> Self {
+        Self { process, booted_ms: None, ended_ms: 0, up_ms, stop_down_ms: None }
+    }
+
+    /// Applies a step that strikes one process, and ignores any other step.
+    pub(super) fn apply(&mut self, action: &Action) {
+        match *action {
+            Action::Crash(ref chain) => {
+                self.process.state.borrow_mut().crashes.push(chain.clone().into())
+            }
+            Action::DiskError { call, full, applied, times } => {
+                self.process.fail_disks(Some(Failing { call, full, applied, times }))
+            }
+            Action::Stop { down_ms } => self.stop(down_ms.into()),
+            _ => {}
+        }
+    }
+
     fn stop(&mut self, down_ms: u64) {
         if self.up_ms.is_none() && self.stop_down_ms.replace(down_ms).is_none() {
             self.process.history.fired(Fault::CleanStop);
@@ -47,8 +65,7 @@ impl<'a> Fleet<'a> {
         mut process: impl FnMut() -> Process,
     ) -> Self {
         let relay = |number| {
-            let process = Process { member: Some((group.clone(), number)), ..process() };
-            Relay { process, booted_ms: None, ended_ms: 0, up_ms: Some(0), stop_down_ms: None }
+            Relay::new(Process { member: Some((group.clone(), number)), ..process() }, Some(0))
         };
         Self { plan, relays: (0..MAX_RELAYS).map(relay).collect(), group, scale: 1 }
     }
@@ -99,20 +116,13 @@ impl<'a> Fleet<'a> {
     /// Each step that is not for the fleet is left alone.
     pub(super) fn apply(&mut self, action: &Action) {
         match *action {
-            Action::Crash(ref chain) => {
-                self.first().state.borrow_mut().crashes.push(chain.clone().into())
-            }
-            Action::DiskError { call, full, applied, times } => {
-                self.first().fail_disks(Some(Failing { call, full, applied, times }))
-            }
-            Action::Stop { down_ms } => self.relays[0].stop(down_ms.into()),
             Action::Scale { relays } => self.set_scale(relays.clamp(1, MAX_RELAYS).into()),
             Action::Expire { relay, ms } => {
                 self.group.change(|it| it.expire(relay % MAX_RELAYS, ms))
             }
             Action::Group(fault) => self.group.change(|it| it.faults.push(fault)),
             Action::Outage { ms } => self.group.change(|it| it.go_down(ms)),
-            _ => {}
+            _ => self.relays[0].apply(action),
         }
     }
 

@@ -18,7 +18,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use anyhow::{Result, anyhow};
 
 use self::process::{Passage, Process};
-use crate::history::{Entry, Fact, Recorder};
+use crate::history::{Entry, Fact};
+use crate::models::network::Network;
 use crate::plan::{Action, Plan, Setup};
 
 /// Time for the last step's fault to strike before it is healed.
@@ -39,13 +40,14 @@ pub(crate) fn passages(plan: &Plan) -> Vec<Passage> {
 }
 
 fn run(plan: &Plan, wants_passages: bool) -> (Vec<Entry>, Vec<Passage>) {
-    let history = Recorder::default();
+    let network = Network::default();
+    let history = network.history.clone();
     let played = catch_unwind(AssertUnwindSafe(|| match plan.setup.to_booblik {
         None if plan.setup.exactly_once => {
-            replicas::Replicas::new(plan, &history).play(plan, wants_passages)
+            replicas::Replicas::new(plan, network).play(plan, wants_passages)
         }
-        None => to_kafka::ToKafka::new(plan, &history).play(plan, wants_passages),
-        Some(setup) => to_booblik::ToBooblik::new(plan, setup, &history).play(plan, wants_passages),
+        None => to_kafka::ToKafka::new(plan, network).play(plan, wants_passages),
+        Some(setup) => to_booblik::ToBooblik::new(plan, setup, network).play(plan, wants_passages),
     }));
     let passages = played.unwrap_or_else(|panic| Err(panic_error(panic))).unwrap_or_else(|error| {
         history.record(Fact::Panicked(error.to_string()));

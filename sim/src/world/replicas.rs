@@ -1,7 +1,5 @@
 //! The world of up to three replicas from booblik to Kafka, exactly once.
 
-use std::rc::Rc;
-
 use anyhow::Result;
 use booblik_relay::core::event::Component;
 use booblik_relay::core::position::Position;
@@ -11,7 +9,7 @@ use super::fleet::Fleet;
 use super::forward::{QUIET_MS, source};
 use super::process::Process;
 use super::stage::Stage;
-use crate::history::{Fact, Fault, Recorder};
+use crate::history::{Fact, Fault};
 use crate::models::group::{SESSION_MS, SimGroup};
 use crate::models::kafka::SimKafka;
 use crate::models::network::Network;
@@ -24,29 +22,22 @@ const UNAWARE_MS: u64 = 300;
 pub(super) struct Replicas<'a> {
     plan: &'a Plan,
     stage: Stage<'a>,
-    history: Recorder,
     kafka: SimKafka,
     fleet: Fleet<'a>,
 }
 
 impl<'a> Replicas<'a> {
-    pub(super) fn new(plan: &'a Plan, history: &Recorder) -> Self {
+    pub(super) fn new(plan: &'a Plan, network: Network) -> Self {
+        let history = &network.history;
         let mut seeds = fastrand::Rng::with_seed(plan.seed);
         let (topic, files) = source(&plan.setup, history);
-        let network = Network { faults: Rc::default(), history: history.clone() };
         let kafka = SimKafka::new(history.clone(), seeds.u64(..), plan.setup.mirror);
         let fleet =
             Fleet::new(plan, SimGroup::of_state(history.clone(), seeds.u64(..)), || Process {
                 kafka: kafka.clone(),
                 ..Process::new(plan, network.clone(), &mut seeds, files.clone())
             });
-        Self {
-            plan,
-            stage: Stage::new(topic, network, seeds.u64(..)),
-            history: history.clone(),
-            kafka,
-            fleet,
-        }
+        Self { plan, stage: Stage::new(topic, network, seeds.u64(..)), kafka, fleet }
     }
 
     fn alive(&self, relay: u8) -> Option<&Process> {
@@ -66,7 +57,7 @@ impl<'a> Replicas<'a> {
                     let setup = &self.plan.setup;
                     let may_move = setup.replay_rewinds
                         && !setup.until_caught_up
-                        && self.history.now_ms() < at_ms + QUIET_MS;
+                        && self.stage.history.now_ms() < at_ms + QUIET_MS;
                     let halt = state.incarnation.halts.get(&partition);
                     halt.map_or_else(
                         || is_end(partition, position),
@@ -93,12 +84,12 @@ impl World for Replicas<'_> {
     }
 
     fn apply(&mut self, action: &Action) {
-        let now_ms = self.history.now_ms();
+        let now_ms = self.stage.history.now_ms();
         self.fleet.apply(action);
         match *action {
             Action::Pause { relay, ms } => {
                 if let Some(process) = self.alive(relay) {
-                    self.history.fired(Fault::Pause);
+                    self.stage.history.fired(Fault::Pause);
                     process
                         .state
                         .borrow_mut()
@@ -126,15 +117,15 @@ impl World for Replicas<'_> {
                     StateDamage::Garbled(self.stage.topic.pick(partition))
                 };
                 self.kafka.0.borrow_mut().transactions.damage = Some(damage);
-                self.history.fired(Fault::DamagedState);
-                self.history.record(Fact::Damaged(true));
+                self.stage.history.fired(Fault::DamagedState);
+                self.stage.history.record(Fact::Damaged(true));
             }
             _ => self.stage.apply_towards(&self.kafka, action),
         }
     }
 
     fn tick(&mut self) -> Result<()> {
-        let now_ms = self.history.now_ms();
+        let now_ms = self.stage.history.now_ms();
         for (relay, process) in
             (0..MAX_RELAYS).filter_map(|relay| Some((relay, self.alive(relay)?)))
         {
@@ -157,7 +148,7 @@ impl World for Replicas<'_> {
             && self.kafka.0.borrow_mut().transactions.damage.take().is_some()
         {
             self.fleet.kill_all();
-            self.history.record(Fact::Damaged(false));
+            self.stage.history.record(Fact::Damaged(false));
         }
         if self
             .fleet
@@ -179,7 +170,7 @@ impl World for Replicas<'_> {
         if self.tick_until(deadline_ms, |world| {
             world.has_reached(|at, it| it.next == world.stage.topic.end(at))
         })? {
-            let (ends, appended_ms) = (self.stage.topic.append_last(), self.history.now_ms());
+            let (ends, appended_ms) = (self.stage.topic.append_last(), self.stage.history.now_ms());
             self.tick_until(deadline_ms, |world| {
                 world.is_at_rest(appended_ms)
                     && world.has_reached(|at, it| ends.get(&at) == Some(&it))
@@ -188,9 +179,11 @@ impl World for Replicas<'_> {
         let unready = self.fleet.unready();
         self.fleet.set_scale(0);
         self.tick_until(deadline_ms, |world| world.fleet.running().next().is_none())?;
-        self.tick_until(self.history.now_ms() + 1000, |world| world.kafka.0.borrow().is_idle())?;
-        self.history.record(Fact::Letters(self.fleet.durable_letters()));
-        self.history.record(Fact::Ended { unready });
+        self.tick_until(self.stage.history.now_ms() + 1000, |world| {
+            world.kafka.0.borrow().is_idle()
+        })?;
+        self.stage.history.record(Fact::Letters(self.fleet.durable_letters()));
+        self.stage.history.record(Fact::Ended { unready });
         Ok(())
     }
 }

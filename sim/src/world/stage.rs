@@ -1,5 +1,7 @@
 //! What both directions have: booblik's host, the relays' hosts, and the network between them.
 
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -18,11 +20,12 @@ const TICK_MS: u64 = 10;
 pub(super) struct Stage<'a> {
     pub(super) sim: turmoil::Sim<'a>,
     pub(super) topic: Topic,
-    history: Recorder,
-    network: Network,
+    pub(super) history: Recorder,
+    faults: Rc<RefCell<Faults>>,
     relays: Vec<&'static str>,
-    // When each thing that is down or held comes back.
-    booblik_up_ms: Option<u64>,
+    /// When booblik starts again, if it is down.
+    restart_ms: Option<u64>,
+    /// When the delayed messages are released, if a delay is in force.
     release_ms: Option<u64>,
 }
 
@@ -46,16 +49,8 @@ impl<'a> Stage<'a> {
                 Err(broker.serve(async || Ok(listener.accept().await?.0)).await.into())
             }
         });
-        let history = network.history.clone();
-        Self {
-            sim,
-            topic,
-            history,
-            network,
-            relays: Vec::new(),
-            booblik_up_ms: None,
-            release_ms: None,
-        }
+        let Network { faults, history } = network;
+        Self { sim, topic, history, faults, relays: Vec::new(), restart_ms: None, release_ms: None }
     }
 
     /// Starts the relay, and starts it again at each bounce of its host.
@@ -72,7 +67,7 @@ impl<'a> Stage<'a> {
 
     /// A step that is for neither this nor the plan's direction does nothing.
     pub(super) fn apply(&mut self, action: &Action) {
-        let network = || self.network.faults.borrow_mut();
+        let network = || self.faults.borrow_mut();
         match *action {
             Action::Delay { ms } => {
                 self.relays.iter().for_each(|&relay| self.sim.hold(relay, BOOBLIK));
@@ -97,13 +92,13 @@ impl<'a> Stage<'a> {
     pub(super) fn restart_booblik(&mut self, down_ms: u16) {
         self.history.fired(Fault::BooblikRestart);
         self.sim.crash(BOOBLIK);
-        self.booblik_up_ms = Some(self.history.now_ms() + u64::from(down_ms));
+        self.restart_ms = Some(self.history.now_ms() + u64::from(down_ms));
     }
 
     /// Ends every fault. What a fault has broken for good, such as a connection, stays broken.
     pub(super) fn heal(&mut self) {
-        self.network.faults.replace(Faults::default());
-        for due_ms in [&mut self.booblik_up_ms, &mut self.release_ms] {
+        self.faults.replace(Faults::default());
+        for due_ms in [&mut self.restart_ms, &mut self.release_ms] {
             *due_ms = due_ms.and(Some(0));
         }
         self.history.record(Fact::Healed);
@@ -120,7 +115,7 @@ impl<'a> Stage<'a> {
             });
             self.relays.iter().for_each(|&relay| self.sim.release(relay, BOOBLIK));
         }
-        if is_due(&mut self.booblik_up_ms, self.history.now_ms()) {
+        if is_due(&mut self.restart_ms, self.history.now_ms()) {
             self.sim.bounce(BOOBLIK);
         }
     }

@@ -1,6 +1,5 @@
 //! The world of up to three relays from Kafka to booblik, in one consumer group.
 
-use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -10,7 +9,7 @@ use super::fleet::{Fleet, Relay};
 use super::process::Process;
 use super::stage::Stage;
 use super::{NEVER, RECORD_BYTES, World};
-use crate::history::{Fact, Fault, Recorder};
+use crate::history::{Fact, Fault};
 use crate::models::booblik::Topic;
 use crate::models::disk::SimDisk;
 use crate::models::group::{Coordinator, Offsets, SimGroup};
@@ -27,7 +26,6 @@ const MAX_PARTITIONS: usize = 8;
 pub(super) struct ToBooblik<'a> {
     plan: &'a Plan,
     stage: Stage<'a>,
-    history: Recorder,
     group: SimGroup,
     fleet: Fleet<'a>,
     /// The group's offsets as they were before they were deleted.
@@ -37,7 +35,8 @@ pub(super) struct ToBooblik<'a> {
 }
 
 impl<'a> ToBooblik<'a> {
-    pub(super) fn new(plan: &'a Plan, to_booblik: plan::ToBooblik, history: &Recorder) -> Self {
+    pub(super) fn new(plan: &'a Plan, to_booblik: plan::ToBooblik, network: Network) -> Self {
+        let history = &network.history;
         let (setup, mut seeds) = (&plan.setup, fastrand::Rng::with_seed(plan.seed));
         let topic = Topic::new(history.clone(), to_booblik.partitions, setup.segment_bytes);
         topic.broker.set_force_time(FORCE_TIME);
@@ -54,22 +53,13 @@ impl<'a> ToBooblik<'a> {
             history.record(Fact::Inherited(positions));
         }
 
-        let network = Network { faults: Rc::default(), history: history.clone() };
         let marks = SimDisk::new(history.clone(), plan.seed, None);
         let fleet = Fleet::new(plan, group.clone(), || Process {
             marks: marks.clone(),
             ..Process::new(plan, network.clone(), &mut seeds, None)
         });
         let stage = Stage::new(topic, network, seeds.u64(..));
-        Self {
-            plan,
-            stage,
-            history: history.clone(),
-            group,
-            fleet,
-            backup: Offsets::new(),
-            noticed_ms: 0,
-        }
+        Self { plan, stage, group, fleet, backup: Offsets::new(), noticed_ms: 0 }
     }
 
     /// Without a start mark, a group that has no offsets is a new one.
@@ -92,7 +82,7 @@ impl<'a> ToBooblik<'a> {
             self.fleet.relays[..self.fleet.scale]
                 .iter()
                 .find_map(halt)
-                .filter(|_| !has_zombie && self.history.now_ms() >= self.noticed_ms)
+                .filter(|_| !has_zombie && self.stage.history.now_ms() >= self.noticed_ms)
         };
         self.group.look(|it| {
             it.source.logs.iter().all(|(&partition, log)| {
@@ -140,13 +130,13 @@ impl World for ToBooblik<'_> {
                 if let Some(next) =
                     it.source.logs.keys().last().filter(|_| it.source.logs.len() < MAX_PARTITIONS)
                 {
-                    self.history.fired(Fault::AddedKafkaPartition);
+                    self.stage.history.fired(Fault::AddedKafkaPartition);
                     it.source.append(next + 1, append, usual);
                     it.is_rebalancing = true;
                 }
             }),
             Action::SlowDisk { ms } => {
-                self.history.fired(Fault::SlowDisk);
+                self.stage.history.fired(Fault::SlowDisk);
                 self.stage.topic.broker.set_force_time(Duration::from_millis(ms.into()));
             }
             Action::CutBooblikPower { down_ms } => {
@@ -155,12 +145,12 @@ impl World for ToBooblik<'_> {
             }
             Action::AddPartition { .. } => {
                 self.stage.restart_booblik(0);
-                self.history.record(Fact::Listed(self.stage.topic.add_partition() + 1));
+                self.stage.history.record(Fact::Listed(self.stage.topic.add_partition() + 1));
             }
             Action::Leaderless { partition, ms } => self.source(partition, |it, at| {
-                self.history.fired(Fault::Leaderless);
+                self.stage.history.fired(Fault::Leaderless);
                 it.logs.entry(at).or_default().leaderless_until_ms =
-                    self.history.now_ms() + u64::from(ms);
+                    self.stage.history.now_ms() + u64::from(ms);
             }),
             Action::DamagedBatch { partition } => self.source(partition, Source::append_unreadable),
             Action::DeleteOffsets if self.is_marked() => {
@@ -170,7 +160,7 @@ impl World for ToBooblik<'_> {
             Action::RemakeTopic { append } if self.is_marked() => {
                 self.stage.topic.note_writes();
                 self.backup.clear();
-                self.noticed_ms = self.history.now_ms() + NOTICE_MS;
+                self.noticed_ms = self.stage.history.now_ms() + NOTICE_MS;
                 self.group.remake(append, usual);
             }
             _ => self.stage.apply(action),
@@ -199,8 +189,8 @@ impl World for ToBooblik<'_> {
         let unready = self.fleet.unready();
         self.fleet.set_scale(0);
         self.tick_until(deadline_ms, |world| world.fleet.running().next().is_none())?;
-        self.history.record(Fact::Letters(self.fleet.durable_letters()));
-        self.history.record(Fact::Ended { unready });
+        self.stage.history.record(Fact::Letters(self.fleet.durable_letters()));
+        self.stage.history.record(Fact::Ended { unready });
         Ok(())
     }
 }

@@ -35,7 +35,7 @@ impl Segment {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Log {
     segment_bytes: usize,
     closed: Vec<Segment>,
@@ -50,14 +50,7 @@ pub struct Log {
 
 impl Log {
     pub(super) fn new(segment_bytes: usize) -> Self {
-        Self {
-            segment_bytes,
-            closed: Vec::new(),
-            open: Segment::default(),
-            trailing: None,
-            forced: 0,
-            unfound: 0..0,
-        }
+        Self { segment_bytes, ..Self::default() }
     }
 
     pub fn start(&self) -> u64 {

@@ -19,18 +19,10 @@ pub use self::log::{Log, stored_record};
 pub use self::server::Server;
 pub use self::wire::is_topic_name;
 use self::wire::{Body, Code, Fetch, Request};
+use crate::history::Fault;
 use crate::plan::Quirk;
 
 pub const DEFAULT_SEGMENT_BYTES: usize = 512 << 20;
-
-/// What a fetch got that it should not have.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Oddity {
-    Quirk(Quirk),
-    BeyondWatermark,
-    /// A record that was corrupted in the log.
-    BadChecksum,
-}
 
 struct Partition {
     log: Log,
@@ -39,6 +31,7 @@ struct Partition {
     quirked: Vec<u64>,
 }
 
+#[derive(Default)]
 struct State {
     topics: BTreeMap<String, Vec<Partition>>,
     segment_bytes: usize,
@@ -46,7 +39,7 @@ struct State {
     /// How long an fsync takes.
     force_time: Duration,
     /// Collected only once somebody has asked for them.
-    oddities: Option<Vec<Oddity>>,
+    faults: Option<Vec<Fault>>,
 }
 
 #[derive(Clone)]
@@ -57,13 +50,7 @@ pub struct Broker {
 
 impl Broker {
     pub fn new(segment_bytes: usize, retention_bytes: Option<usize>) -> Self {
-        let state = State {
-            topics: BTreeMap::new(),
-            segment_bytes,
-            retention_bytes,
-            force_time: Duration::ZERO,
-            oddities: None,
-        };
+        let state = State { segment_bytes, retention_bytes, ..State::default() };
         Self { state: Arc::new(Mutex::new(state)), changed: Arc::default() }
     }
 
@@ -98,8 +85,8 @@ impl Broker {
         self.lock().force_time = time;
     }
 
-    pub fn take_oddities(&self) -> Vec<Oddity> {
-        self.lock().oddities.replace(Vec::new()).unwrap_or_default()
+    pub fn take_faults(&self) -> Vec<Fault> {
+        self.lock().faults.replace(Vec::new()).unwrap_or_default()
     }
 
     /// Serves every connection that `accept` gives, in the caller's task, until it fails.
@@ -198,8 +185,8 @@ impl State {
     ) -> Result<Range<u64>, Code> {
         let retention_bytes = self.retention_bytes;
         let Partition { log, quirk, .. } = self.partition(topic, partition)?;
-        if let Some(quirk) = quirk.take_if(|quirk| *quirk == Quirk::Unavailable) {
-            self.oddities.iter_mut().for_each(|all| all.push(Oddity::Quirk(quirk)));
+        if quirk.take_if(|quirk| *quirk == Quirk::Unavailable).is_some() {
+            self.faults.iter_mut().for_each(|all| all.push(Fault::PartitionUnavailable));
             return Err(Code::Unavailable);
         }
         let offsets = log.append(records).ok_or(Code::TooLarge)?;
@@ -233,10 +220,13 @@ impl State {
         let can_spoil = |quirk: &mut Quirk| *quirk != Quirk::Garbled || records.len() > 8;
         let quirk = quirk.take_if(|quirk| can_spoil(quirk) && !quirked.contains(&fetch.offset));
         quirked.extend(quirk.map(|_| fetch.offset));
-        if let Some(oddities) = &mut self.oddities {
-            oddities.extend(
-                quirk.map(Oddity::Quirk).or_else(|| oddity(records, watermark - fetch.offset)),
-            );
+        if let Some(faults) = &mut self.faults {
+            faults.extend(match quirk {
+                Some(Quirk::OutOfRange) => Some(Fault::SpuriousOutOfRange),
+                Some(Quirk::Unavailable) => Some(Fault::PartitionUnavailable),
+                Some(Quirk::Garbled) => Some(Fault::GarbledReply),
+                None => find_fault(records, watermark - fetch.offset),
+            });
         }
         let body = Body::default().offset(watermark).count(records.len());
         match quirk {
@@ -251,14 +241,14 @@ impl State {
 }
 
 /// The first odd thing among a reply's whole records, of which `published` are below the watermark.
-fn oddity(mut records: &[u8], published: u64) -> Option<Oddity> {
+fn find_fault(mut records: &[u8], published: u64) -> Option<Fault> {
     for _ in 0..=published {
         let ([size @ .., a, b, c, d], rest) = records.split_first_chunk::<8>()?;
         let (payload, rest) = rest.split_at_checked(u32::from_be_bytes(*size) as usize)?;
         if crc32c::crc32c(payload).to_be_bytes() != [*a, *b, *c, *d] {
-            return Some(Oddity::BadChecksum);
+            return Some(Fault::BadChecksum);
         }
         records = rest;
     }
-    Some(Oddity::BeyondWatermark)
+    Some(Fault::BeyondWatermark)
 }

@@ -8,11 +8,11 @@ use std::ops::Range;
 
 use super::{Checker, Place};
 
+#[derive(Default)]
 pub(super) struct Budget {
     /// A partition that is not named here had no offset yet.
     committed: BTreeMap<u32, u64>,
-    /// How many records past that offset it reaches.
-    reach: usize,
+    /// How many records the fault may repeat.
     size: usize,
     used: BTreeSet<Place>,
 }
@@ -30,22 +30,11 @@ impl Checker {
             Some((at, it.committed.filter(|_| it.beyond != it.committed)?))
         });
         let size = usize::from(self.setup.window_records);
-        // A commit that is on its way frees one window, and a fault that lasts can catch the next.
-        self.budgets.push(Budget {
-            committed: committed.collect(),
-            reach: 2 * size,
-            size,
-            used: BTreeSet::new(),
-        });
+        self.budgets.push(Budget { committed: committed.collect(), size, used: BTreeSet::new() });
     }
 
     pub(super) fn allow_everything(&mut self) {
-        self.budgets.push(Budget {
-            committed: BTreeMap::new(),
-            reach: usize::MAX,
-            size: usize::MAX,
-            used: BTreeSet::new(),
-        });
+        self.budgets.push(Budget { size: usize::MAX, ..Budget::default() });
     }
 
     /// Charges a repeat to the earliest of the first `known` budgets that covers it.
@@ -57,12 +46,14 @@ impl Checker {
                 .filter(|(_, it)| !it.is_excused)
                 .count()
         };
+        // A budget reaches two windows past the committed offset, because a commit that is on its
+        // way frees one window, and a fault that lasts can catch the next.
         let covers = |it: &&mut Budget| {
             let from = it.committed.get(&partition).copied().unwrap_or(0);
             from <= offset
                 && it.used.len() < it.size
                 && !it.used.contains(&place)
-                && owed_in(from..offset) < it.reach
+                && owed_in(from..offset) < it.size.saturating_mul(2)
         };
         self.budgets[..known]
             .iter_mut()

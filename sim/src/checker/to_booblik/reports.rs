@@ -5,8 +5,7 @@ use booblik_relay::core::halt::{Cause, Halt, Loss};
 
 use super::{Checker, Incarnation, Record};
 use crate::checker::Judge;
-use crate::checker::endings::SLACK_MS;
-use crate::plan::SHUTDOWN_MS;
+
 use crate::plan::guarantee::Guarantee::{BoundedDuplicates, NoLoss, Progress};
 
 impl Checker {
@@ -101,9 +100,7 @@ impl Checker {
         if !has_cause {
             self.broken(Progress, format!("#{relay} exited without cause: {result:?}"));
         }
-        if stopping_ms
-            .is_some_and(|since_ms| self.verdict.now.1 > since_ms + SHUTDOWN_MS + SLACK_MS)
-        {
+        if self.verdict.is_overdue(stopping_ms) {
             self.broken(Progress, format!("#{relay} outlasted its shutdown deadline"));
         }
     }

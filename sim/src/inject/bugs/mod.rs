@@ -180,9 +180,7 @@ impl<D: Disk + Clone> LyingStore<D> {
             topic,
         }
     }
-}
 
-impl<D: Disk> LyingStore<D> {
     /// Plain digits in `.offset` files, which the real store reads for want of a checkpoint.
     async fn save_in_place(&self, positions: &Positions) -> io::Result<()> {
         for (partition, position) in positions {
@@ -196,7 +194,7 @@ impl<D: Disk> LyingStore<D> {
     }
 }
 
-impl<D: Disk> OffsetStore for LyingStore<D> {
+impl<D: Disk + Clone> OffsetStore for LyingStore<D> {
     async fn load(&mut self) -> Result<(Positions, Origin)> {
         let (mut positions, origin) = match self.store.load().await {
             Err(Error { kind: ErrorKind::Damaged, .. })
