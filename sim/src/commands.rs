@@ -1,4 +1,5 @@
-//! What the simulator's commands print. Each returns whether every guarantee held.
+//! Runs the simulator's commands and prints their results. Each command returns whether every
+//! guarantee held.
 
 use std::io::{self, ErrorKind, Write};
 use std::ops::Range;
@@ -16,13 +17,13 @@ use booblik_sim::world;
 use indicatif::{ProgressBar, ProgressStyle};
 use strum::VariantArray;
 
-/// A reader that has seen enough, such as `head`, is no error.
+/// Prints a line. A closed pipe is no error, because a reader such as `head` may have seen enough.
 pub(crate) fn print(text: impl std::fmt::Display) -> io::Result<()> {
     writeln!(io::stdout(), "{text}")
         .or_else(|error| if error.kind() == ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
 }
 
-/// Drawn only on a terminal.
+/// A progress bar, which is drawn only on a terminal.
 fn progress(length: u64) -> anyhow::Result<ProgressBar> {
     Ok(ProgressBar::new(length)
         .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len}, {eta} left {msg}")?))
@@ -97,7 +98,8 @@ fn uncaught(bug: Option<Bug>) -> io::Result<()> {
     print(format!("The planted bug {bug} was NOT caught: nothing that was played brings it out."))
 }
 
-/// Saves the plan in the current directory, beside any other plan of that name and not over it.
+/// Prints a failure, and saves its plan in the current directory. If a different plan already has
+/// that name, this one gets a numbered name.
 fn report(Failure { plan, violation, .. }: &Failure, name: &str) -> anyhow::Result<()> {
     let json = plan.to_json();
     print(format!("\n{json}\n{violation}\n"))?;

@@ -1,3 +1,5 @@
+//! The `booblik-sim` command line. The doc comments below are its help text.
+
 mod commands;
 
 use std::ops::Range;

@@ -1,4 +1,5 @@
-//! What reached Kafka: only booblik's records, in order, and each again only for a cause.
+//! Checks what reached Kafka. Every record must come from booblik, must arrive in order if
+//! partitions are mirrored, and may arrive again only if a fault caused that.
 
 use booblik_relay::core::position::Positions;
 
@@ -57,7 +58,8 @@ impl Checker {
         }
     }
 
-    /// A life's first save fixes where it starts, and so what it repeats of the life before.
+    /// An incarnation's first save shows where it starts, and therefore which records of the
+    /// previous incarnation it may repeat.
     pub(super) fn saved(&mut self, positions: &Positions) {
         (self.stored, self.begun) = (Some(positions.clone()), Vec::new());
         self.imported.retain(|partition, imported| positions.get(partition) == Some(imported));

@@ -1,4 +1,5 @@
-//! How each life of the relay ends, and where the whole run does.
+//! Checks how each incarnation ends, and where the relay stands when the run ends. An exit needs a
+//! cause, and each partition must finally have caught up or halted.
 
 use booblik_relay::core::error::RunError;
 use booblik_relay::core::position::Position;
@@ -8,7 +9,7 @@ use super::{Checker, Incarnation, Judge};
 
 use crate::plan::guarantee::Guarantee::{NoLoss, Progress};
 
-/// A record this old is below the watermark, however that trails.
+/// A record of this age is below booblik's watermark, even if the watermark trails.
 const PUBLISHED_MS: u64 = 300;
 
 impl Checker {
@@ -65,7 +66,8 @@ impl Checker {
                 .copied()
                 .unwrap_or(Position::bare(0));
             let halt = self.incarnation.halts.get(&partition).copied();
-            // A halted position may lie in an earlier log, and then says nothing of reused offsets.
+            // A halted position may belong to the log from before a rewind. It then says nothing
+            // about the new records at reused offsets.
             let is_lost = |record: &&Record| {
                 record.offset < stored.next
                     && record.landings == 0

@@ -1,7 +1,8 @@
-//! Every record that booblik ever held, and what became of it.
+//! Lists every record that booblik ever held, and what became of each. A record's number is its
+//! index in that list.
 //!
-//! A rewind gives a partition a new log that shares its first part with the one before. The relay
-//! may still hold records and positions of an earlier log, so all of them are kept.
+//! A rewind gives a partition a new log, which shares its first part with the previous log. The
+//! relay may still hold records and positions of an earlier log, so the ledger keeps all logs.
 
 use std::collections::BTreeMap;
 
@@ -27,15 +28,18 @@ pub(super) struct Record {
     pub(super) is_too_far_ahead: bool,
     /// Kafka did not keep its transaction whole, so later records may arrive before it.
     pub(super) is_torn: bool,
-    /// The relay does not owe it: it precedes the start, a policy skipped it, or no fingerprint could show it.
+    /// The relay need not deliver this record: the record precedes the start, or a policy skipped
+    /// it, or it came with a rewind that no fingerprint could reveal.
     pub(super) is_excused: bool,
     pub(super) landings: u32,
-    /// How often it may land: once, unless it precedes the start, and once more for each cause.
+    /// How often the record may reach Kafka: once, unless it precedes the start, and once more for
+    /// each cause of a repeat.
     pub(super) allowed_landings: u32,
     pub(super) is_acknowledged: bool,
 }
 
 impl Record {
+    /// Whether a checkpoint may pass this record.
     pub(super) fn is_settled(&self) -> bool {
         self.is_acknowledged || self.is_excused
     }
@@ -47,7 +51,7 @@ impl Record {
 
 #[derive(Clone, Default)]
 struct Log {
-    /// Record numbers by offset, removed ones included.
+    /// The record number at each offset, including the records that were removed.
     numbers: Vec<usize>,
     /// All records before this offset are known to be settled.
     settled: usize,
@@ -57,9 +61,10 @@ struct Log {
 struct Partition {
     earlier: Vec<Log>,
     current: Log,
-    /// The end that each rewind left.
+    /// The log's end offset after each rewind.
     cuts: Vec<u64>,
-    /// A rewind took place while the position, imported at this offset, had no fingerprint yet.
+    /// The relay cannot notice replaced records below this offset, because a rewind happened while
+    /// its imported position stood here without a fingerprint.
     blind_below: u64,
 }
 
@@ -68,7 +73,7 @@ impl Partition {
         self.earlier.iter().chain([&self.current])
     }
 
-    /// No position in an earlier log lies beyond this.
+    /// The highest end offset of the earlier logs.
     fn reach(&self) -> u64 {
         self.earlier.iter().map(|log| log.numbers.len() as u64).max().unwrap_or(0)
     }
@@ -76,7 +81,7 @@ impl Partition {
 
 #[derive(Default)]
 pub(super) struct Ledger {
-    /// In the order they were appended.
+    /// All records, in the order in which they were appended.
     pub(super) records: Vec<Record>,
     by_payload: BTreeMap<Vec<u8>, usize>,
     partitions: BTreeMap<u32, Partition>,
@@ -113,8 +118,8 @@ impl Ledger {
         }
     }
 
-    /// Where the new record before a position has been removed, no fingerprint can give the rewind
-    /// away, so the new records before that position are not owed. The docs state this limit.
+    /// Excuses the records that a rewind put before `position`, if the last of them has been
+    /// removed. No fingerprint can reveal such a rewind. `docs/guarantees.md` states this limit.
     pub(super) fn excuse_hidden(&mut self, partition: u32, position: u64) {
         for log in self.partitions.get(&partition).into_iter().flat_map(Partition::logs) {
             if let Some(before @ [.., last]) = log.numbers.get(..index(position))
@@ -156,12 +161,12 @@ impl Ledger {
         self.partitions.get(&partition).map_or(&[], |partition| &partition.current.numbers)
     }
 
-    /// The end that each rewind of a partition left.
+    /// The log's end offset after each rewind of a partition.
     pub(super) fn cuts(&self, partition: u32) -> &[u64] {
         self.partitions.get(&partition).map_or(&[], |partition| &partition.cuts)
     }
 
-    /// The records that have ever had an offset.
+    /// The numbers of all records that have ever had this offset.
     pub(super) fn at(&self, partition: u32, offset: u64) -> Vec<usize> {
         let logs = self.partitions.get(&partition).into_iter().flat_map(Partition::logs);
         logs.filter_map(|log| log.numbers.get(index(offset)).copied()).collect()
@@ -172,8 +177,9 @@ impl Ledger {
         numbers.len() as u64 == position.next && fits(&self.records, numbers, position)
     }
 
-    /// A position is earned if some log that it fits has only settled records before it. If not,
-    /// this gives the record that stands in the way, where there is such a log at all.
+    /// Checks that the relay may save a position: the position must match some log in which every
+    /// earlier record is settled. The error holds the first unsettled record, or `None` if the
+    /// position matches no log.
     pub(super) fn is_earned(
         &mut self,
         partition: u32,
@@ -197,6 +203,7 @@ impl Ledger {
     }
 }
 
+/// Whether a position lies within a log, and its fingerprint does not contradict that log.
 fn fits(records: &[Record], log: &[usize], position: Position) -> bool {
     match (log.get(..index(position.next)), position.before) {
         (Some([.., last]), Fingerprint::Record { size, crc }) => {

@@ -1,4 +1,5 @@
-//! In either direction: each bad record that was passed over under `dead-letter` is on disk, whole.
+//! Checks dead letters, in either direction. Each bad record that the relay passed over under the
+//! `dead-letter` policy must be on disk, unchanged.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,7 +7,7 @@ use booblik_relay::core::halt::Cause;
 
 use crate::history::{Entry, Fact};
 
-/// What is wrong, if anything.
+/// Describes the first dead letter that is missing or changed, if there is one.
 pub(super) fn lost_letter(history: &[Entry]) -> Option<String> {
     let (mut values, mut owed) = (BTreeMap::<_, Vec<&[u8]>>::new(), BTreeSet::new());
     let mut kept = &Vec::new();
@@ -28,7 +29,8 @@ pub(super) fn lost_letter(history: &[Entry]) -> Option<String> {
             Fact::Skipped { partition, loss }
                 if !matches!(loss.cause, Cause::Trimmed | Cause::Expired | Cause::Hole) =>
             {
-                // Corruption changes a payload's first byte.
+                // Corruption changes a payload's first byte, so the comparison leaves that byte
+                // out.
                 let from = usize::from(loss.cause == Cause::Corrupt);
                 owed.extend(loss.offsets.clone().map(|offset| ((*partition, offset), from)));
             }

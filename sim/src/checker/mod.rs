@@ -1,4 +1,9 @@
-//! Judges a history against every guarantee. It shares no logic with the relay.
+//! Judges a history against every guarantee.
+//!
+//! The checker reads only the history and the plan's setup. It shares no logic with the relay, so
+//! that one mistake cannot hide in both. This module holds the checker for one relay into Kafka.
+//! `replicas` extends that checker to exactly-once delivery, and `to_booblik` judges the other
+//! direction.
 
 mod deliveries;
 mod endings;
@@ -26,7 +31,7 @@ use crate::plan::{SHUTDOWN_MS, Setup};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Violation {
     pub guarantee: Guarantee,
-    /// The place in the history of the entry that shows it.
+    /// The index of the history entry that shows the violation.
     pub entry: usize,
     pub at_ms: u64,
     pub detail: String,
@@ -38,7 +43,8 @@ impl fmt::Display for Violation {
     }
 }
 
-/// The first violation of each broken guarantee, earliest first. `setup` is what the operator chose.
+/// Returns the first violation of each broken guarantee, earliest first. `setup` is what the
+/// operator chose.
 pub fn check(setup: &Setup, history: &[Entry]) -> Vec<Violation> {
     if let Some(to_booblik) = setup.to_booblik {
         judge(to_booblik::Checker::new(setup, to_booblik), setup, history)
@@ -69,7 +75,7 @@ fn judge(mut checker: impl Judge, setup: &Setup, history: &[Entry]) -> Vec<Viola
 
 #[derive(Default)]
 struct Verdict {
-    /// The place and the time of the entry that is being read.
+    /// The index and the time of the entry that is being read.
     now: (usize, u64),
     stalls: Stalls,
     violations: Vec<Violation>,
@@ -84,7 +90,7 @@ impl Verdict {
     }
 }
 
-/// There is one for each mode.
+/// A checker that reads a history fact by fact. Each mode has its own.
 trait Judge {
     fn read(&mut self, fact: &Fact);
     fn verdict(&mut self) -> &mut Verdict;
@@ -97,27 +103,29 @@ trait Judge {
     }
 }
 
-/// One run of the relay's process.
+/// One run of the relay's process, from a start to the next crash or exit.
 #[derive(Default)]
 struct Incarnation {
     booted_ms: u64,
     stopping_ms: Option<u64>,
     is_first_start: bool,
     has_saved: bool,
-    /// Without one, a producer that is dropped with records outstanding is no cause for a repeat.
-    /// A fault excuses one producer: it is used up when the next sends a doubted record again.
+    /// Whether a Kafka fault has struck. Without such a fault, the relay has no cause to drop a
+    /// producer and repeat its outstanding records. A fault excuses only one producer, so this is
+    /// cleared when the relay sends a doubted record again.
     has_kafka_fault: bool,
     doubted: BTreeSet<usize>,
     halts: BTreeMap<u32, u64>,
-    /// A replica's partitions. A relay with a file has them all.
+    /// A replica's partitions. This is `None` for a relay with a checkpoint file, which owns them
+    /// all.
     share: Option<Vec<u32>>,
 }
 
-/// What was sent since a life last made its first save.
+/// The records that were sent since the latest first save of an incarnation.
 #[derive(Default)]
 struct Sent {
     numbers: BTreeSet<usize>,
-    /// How many windows of it may be left unsaved: none after a clean stop.
+    /// How many windows of these records may be left unsaved. A clean stop allows none.
     windows: u64,
     replays: BTreeMap<u32, usize>,
 }
@@ -130,13 +138,14 @@ struct Checker {
     incarnation: Incarnation,
     /// The last completed save.
     stored: Option<Positions>,
-    /// Saves begun since then. A crash may leave any of them.
+    /// The saves that have begun since the last completed one. A crash may leave any of them on
+    /// disk.
     begun: Vec<Positions>,
     is_damaged: bool,
     /// Imported positions that have not been saved with a fingerprint yet.
     imported: Positions,
     sent: Sent,
-    /// For each partition, the latest record that has landed.
+    /// For each partition, the highest record number that has reached Kafka.
     newest: BTreeMap<u32, usize>,
 }
 

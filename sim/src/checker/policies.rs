@@ -1,4 +1,5 @@
-//! Skips, replays and halts. Each needs the operator's choice, and a cause in what really happened.
+//! Checks skips, replays and halts. Each needs both the operator's policy and a cause in what
+//! really happened.
 
 use booblik_relay::core::halt::{Cause, Halt, Loss, Rewind};
 
@@ -7,7 +8,7 @@ use super::{Checker, Judge};
 use crate::plan::guarantee::Guarantee::{BoundedDuplicates, NoLoss, Progress};
 
 impl Checker {
-    /// The records that give cause for a loss, if there is one for each of its offsets.
+    /// The numbers of the records that explain a loss, or `None` if some offset has no such record.
     fn causes(&self, partition: u32, loss: &Loss) -> Option<Vec<usize>> {
         let has_cause = |&number: &usize| match (&self.ledger.records[number], loss.cause) {
             (record, Cause::Trimmed | Cause::Hole) => record.is_removed,
@@ -51,7 +52,8 @@ impl Checker {
         self.ledger.cuts(partition).iter().any(|&end| end < position)
     }
 
-    /// A replay repeats the log, and cannot name the new records that retention has taken from its start.
+    /// A replay may repeat each record of the partition once. The relay cannot report the new
+    /// records that retention has already removed from the log's start, so those are excused.
     pub(super) fn replaying(&mut self, partition: u32, position: u64, is_new: bool) {
         let replays =
             *self.sent.replays.entry(partition).and_modify(|count| *count += 1).or_insert(1);
@@ -91,7 +93,8 @@ impl Checker {
             }
         };
         self.incarnation.halts.insert(partition, offset);
-        // What was sent behind a refused record is given up, and sent again by the next life.
+        // The relay abandons what it sent behind a refused record, and the next incarnation sends
+        // that again.
         self.sent.windows += u64::from(
             matches!(halt, Halt::Loss(loss) | Halt::AllRefused(loss) if matches!(loss.cause, Cause::TooLarge { .. } | Cause::Timestamp { .. })),
         );

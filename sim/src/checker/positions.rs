@@ -1,4 +1,5 @@
-//! The positions that the relay saves, and those it resumes from.
+//! Checks the positions that the relay saves and loads. A saved position may cover only settled
+//! records, and a loaded position must be one that was saved.
 
 use booblik_relay::core::position::Positions;
 
@@ -29,7 +30,8 @@ impl Checker {
         }
     }
 
-    /// Records before the start are not owed. From `earliest`, only removed ones may be before it.
+    /// Excuses the records before the relay's start. A start from `earliest` may pass only records
+    /// that were removed.
     pub(super) fn start_at(&mut self, positions: &Positions, may_pass_records: bool) {
         for (&partition, position) in positions {
             for number in (0..position.next)
@@ -44,7 +46,7 @@ impl Checker {
         }
     }
 
-    /// A save may reach the disk at any instant after it begins, so it is judged then.
+    /// A save may reach the disk at any instant after it begins, so it is judged when it begins.
     pub(super) fn saving(&mut self, positions: &Positions) {
         if std::mem::take(&mut self.incarnation.is_first_start) {
             self.start_at(positions, self.setup.start_latest);

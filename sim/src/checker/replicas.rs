@@ -1,5 +1,6 @@
-//! Replicas that deliver exactly once. What they commit is held to the rules for one relay, with
-//! no cause for a repeat but a replay and a torn transaction.
+//! Checks replicas that deliver exactly once. What they commit must obey the rules for a single
+//! relay, and only a replay or a torn transaction may repeat a record. No replica may commit in a
+//! partition after a newer owner has done so.
 
 use std::collections::BTreeMap;
 use std::mem::swap;
@@ -27,7 +28,7 @@ pub(super) struct Replicas {
     has_start: bool,
     /// How often each partition's position has gone back.
     setbacks: BTreeMap<u32, usize>,
-    /// When each was last woken. A deadline cannot begin before that.
+    /// When each replica's latest pause ends. Its shutdown deadline cannot begin before that.
     woken_ms: BTreeMap<u8, u64>,
 }
 
@@ -36,7 +37,7 @@ impl Replicas {
         Self { checker, ..Self::default() }
     }
 
-    /// Judges a replica's own fact as if it were the only relay.
+    /// Judges a fact about one replica as if that replica were the only relay.
     fn read_own(&mut self, relay: u8, fact: &Fact) {
         let (checker, incarnation) =
             (&mut self.checker, self.incarnations.entry(relay).or_default());
@@ -46,7 +47,8 @@ impl Replicas {
             }
             Fact::Loaded(_) => {}
             Fact::Released(_) => incarnation.halts.clear(),
-            // An attempt that fails announces its replay again, and that is no second cause.
+            // A replica announces its replay again after a failed attempt. That allows no second
+            // repeat.
             &Fact::Replaying { partition, position } => {
                 let cuts = checker.ledger.cuts(partition).len();
                 let is_new = self.replays.insert(partition, cuts) != Some(cuts);
@@ -140,7 +142,7 @@ impl Judge for Replicas {
                 }
                 self.placed(positions);
             }
-            // Only a commit makes a record arrive.
+            // These facts do not count, because a record arrives only when its transaction commits.
             Fact::Sent(_) | Fact::Doubted(_) | Fact::Acknowledged(_) => {}
             Fact::Landed(records) => {
                 self.checker.landed(records);

@@ -1,11 +1,12 @@
-//! Until when a fault can keep a relay from draining. A stop that fails after that has no excuse.
+//! Tracks until when the faults so far can keep a relay from draining. A stop that begins after
+//! that time has no excuse for running out of time.
 
 use crate::history::{Fact, Fault};
 use crate::plan::{Action, GroupFault, KafkaFault, TransactionFault};
 
-/// A relay's longest wait for an answer, and its longest pause before the next try.
+/// The sum of a relay's longest wait for an answer and its longest pause before the next try.
 const RECOVERY_MS: u64 = 15_000;
-/// How long the relay bears with a connection to booblik that has gone silent.
+/// How long the relay waits on a connection to booblik that has gone silent.
 const SILENCE_MS: u64 = 30_000;
 
 #[derive(Default)]
@@ -13,9 +14,9 @@ pub(super) struct Stalls {
     until_ms: u64,
     /// The longest delay that a step has armed, for a call that is yet to come.
     armed_ms: u64,
-    /// It doubles with each silent producer.
+    /// How long the relay waits for a silent producer. This time doubles with each such producer.
     patience_ms: u64,
-    /// A slow disk or a quota lasts until it is healed.
+    /// Whether a slow disk or a quota has struck. Either lasts until the faults are healed.
     is_lasting: bool,
 }
 
@@ -57,7 +58,7 @@ impl Stalls {
         self.until_ms = self.until_ms.max(now_ms + lasts_ms + RECOVERY_MS);
     }
 
-    /// Whether a relay may have been held up at this moment or later.
+    /// Whether a fault may have held a relay up at `since_ms` or later.
     pub(super) fn excuse(&self, since_ms: u64) -> bool {
         self.is_lasting || since_ms < self.until_ms
     }

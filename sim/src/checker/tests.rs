@@ -30,8 +30,8 @@ fn at(log: char, next: u64) -> Positions {
     [(0, Position { next, before: before.map_or(Fingerprint::Absent, fingerprint) })].into()
 }
 
-/// One fact or two for each word. `a0-3` is offsets 0..3 of log a, and `a3` the position after them.
-/// A line about one of several replicas starts with its number, as `#1`.
+/// Turns a line into its facts. `a0-3` means offsets 0..3 of the log `a`, and `a3` the position
+/// after them. A line about one of several replicas starts with that replica's number, as in `#1`.
 fn facts(line: &str) -> Vec<Fact> {
     if let Some((relay, line)) = line.strip_prefix('#').and_then(|line| line.split_once(' ')) {
         let relay = relay.parse().unwrap();

@@ -13,7 +13,8 @@ pub struct Message {
 }
 
 impl Message {
-    /// Written from `docs/envelope.md`, and not with the relay's code.
+    /// Encodes the record as `docs/envelope.md` describes. This avoids the relay's encoder, so that
+    /// it can check that encoder.
     pub fn envelope(&self) -> Vec<u8> {
         let number = |count: usize| (count as u64).to_be_bytes()[4..].to_vec();
         let field = |bytes: Option<&[u8]>| {
@@ -28,7 +29,7 @@ impl Message {
         parts.concat()
     }
 
-    /// What booblik is to get for it.
+    /// The payload that booblik should get for this record.
     pub fn payload(&self, envelope: bool) -> Vec<u8> {
         if envelope { self.envelope() } else { self.value.clone().unwrap_or_default() }
     }

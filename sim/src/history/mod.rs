@@ -1,6 +1,8 @@
-//! What happened in a run, in order. The checker, the trace and the timeline read nothing else.
+//! Records what happened in a run, in order. The checker, the trace and the timeline learn about a
+//! run from nothing else.
 //!
-//! What booblik held and what Kafka took come from the models, or from reading them, and not from the relay's word for it.
+//! Facts about what booblik held and what Kafka took come from the models, or from reading the
+//! brokers. They never rest on the relay's own reports.
 
 pub mod message;
 mod text;
@@ -22,7 +24,7 @@ pub(crate) use self::text::{seconds, show};
 use crate::plan::Action;
 use crate::plan::crash_point::CrashPoint;
 
-/// A fault that really took effect, which a planned one may not.
+/// A fault that really took effect. A planned fault may never do so.
 #[derive(
     Clone,
     Copy,
@@ -121,7 +123,7 @@ pub enum Fault {
 }
 
 impl Fault {
-    /// The faults of Kafka as a destination are the last of the list.
+    /// Whether this is a fault of Kafka as a destination. Those faults must stay last in the list.
     pub fn is_kafkas(self) -> bool {
         self >= Self::SlowAck
     }
@@ -141,7 +143,7 @@ impl Records {
         Self { partition, first: batch.first(), payloads }
     }
 
-    /// The unbroken runs of the chosen records.
+    /// Groups the chosen records into runs of consecutive offsets.
     pub fn runs(&self, chosen: impl IntoIterator<Item = bool>) -> impl Iterator<Item = Self> {
         let mut runs: Vec<Self> = Vec::new();
         for ((offset, payload), _) in
@@ -164,20 +166,22 @@ impl Records {
     }
 }
 
+/// One thing that happened in a run.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fact {
     Step(Action),
     Fault(Fault),
-    /// No fault comes after this.
+    /// All faults have ended, and no new one will come.
     Healed,
-    /// The relay has caught up and stopped, or has run out of time. `unready` leaves halts out.
+    /// The relay has caught up and stopped, or has run out of time. `unready` lists the reasons,
+    /// other than halts, why it was not ready.
     Ended {
         unready: Vec<String>,
     },
     Panicked(String),
 
     Appended(Records),
-    /// By retention or by a hole.
+    /// Retention or a hole has removed these records from booblik.
     Removed {
         partition: u32,
         offsets: Range<u64>,
@@ -191,29 +195,32 @@ pub enum Fact {
         offset: u64,
     },
 
-    /// Handed to a producer.
+    /// The relay has handed these records to a producer.
     Sent(Records),
-    /// Reported as failed, or never reported because the producer was dropped.
+    /// The relay cannot know whether Kafka has these records: they were reported as failed, or
+    /// never reported.
     Doubted(Records),
-    /// Written to Kafka, and committed if it was in a transaction.
+    /// Kafka has written these records, and has committed them if they were in a transaction.
     Landed(Records),
-    /// Written, and reported so with an offset.
+    /// Kafka has written these records, and has reported each with an offset.
     Acknowledged(Records),
-    /// Refused for its size, and too large even alone.
+    /// Kafka has refused these records, and each is too large even in a batch of its own.
     Oversize(Records),
 
-    /// Written in a transaction that was aborted.
+    /// The transaction of these records was aborted.
     Aborted(Records),
-    /// In a transaction that Kafka does not keep whole, which is cause for one repeat of each.
+    /// Kafka does not keep the transaction of these records whole, so each of them may repeat once.
     Torn(Records),
-    /// In force in the state topic: one partition's proven position, or the start of all.
+    /// These positions have taken effect in the state topic. They are either one partition's proven
+    /// position, or the start of all partitions.
     Placed {
         relay: u8,
         is_start: bool,
         positions: Positions,
     },
 
-    /// From Kafka to booblik: committed records of one partition, and where its log ends after them.
+    /// The source topic in Kafka has got these committed records, and the partition now ends at
+    /// `end`.
     Produced {
         partition: u32,
         messages: Vec<Message>,
@@ -229,7 +236,7 @@ pub enum Fact {
         partition: u32,
         offset: u64,
     },
-    /// The Kafka topic is another from now on, and the group has no offsets in it.
+    /// The Kafka topic was deleted and created again, and the group has no offsets in the new one.
     Remade,
     /// The group's offsets are gone.
     OffsetsLost,
@@ -237,16 +244,17 @@ pub enum Fact {
     CommittedStale(BTreeMap<u32, u64>),
     /// How many partitions booblik has from now on.
     Listed(u32),
-    /// Written to booblik.
+    /// booblik has written these records for the relay.
     Stored(Records),
     /// booblik's acknowledgement has reached the relay.
     Taken {
         partition: u32,
         offsets: Range<u64>,
     },
-    /// A new generation of the group: each relay's share.
+    /// The group has begun a new generation, with this assignment for each relay.
     Assigned(BTreeMap<u8, Vec<u32>>),
-    /// The group's offsets have changed, by a relay's commit if that is known.
+    /// The group's offsets have changed. `relay` names the relay that committed them, if that is
+    /// known.
     Committed {
         relay: Option<u8>,
         offsets: BTreeMap<u32, u64>,
@@ -255,14 +263,15 @@ pub enum Fact {
     /// A fact about one of several relays.
     Of(u8, Box<Fact>),
 
-    /// What the dead letters' disks hold at the end, after a last power cut: each one's partition, offset and value.
+    /// The partition, offset and value of each dead letter that would survive a power cut at the
+    /// end of the run.
     Letters(Vec<(u32, u64, Vec<u8>)>),
 
-    /// The original relay left these.
+    /// booblik's own Kotlin relay left these positions behind.
     Inherited(Positions),
     /// Whether the stored checkpoint is damaged from now on.
     Damaged(bool),
-    /// Empty on a first start.
+    /// The relay has loaded these positions. There are none on a first start.
     Loaded(Positions),
     SaveBegan(Positions),
     SaveCompleted(Positions),
@@ -275,7 +284,8 @@ pub enum Fact {
         partition: u32,
         offsets: Range<u64>,
     },
-    /// Under `dead_letters`, a bad record is passed over only once the relay says that it is stored.
+    /// The relay has passed over these offsets. With `dead_letters`, this is recorded only once the
+    /// relay says that the dead letter is stored.
     Skipped {
         partition: u32,
         loss: Loss,
@@ -305,7 +315,7 @@ pub struct Entry {
     pub fact: Fact,
 }
 
-/// The history being written, and its clock.
+/// Collects a history and keeps its clock. All clones write to the same history.
 #[derive(Clone, Default)]
 pub struct Recorder {
     now_ms: Rc<Cell<u64>>,
@@ -325,6 +335,7 @@ impl Recorder {
         self.entries.borrow_mut().push(Entry { at_ms: self.now_ms(), fact });
     }
 
+    /// Records that a fault has taken effect.
     pub fn fired(&self, fault: Fault) {
         self.record(Fact::Fault(fault));
     }

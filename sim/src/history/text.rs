@@ -1,4 +1,4 @@
-//! Facts in words, for traces and timelines.
+//! Puts facts into words, for traces and timelines.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -24,12 +24,12 @@ fn show_each<K, V>(all: &BTreeMap<K, V>, show: impl Fn(&K, &V) -> String) -> Str
 }
 
 impl Fact {
-    /// The fact itself, and the number of the relay that it is about.
+    /// Returns the fact without its relay tag, and the number of the relay that it is about.
     pub fn bare(&self) -> (&Self, u8) {
         if let Self::Of(relay, fact) = self { (fact, *relay) } else { (self, 0) }
     }
 
-    /// Who it is about, and what.
+    /// Returns who the fact is about, and what happened.
     pub fn describe(&self) -> (&'static str, String) {
         match self {
             Self::Step(action) => ("plan", json(action)),

@@ -26,8 +26,9 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::plan::crash_point::CrashPoint::{self, *};
 
-/// Asked at every crash point whether the process lives on. Once it has said no, it must keep saying so:
-/// the process's other futures still run for a while, and must have no effect.
+/// Decides at every crash point whether the process survives. Once the function has returned false,
+/// it must keep doing so, because the process's other futures still run for a while and must have
+/// no effect.
 #[derive(Clone)]
 pub struct Gate(Rc<dyn Fn(CrashPoint) -> bool>);
 
@@ -50,7 +51,7 @@ impl Gate {
         if self.0(point) { Poll::Ready(()) } else { Poll::Pending }
     }
 
-    /// For the many requests that have no crash points of their own.
+    /// Runs one of the many requests that have no crash points of their own.
     async fn check<T>(&self, call: impl Future<Output = T>) -> T {
         self.between(BeforeCheck, AfterCheck, call).await
     }
@@ -68,6 +69,7 @@ impl Gate {
     }
 }
 
+/// A port whose calls pass a [`Gate`].
 #[derive(Clone)]
 pub struct Gated<P> {
     port: P,

@@ -25,15 +25,15 @@ impl PortRecorder {
     }
 }
 
-/// The clock that real processes share, and that Kafka's clients stamp records with.
+/// Reads the clock that real processes share, and that Kafka's clients stamp records with.
 #[allow(clippy::disallowed_types)]
 pub fn wall_clock_ms() -> u64 {
     let since = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     u64::try_from(since.as_millis()).unwrap_or(u64::MAX)
 }
 
-/// Writes a fact as a line of JSON, in one call: processes that append to one file thus keep one
-/// history, and SIGKILL takes nothing from it but the end of the line being written.
+/// Appends a fact as a line of JSON, in a single write. Several processes can thus append to one
+/// journal, and SIGKILL can cut off only the line that is being written.
 pub fn append_fact(mut journal: impl Write, fact: Fact) -> std::io::Result<()> {
     let line = serde_json::to_string(&Entry { at_ms: wall_clock_ms(), fact })?;
     journal.write_all(format!("\n{line}\n").as_bytes())
@@ -44,7 +44,7 @@ pub struct Recorded<P> {
     recorder: PortRecorder,
 }
 
-/// What a policy did shows at no port, so it is taken from the relay's events.
+/// No port shows a skip or a halt, so the recorder takes those from the relay's events.
 impl Observer for Recorded<&dyn Observer> {
     fn observe(&self, event: Event) {
         match event.clone() {
@@ -99,7 +99,8 @@ impl<P: Producer> Producer for Recorded<P> {
     }
 }
 
-/// Records its outcome when it is dropped, so that a flush that nobody waits for is in doubt.
+/// A send that awaits its report. It records the outcome when it is dropped, so that an abandoned
+/// send counts as doubted.
 struct Awaited<'a> {
     records: Records,
     recorder: &'a PortRecorder,
@@ -116,7 +117,8 @@ impl Drop for Awaited<'_> {
     fn drop(&mut self) {
         let outcome = |index| self.report.as_ref().map(|report| report.get(&index));
         let is_good = |index| outcome(index) == Some(None);
-        // A record that was refused for what it is, or with one that was, is surely not written.
+        // Kafka has certainly not written a record that it refused as bad or too large, or one in
+        // the same batch.
         let is_doubted = |index| {
             !matches!(
                 outcome(index),

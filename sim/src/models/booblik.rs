@@ -1,4 +1,5 @@
-//! The simulated broker's topic: its writers, and what can happen to its logs.
+//! Models the topic on the simulated booblik broker: it appends the workload, applies faults to the
+//! logs, and records both in the history.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -11,7 +12,7 @@ use crate::history::message::Message;
 use crate::history::{Fact, Fault, Recorder, Records};
 
 pub(crate) const TOPIC: &str = "orders";
-/// A payload starts with its own number, which makes it unique.
+/// A payload must have room for its own number, which makes it unique.
 pub(crate) const MIN_RECORD_BYTES: u8 = 8;
 pub(crate) const MIN_ENVELOPE_BYTES: u8 = ENVELOPE_BYTES + MIN_RECORD_BYTES;
 const ENVELOPE_BYTES: u8 = 24;
@@ -25,7 +26,7 @@ pub(crate) struct Topic {
     pub(crate) has_envelopes: bool,
     /// The partition whose watermark trails, and until when.
     trailing: Option<(u32, u64)>,
-    /// For each partition, the offset up to which the history has what the relay wrote.
+    /// For each partition, the offset up to which the relay's writes are in the history.
     noted: BTreeMap<u32, u64>,
 }
 
@@ -57,12 +58,12 @@ impl Topic {
         self.broker.with_log(TOPIC, partition, change).unwrap_or_default()
     }
 
-    /// Returns the position after the last record, if there was one.
+    /// Appends `count` records, and returns the position after the last of them, if there is one.
     pub(crate) fn append(&mut self, partition: u32, count: u8, bytes: u8) -> Option<Position> {
         self.append_as(partition, count, bytes, self.has_envelopes.then_some(1))
     }
 
-    /// With a timestamp, each record is an envelope.
+    /// Appends like `append`. The records are envelopes if a timestamp is given.
     pub(crate) fn append_as(
         &mut self,
         partition: u32,
@@ -134,7 +135,7 @@ impl Topic {
         self.rewind(Fault::WipedLog, partition, Log::wipe);
     }
 
-    /// Records what has been written to it since the last call.
+    /// Records in the history what the relay has written to the topic since the last call.
     pub(crate) fn note_writes(&mut self) {
         for partition in self.partitions() {
             let first = self.noted.get(&partition).copied().unwrap_or(0);

@@ -1,8 +1,8 @@
-//! One directory on a disk with a page cache.
+//! Models one directory on a disk with a page cache.
 //!
-//! A file's data is durable only after its fsync, a name only after the directory's, and the
-//! directory only after its parent's. A failed fsync drops the data it should have written, as
-//! Linux does, so a second one succeeds and writes nothing.
+//! A file's data is durable only after the file's fsync, its name only after the directory's fsync,
+//! and the directory only after its parent's fsync. A failed fsync drops the data that it should
+//! have written, as Linux does, so a second fsync succeeds and writes nothing.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -27,13 +27,14 @@ struct File {
     is_dirty: bool,
 }
 
-/// The files by name, or `None` without the directory.
+/// The files by name, or `None` if the directory does not exist.
 type Image = Option<BTreeMap<String, Vec<u8>>>;
 
 #[derive(Default)]
 struct Contents {
     files: Vec<File>,
-    /// The directory as it was last synced, and after each change since. Empty until it is made.
+    /// The directory's entries at its last sync, and after each change since. The list is empty
+    /// until the directory is created.
     names: Vec<BTreeMap<String, usize>>,
     is_dir_durable: bool,
 }
@@ -50,7 +51,7 @@ impl Contents {
         Self { files: files.collect(), names, is_dir_durable: true }
     }
 
-    /// What a power cut would leave, and the faults that are in that.
+    /// Returns what a power cut would leave, and the faults that this outcome amounts to.
     fn after(&self, cut: PowerCut) -> (Image, Vec<Fault>) {
         let kept = match cut.names {
             Names::Lost => self.names.first().filter(|_| self.is_dir_durable),
@@ -108,6 +109,7 @@ fn name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
+/// An armed disk error, with the fields of the plan's `disk-error` step.
 #[derive(Clone, Copy)]
 pub(crate) struct Failing {
     pub(crate) call: Option<DiskCall>,
@@ -121,7 +123,7 @@ struct State {
     rng: fastrand::Rng,
     failing: Option<Failing>,
     slow_ms: Option<u16>,
-    /// The process is dead, so the call it was in has no effect.
+    /// The process is dead, so the call that it was making must have no effect.
     is_frozen: bool,
 }
 
@@ -164,7 +166,7 @@ impl SimDisk {
         }
     }
 
-    /// One power cut for each disk that a cut could leave now.
+    /// Returns one power cut for each different disk state that a cut could leave now.
     pub(crate) fn distinct_cuts(&self) -> Vec<PowerCut> {
         let (contents, mut cuts) = (&self.state.borrow().contents, BTreeMap::new());
         for &names in Names::VARIANTS {
@@ -201,7 +203,8 @@ impl SimDisk {
         Some(was)
     }
 
-    /// `effect` is told whether the call works. Only a write and an fsync do something when they fail.
+    /// Runs one disk call, with its latency and any armed error. `effect` is told whether the call
+    /// takes full effect. Only a write and an fsync change anything when they do not.
     async fn call<T>(
         &self,
         call: DiskCall,
@@ -237,7 +240,7 @@ impl SimDisk {
     }
 }
 
-/// Every kind of damage changes a file that is not empty.
+/// Damages a file's bytes. Every kind of damage changes a file that is not empty.
 pub(crate) fn damage(bytes: &mut Vec<u8>, how: Damage, at: u16) {
     let at = usize::from(at).checked_rem(8 * bytes.len());
     match (how, at) {

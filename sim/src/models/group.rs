@@ -1,8 +1,9 @@
-//! A consumer group under Kafka's classic, eager protocol, as the relay's adapter sees it.
+//! Models a consumer group under Kafka's classic, eager protocol, as the relay's adapter sees it.
 //!
-//! A change of members starts a rebalance. Each member is asked for its share, and may commit until
-//! it joins again. When all have joined, the generation moves on, and older commits are refused.
-//! The model is moved by the simulation's clock, so a commit can arrive after its sender has died.
+//! A change of members starts a rebalance. Each member is asked to give up its assignment, and may
+//! commit until it joins again. When all have joined, a new generation begins, and commits of older
+//! generations are refused. The simulation's clock drives the model, so a commit can arrive after
+//! its sender has died.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -20,16 +21,17 @@ use super::source::Source;
 use crate::history::{Fact, Fault, Recorder};
 use crate::plan::GroupFault;
 
-/// Shorter than the relay's, so that a run with many crashes stays short.
+/// The session timeout. It is shorter than the relay's, so that a run with many crashes stays
+/// short.
 pub(crate) const SESSION_MS: u64 = 500;
 
 #[derive(Default)]
 pub(super) struct Member {
     pub(super) relay: u8,
     pub(super) is_in_group: bool,
-    /// Its generation and its share, unless it is joining.
+    /// The member's generation and partitions, or `None` while it is joining.
     pub(super) holds: Option<(u32, Vec<u32>)>,
-    /// What it will learn, and when.
+    /// When the member will learn of a revocation, and of which kind.
     pub(super) news: Option<(u64, Revocation)>,
     pub(super) heard: Option<Revocation>,
     pub(super) expires_ms: Option<u64>,
@@ -60,7 +62,7 @@ pub(crate) struct Coordinator {
     generation: u32,
     pub(crate) is_rebalancing: bool,
     pub(super) commits: Vec<Commit>,
-    /// Something may have changed that a relay waits for.
+    /// Something that a relay waits for may have changed, so the next tick wakes the waiters.
     pub(super) has_news: bool,
 }
 
@@ -81,7 +83,7 @@ impl Coordinator {
         self.history.now_ms() < self.down_until_ms
     }
 
-    /// `None` while the partition has no leader.
+    /// A partition's first and end offsets, or `None` while it has no leader.
     pub(super) fn log(&self, partition: u32) -> Option<Bounds> {
         let log = self
             .source
@@ -91,14 +93,15 @@ impl Coordinator {
         Some(Bounds { start: log.offsets.start, end: log.offsets.end })
     }
 
-    /// A partition's offset, and whether it belongs to an earlier topic.
+    /// A partition's committed offset, and whether that offset belongs to a deleted topic of the
+    /// same name.
     pub(crate) fn offset(&self, partition: u32) -> Option<(u64, bool)> {
         let (next, note) = self.committed.get(&partition)?;
         let topic_id = commit_metadata::decode(*next, note).1.and_then(|stamp| stamp.topic_id);
         Some((*next, topic_id.is_some_and(|id| id != self.source.topic_id)))
     }
 
-    /// As after a week without members. Returns what was deleted.
+    /// Deletes the group's offsets, as Kafka does after a week without members, and returns them.
     pub(crate) fn delete_offsets(&mut self) -> Offsets {
         self.members.iter_mut().for_each(|it| it.is_in_group = false);
         self.history.fired(Fault::DeletedOffsets);
@@ -172,7 +175,8 @@ impl Coordinator {
         for (index, member) in members.into_iter().enumerate() {
             let share: Vec<_> =
                 self.source.logs.keys().copied().skip(index).step_by(count).collect();
-            // One that died while it was joining gets a share too, which is not its successor's.
+            // A member that died while joining gets partitions too. The history must not credit
+            // those to the next incarnation of the same relay.
             let is_alive = member.expires_ms.is_none();
             shares.entry(member.relay).or_default().extend(share.iter().filter(|_| is_alive));
             member.holds = Some((self.generation, share));
@@ -183,7 +187,7 @@ impl Coordinator {
 
     fn arrive(&mut self, Commit { member, generation, offsets, fault, reply, .. }: Commit) {
         let Member { relay, is_in_group, .. } = self.members[member];
-        // An empty group takes commits from outside.
+        // An empty group accepts commits from clients that are not members.
         let is_allowed = if generation.is_some() {
             is_in_group && generation == Some(self.generation)
         } else {
@@ -226,7 +230,8 @@ impl SimGroup {
         Self(Rc::new((RefCell::new(coordinator), Notify::new())))
     }
 
-    /// One that shares out a state topic, whose records are the business of another model.
+    /// A group that assigns the partitions of a state topic. `Transactions` models that topic's
+    /// records.
     pub fn of_state(history: Recorder, seed: u64) -> Self {
         Self::new(history.clone(), seed, Source::new(history, seed, 0))
     }
@@ -268,7 +273,8 @@ impl SimGroup {
         sleep(Duration::from_millis(ms)).await;
     }
 
-    /// For the contract with real Kafka: a group whose topic has two partitions, and changes to that topic.
+    /// A group whose topic has two partitions. The contract tests against real Kafka use this, and
+    /// the methods below.
     pub fn of_topic(history: Recorder, seed: u64) -> Self {
         let this = Self::of_state(history, seed);
         this.change(|it| (0..2).for_each(|at| it.source.append(at, 0, 0)));
@@ -283,7 +289,8 @@ impl SimGroup {
         self.change(|it| it.source.retain(0, offsets));
     }
 
-    /// Kafka deletes a group's offsets with their topic.
+    /// Deletes the topic and creates it again. Kafka deletes a group's offsets along with their
+    /// topic.
     pub fn remake(&self, count: u8, bytes: usize) {
         self.change(|it| (it.committed.clear(), it.source.remake(count, bytes)));
     }

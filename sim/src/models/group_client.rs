@@ -35,7 +35,7 @@ impl Client {
         self.group.look(|it| it.is_marked)
     }
 
-    /// The topic that is shared out has this many partitions from now on.
+    /// Gives the group's topic this many partitions, and starts a rebalance.
     pub(super) fn grow(&self, partitions: u32) {
         self.group.change(|it| {
             it.source.logs.extend((0..partitions).map(|at| (at, Log::default())));
@@ -43,7 +43,7 @@ impl Client {
         });
     }
 
-    /// Gives up its share, and comes into the group or leaves it.
+    /// Gives up the member's assignment, and joins or leaves the group.
     fn begin_anew(&self, is_in_group: bool) {
         self.group.change(|it| {
             let member = &mut it.members[self.member];
@@ -148,7 +148,7 @@ impl Group for Client {
 }
 
 impl SimGroup {
-    /// A client for one life of a relay.
+    /// Creates a client for one incarnation of a relay.
     pub fn client(&self, relay: u8, is_whole: bool) -> Client {
         let members = &mut self.0.0.borrow_mut().members;
         members.push(Member { relay, ..Member::default() });

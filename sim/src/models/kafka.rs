@@ -1,13 +1,14 @@
-//! Kafka as an idempotent producer sees it, librdkafka included.
+//! Models Kafka and librdkafka together, as an idempotent producer sees them.
 //!
-//! With mirrored partitions a booblik partition has one Kafka partition, so one producer's records
-//! land in order, and none lands after one that failed. Otherwise they land in any order, and any
-//! of them can fail alone. The model is moved by the simulation's clock and not by the relay's, so
-//! records that were on their way land after their sender has died.
+//! A record "lands" when Kafka writes it. With mirrored partitions, each booblik partition has one
+//! Kafka partition, so one producer's records land in order, and none lands after one that failed.
+//! Otherwise records land in any order, and any of them can fail alone. The simulation's clock
+//! drives the model, so records that were on their way land even after their sender has died.
 //!
-//! A transactional producer's records go to [`Transactions`], and land when those commit.
+//! A transactional producer's records go to [`Transactions`], and land when their transaction
+//! commits.
 //!
-//! The contract tests in `fault-tests/tests/real_kafka` hold it to real Kafka.
+//! The contract tests in `fault-tests/tests/real_kafka` compare this model with real Kafka.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -35,16 +36,17 @@ use crate::plan::KafkaFault;
 type Delivery = Result<i64, Failure>;
 const DELIVERED: Delivery = Ok(0);
 const NO_OFFSET: Delivery = Ok(-1001);
-/// An idle partition forgets a producer. Kafka's `producer.id.expiration.ms` is a day by default.
+/// A partition forgets a producer that is idle for this long. Kafka's `producer.id.expiration.ms`
+/// is a day by default.
 const FORGETS_MS: u64 = 20_000;
 
-/// Where a transaction's records go unless they are mirrored.
+/// How many partitions a transaction's records are spread over, unless they are mirrored.
 const PARTITIONS: u32 = 3;
 
 /// The size of a producer's batch, and whether it has an invalid record.
 type ProducerBatch = Rc<Cell<(usize, bool)>>;
 
-/// A chunk on its way to Kafka, or its reports on their way back.
+/// The records of one `send` on their way to Kafka, or their reports on the way back.
 struct Flight {
     producer: usize,
     records: Records,
@@ -54,7 +56,7 @@ struct Flight {
     /// The partition does not know its producer, and so cannot tell if an earlier batch is missing.
     is_first: bool,
     due_ms: u64,
-    /// Known once it has reached Kafka.
+    /// Each record's report, once the records have reached Kafka.
     deliveries: Option<Vec<Delivery>>,
     reply: oneshot::Sender<Report>,
 }
@@ -73,7 +75,7 @@ struct Client {
     used_ms: BTreeMap<u32, u64>,
     /// Each partition's last batch, while later records can still join it.
     open: BTreeMap<u32, ProducerBatch>,
-    /// Partitions in which a record has failed, and how the first did.
+    /// The partitions in which a record has failed, each with its first failure.
     broken: BTreeMap<u32, Failure>,
     spans: Spans,
     is_fatal: bool,
@@ -82,7 +84,8 @@ struct Client {
 }
 
 impl Client {
-    /// Puts a record into a batch. Batches pay no heed to chunks, and a timer can end one anywhere.
+    /// Puts a record into a producer batch. Such a batch can span several sends, and librdkafka's
+    /// timer can end it anywhere.
     fn batch(&mut self, partition: u32, payload: &[u8], rng: &mut fastrand::Rng) -> ProducerBatch {
         let open = self.open.entry(partition).or_default();
         if open.get().0 + payload.len() > self.batch_bytes || rng.u8(0..16) == 0 {
@@ -103,12 +106,14 @@ pub struct Cluster {
     flights: Vec<Flight>,
     pub faults: VecDeque<KafkaFault>,
     down_until_ms: u64,
-    /// The current outage has held something up.
+    /// The current outage has held up a request, and is therefore in the history.
     has_blocked: bool,
     pub size_limit: usize,
-    /// The limit is never below the smallest record, which is larger as an envelope.
+    /// Whether records are envelopes. The size limit is never below the smallest record, and an
+    /// envelope makes that record larger.
     pub(crate) has_envelopes: bool,
-    /// Bytes a second, and when what was sent so far will have been taken.
+    /// The quota in bytes a second, and the time at which Kafka will have taken all that was sent
+    /// so far.
     pub quota: Option<(NonZero<u16>, u64)>,
     pub transactions: Transactions,
 }
@@ -129,7 +134,7 @@ impl Cluster {
         (self.down_until_ms, self.has_blocked) = (self.history.now_ms() + u64::from(ms), false);
     }
 
-    /// Whether an outage stands in the way of something that wants to pass now.
+    /// Whether an outage blocks a request now. The first blocked request records the fault.
     pub(super) fn blocks(&mut self) -> bool {
         let is_down = self.history.now_ms() < self.down_until_ms;
         if is_down && !std::mem::replace(&mut self.has_blocked, true) {
@@ -197,7 +202,8 @@ impl Cluster {
                 client.broken.get(&records.partition).filter(|_| self.mirror || self.rng.bool());
             let is_at = |at: u8| index.cmp(&(usize::from(at) % count));
             let (is_written, delivery, cause) = match *fault {
-                // Behind a failure it is given up, unless it had left already and is refused too.
+                // A record behind a failed one is abandoned, unless it had already left and is
+                // refused too.
                 _ if ahead.is_some() && self.rng.bool() => (false, Err(Failure::Abandoned), None),
                 _ if records.payloads[index].len() > limit && is_too_large => {
                     (false, Err(Failure::TooLarge), Some(Fault::OversizeRecord))
@@ -228,7 +234,7 @@ impl Cluster {
                 Some(KafkaFault::FullQueue { at }) if is_at(at).is_ge() => {
                     (false, refused("the queue is full"), Some(Fault::FullQueue))
                 }
-                // The producer does not know of this loss, so what follows is written.
+                // The producer does not know of this loss, so later records are still written.
                 Some(KafkaFault::NoOffset) => {
                     (!flight.is_first, NO_OFFSET, Some(Fault::ReportWithoutOffset))
                 }
@@ -297,7 +303,8 @@ impl Cluster {
         }
     }
 
-    /// Of each partition's queue, a first part was already on the wire and lands up to a second later.
+    /// Handles a dropped producer. The first part of each partition's queue was already on the
+    /// wire, and lands up to a second later. The rest is discarded.
     fn lose_client(&mut self, producer: usize) {
         self.clients[producer].is_gone = true;
         let mut discarding = BTreeSet::new();
@@ -344,7 +351,8 @@ impl SimKafka {
         })))
     }
 
-    /// During an outage a request is refused, or never answered.
+    /// Makes a request that carries no records. During an outage, the request fails or is never
+    /// answered.
     pub(super) async fn ask(&self) -> Result<()> {
         sleep(Duration::from_millis(5)).await;
         if !self.0.borrow_mut().blocks() {
@@ -379,7 +387,7 @@ impl SimProducer {
         std::mem::take(&mut self.kafka.0.borrow_mut().clients[self.number].spans)
     }
 
-    /// The client commits no transaction in which a record has failed.
+    /// Whether a record has failed. librdkafka then refuses to commit the transaction.
     pub(super) fn has_failed(&self) -> bool {
         !self.kafka.0.borrow().clients[self.number].broken.is_empty()
     }

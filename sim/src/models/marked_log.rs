@@ -1,7 +1,8 @@
-//! A Kafka partition that transactions write to.
+//! Models a Kafka partition that transactions write to.
 //!
-//! It knows nothing of the coordinator. A producer's records stay open until that producer's next
-//! marker arrives, and take its outcome, whichever transaction it was meant for.
+//! The partition knows nothing of the coordinator. A producer's records stay open until that
+//! producer's next marker arrives. They take that marker's outcome, even if the marker was meant
+//! for another transaction.
 
 use booblik_relay::core::transaction::{BatchHead, Outcome};
 use booblik_relay::ports::{Found, Isolation, Page};
@@ -18,9 +19,9 @@ pub(super) struct Entry {
     first: u64,
     producer: u32,
     pub(super) body: Body,
-    /// Its marker is on its way, or has arrived.
+    /// The entry's marker is on its way, or has arrived.
     is_decided: bool,
-    /// What a reader sees, once its marker has arrived.
+    /// The outcome that a reader sees, once the entry's marker has arrived.
     outcome: Option<Outcome>,
 }
 
@@ -28,7 +29,7 @@ pub(super) struct Entry {
 pub(super) struct MarkedLog {
     entries: Vec<Entry>,
     pub(super) end: u64,
-    /// The place of the first entry that is open.
+    /// The index of the first entry that is still open.
     stable: usize,
 }
 
@@ -39,7 +40,7 @@ impl Entry {
 }
 
 impl MarkedLog {
-    /// Returns its first offset.
+    /// Appends an entry, and returns its first offset.
     pub(super) fn append(&mut self, producer: u32, body: Body) -> u64 {
         let entry = Entry { first: self.end, producer, body, is_decided: false, outcome: None };
         let end = self.end + entry.count();

@@ -1,4 +1,7 @@
-//! What the relay's ports are plugged into under simulation. Each model records what it really did.
+//! Models of what lies behind the relay's ports: booblik, Kafka, the network and the disk.
+//!
+//! Each model records in the history what it really did, and takes its randomness only from the
+//! plan's seed.
 
 pub(crate) mod booblik;
 pub(crate) mod disk;

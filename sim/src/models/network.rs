@@ -1,4 +1,5 @@
-//! The relay's connections to booblik: turmoil's TCP, and the faults that turmoil does not make.
+//! Models the relay's connections to booblik. They use turmoil's TCP, and add the faults that
+//! turmoil lacks.
 
 use std::cell::RefCell;
 use std::io::{self, ErrorKind};
@@ -19,7 +20,8 @@ pub(crate) const PORT: u16 = 9092;
 pub(crate) struct Faults {
     pub(crate) refusals: u8,
     pub(crate) split_bytes: Option<u8>,
-    /// A reset or a silence, for the connection that reads once this many more bytes have come.
+    /// A reset or a silence, which strikes whichever connection is reading after this many more
+    /// bytes.
     pub(crate) cut: Option<(Fault, usize)>,
 }
 
@@ -106,7 +108,8 @@ impl AsyncWrite for Stream {
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
         ready!(self.poll_alive())?;
-        // Each write is a message to turmoil, so a long one is not cut to crumbs.
+        // turmoil makes a message of each write, so at least half is written to keep the messages
+        // few.
         let length = self.split(bytes.len()).max(bytes.len() / 2);
         Pin::new(&mut self.tcp).poll_write(cx, &bytes[..length])
     }

@@ -1,5 +1,5 @@
-//! A reader of the Kafka topic. Like the real one it keeps to the topic that it first found, and goes on
-//! with the other partitions while one fails.
+//! Models a reader of the Kafka topic. Like the real reader, it keeps to the topic id that it first
+//! found, and goes on with the other partitions while one fails.
 
 use std::collections::BTreeMap;
 
@@ -13,6 +13,7 @@ use super::take_fault;
 use crate::history::Fault;
 use crate::plan::GroupFault;
 
+/// What the reader last reported about a partition, so that it does not report the same again.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Told {
     Nothing,
@@ -68,7 +69,8 @@ impl SimReader {
                     it.source.fetch(partition, next, self.is_whole, &mut builder);
                     *told = if *next == log.end { Told::End } else { Told::Nothing };
                     polled.ends.extend((*next == log.end).then_some((partition, log.end)));
-                    // It may have passed only offsets without a record, and have more to say.
+                    // The fetch may have passed only offsets without a record, so the reader must
+                    // be woken again.
                     it.has_news |= *next < log.end;
                 }
                 Some(_) => {}

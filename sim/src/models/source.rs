@@ -1,4 +1,5 @@
-//! The Kafka topic that is read: its committed records, and the offsets between them that hold none.
+//! Models the Kafka topic that the relay reads: its committed records, and the offsets between them
+//! that hold no record. Every change to the records is recorded in the history.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -14,7 +15,7 @@ use crate::history::{Fact, Fault, Recorder};
 #[derive(Default)]
 pub(crate) struct Log {
     pub(crate) offsets: Range<u64>,
-    /// Expired ones included.
+    /// The records by offset, including those that have expired.
     pub(crate) messages: BTreeMap<u64, Message>,
     pub(crate) unreadable: BTreeSet<u64>,
     pub(crate) leaderless_until_ms: u64,
@@ -46,7 +47,8 @@ impl Source {
         self.logs.keys().copied().cycle().nth(partition.into()).unwrap_or(0)
     }
 
-    /// Values of about `bytes`, each starting with its own number.
+    /// Appends values of about `bytes` bytes. Each value starts with its own number, which makes it
+    /// unique.
     pub(crate) fn append(&mut self, partition: u32, count: u8, bytes: usize) {
         let value = |source: &mut Self| {
             let bytes = bytes.max(MIN_RECORD_BYTES.into()) + source.rng.usize(..3);
@@ -124,8 +126,8 @@ impl Source {
         }
     }
 
-    /// Gathers some records from `next` on, as the relay's reader does, and moves `next` past them.
-    /// It stops before one that is unreadable.
+    /// Adds some records from `next` on to `builder`, as the relay's reader does, and moves `next`
+    /// past them. The fetch stops before a record that is unreadable.
     pub(crate) fn fetch(
         &mut self,
         partition: u32,

@@ -1,4 +1,4 @@
-//! A replica's client of the state topic, its group and its transactions.
+//! Models a replica's client of the state topic, of the consumer group and of Kafka's transactions.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -31,7 +31,8 @@ pub struct SimState {
     pub member: Client,
     pub history: Recorder,
     pub may_read: bool,
-    /// A killed process asks for no abort, though the simulator runs its destructors.
+    /// Whether the process still lives. A killed process must not ask for an abort, although the
+    /// simulator runs its destructors.
     pub is_alive: Rc<dyn Fn() -> bool>,
 }
 
@@ -155,7 +156,7 @@ impl StateTopic for SimState {
         records: u64,
         isolation: Isolation,
     ) -> Result<Page, ReadBackError> {
-        // Few enough for a span to take several pages.
+        // A page holds few batches, so that reading one transaction back takes several pages.
         let most = 1 + usize::try_from(records / 4).unwrap_or(0);
         let page =
             self.read(|it| it.log(Place::Destination(partition)).page(from, most, isolation));

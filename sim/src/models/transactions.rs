@@ -1,7 +1,9 @@
-//! Kafka's transaction coordinator and the logs that it sends markers to, under the protocol that librdkafka speaks.
+//! Models Kafka's transaction coordinator and the logs that it sends markers to, under the protocol
+//! that librdkafka speaks.
 //!
-//! An epoch changes only with a new producer or a timeout, and not with each transaction. So a
-//! request to end one names no transaction, and ends whichever is open when it arrives.
+//! An epoch changes only with a new producer or a timeout, and not with each transaction. A commit
+//! or an abort therefore names no transaction, and ends whichever one is open when the request
+//! arrives.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,9 +21,11 @@ use super::take_fault;
 use crate::history::{Fact, Fault, Recorder, Records};
 use crate::plan::{MarkerFault, TransactionFault};
 
-/// Shorter than Kafka's, so that a run in which nobody fences stays short.
+/// The transaction timeout. It is shorter than Kafka's, so that a run in which nobody fences stays
+/// short.
 const TIMEOUT_MS: u64 = 30_000;
 
+/// A transactional producer: its relay, its transactional id and its epoch.
 #[derive(Clone, Copy)]
 pub(super) struct Writer {
     pub(super) relay: u8,
@@ -29,12 +33,14 @@ pub(super) struct Writer {
     pub(super) epoch: u32,
 }
 
+/// A partition of the destination topic or of the state topic.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Place {
     Destination(u32),
     State(u32),
 }
 
+/// A transaction that is still open.
 #[derive(Default)]
 struct Open {
     since_ms: u64,
@@ -43,13 +49,14 @@ struct Open {
     is_torn: bool,
 }
 
+/// What the coordinator knows about one transactional id.
 #[derive(Default)]
 struct Id {
     epoch: u32,
     open: Option<Open>,
-    /// How many transactions it has opened.
+    /// How many transactions this id has opened.
     opened: u32,
-    /// How the last one ended, and whether its producer knows that.
+    /// How the last transaction ended, and whether its producer knows that.
     ended: Option<(Outcome, bool)>,
 }
 
@@ -65,7 +72,7 @@ struct Request {
     outcome: Outcome,
     due_ms: u64,
     fault: Option<TransactionFault>,
-    /// It is held up until its id has opened more transactions than this.
+    /// The request is delayed until its id has opened more transactions than this.
     held_past: Option<u32>,
     reply: Option<oneshot::Sender<Result<()>>>,
 }
@@ -88,7 +95,7 @@ pub struct Transactions {
     pub(crate) damage: Option<StateDamage>,
     requests: Vec<Request>,
     markers: Vec<Markers>,
-    /// For each partition, its proven position, from which replica and when.
+    /// For each partition: its proven position, the replica that stored the position, and when.
     pub(crate) placed: BTreeMap<u32, (Position, u8, u64)>,
 }
 
@@ -119,7 +126,7 @@ impl Transactions {
             && self.ids.values().all(|id| id.open.is_none())
     }
 
-    /// No fault comes after this.
+    /// Disarms every fault, and drops the delayed requests.
     pub(super) fn heal(&mut self) {
         self.faults.clear();
         self.marker_faults.clear();
@@ -145,7 +152,7 @@ impl Transactions {
         self.write_markers(|markers| markers.due_ms <= now_ms);
     }
 
-    /// Aborts what is open, and refuses the producer from now on.
+    /// Aborts the open transaction and raises the epoch, which fences the current producer.
     fn bump(&mut self, id: u32) -> u32 {
         self.end(id, Outcome::Abort, false);
         let id = self.ids.entry(id).or_default();
@@ -168,8 +175,9 @@ impl Transactions {
         Err(Error::retry("fenced"))
     }
 
-    /// A partition refuses records for a transaction that has ended behind its producer's back. One
-    /// that was not yet in it takes them, and thereby opens the next.
+    /// Decides whether a producer may write. If its transaction has ended without its knowledge, a
+    /// partition that was in the transaction refuses the records. Any other partition takes them,
+    /// and thereby opens the next transaction. The model picks between those two at random.
     pub(super) fn admit(&mut self, writer: Writer) -> Result<()> {
         self.is_current(writer)?;
         match self.ids[&writer.id].ended {
@@ -182,13 +190,14 @@ impl Transactions {
     fn open(&mut self, writer: Writer) -> &mut Open {
         self.write_markers(|markers| markers.id == writer.id);
         let (id, since_ms) = (self.ids.entry(writer.id).or_default(), self.history.now_ms());
-        // Its producer takes it for the rest of one that has ended early.
+        // The producer mistakes this transaction for the rest of one that was committed early.
         let is_torn = id.ended == Some((Outcome::Commit, false));
         (id.opened, id.ended) = (id.opened + u32::from(id.open.is_none()), None);
         id.open.get_or_insert(Open { since_ms, is_torn, ..Open::default() })
     }
 
-    /// Returns the first offset that the records get in that partition of the destination.
+    /// Adds records to the producer's transaction, and returns their first offset in the
+    /// destination partition.
     pub(super) fn add(&mut self, writer: Writer, partition: u32, records: Records) -> u64 {
         let (place, open) = (Place::Destination(partition), self.open(writer));
         open.records.push(records.clone());
@@ -213,7 +222,8 @@ impl Transactions {
         self.log(place).mark(id, outcome);
     }
 
-    /// As an operator does when the relay says so: aborts each transaction that the coordinator has forgotten.
+    /// Aborts each transaction that the coordinator has forgotten, as an operator does when the
+    /// relay asks for that.
     pub(crate) fn abort_hanging(&mut self) {
         let is_known = |place: &Place, id: u32| {
             let open = self.ids[&id].open.iter().map(|it| &it.places);
@@ -236,7 +246,8 @@ impl Transactions {
                     self.history.record(Fact::Landed(records.clone()))
                 }
                 Body::Records(records) => self.history.record(Fact::Aborted(records.clone())),
-                // Format 2 has been in force since it was written.
+                // Only format 1 takes effect at the commit. A record in format 2 took effect when
+                // it was written.
                 Body::State { relay, key, value } if outcome == Outcome::Commit => {
                     stored.insert(
                         key != START,
@@ -366,7 +377,8 @@ impl Transactions {
         reply.filter(|_| fired != Some(Fault::LostCommitReply)).map(|reply| reply.send(result));
     }
 
-    /// The outcome is final from here on, though readers see it only with the markers.
+    /// Ends the open transaction. Its outcome is final from here on, although readers see it only
+    /// when the markers arrive.
     fn end(&mut self, number: u32, outcome: Outcome, is_known: bool) {
         let id = self.ids.entry(number).or_default();
         id.ended = Some((outcome, is_known));

@@ -1,4 +1,7 @@
 //! The steps of a plan: the workload, and every fault.
+//!
+//! Saved plans hold these names, and the generator depends on the order of `Action`'s variants. So
+//! rename nothing, and add new variants at the end.
 
 use std::num::NonZero;
 
@@ -16,14 +19,16 @@ pub enum Action {
         bytes: u8,
     },
 
-    /// Each crash is armed when the one before it has happened.
+    /// Crashes the relay once for each entry. Each crash is armed when the one before it has
+    /// happened.
     Crash(Vec<Crash>),
-    /// SIGTERM.
+    /// Sends the relay SIGTERM, and starts it again `down_ms` after its exit.
     Stop {
         down_ms: u16,
     },
 
-    /// `applied` calls take effect although they report the error.
+    /// Fails the next `times` disk calls of one kind, or of any kind. With `applied`, each call
+    /// takes effect although it reports the error.
     DiskError {
         call: Option<DiskCall>,
         full: bool,
@@ -33,7 +38,8 @@ pub enum Action {
     SlowDisk {
         ms: u16,
     },
-    /// The machine is off meanwhile. Once the relay has refused the file, it is restored.
+    /// Damages the checkpoint while the machine is off. The file is restored once the relay has
+    /// refused it.
     DamageCheckpoint {
         how: Damage,
         at: u16,
@@ -59,7 +65,8 @@ pub enum Action {
     RestartBooblik {
         down_ms: u16,
     },
-    /// `append` records come first in this and the next three, so that the fault finds unread ones.
+    /// Trims a log to `keep_bytes`. This step and the next three also append `append` records, so
+    /// that the fault strikes records that the relay has not read.
     Retention {
         partition: u8,
         append: u8,
@@ -97,17 +104,19 @@ pub enum Action {
         append: u8,
     },
 
-    /// Applies to the next batch that is sent.
+    /// Arms a fault for the next batch that the relay sends.
     Kafka(KafkaFault),
     Outage {
         ms: u16,
     },
-    /// The topic's largest batch from now on. It is never below the smallest record.
+    /// Limits the size of the topic's batches from now on. The limit is never below the smallest
+    /// record.
     SizeLimit {
         bytes: u16,
     },
 
-    /// This and the next two are for `to_booblik` and `exactly_once`. Starts or stops relays until this many run, from 1 to 3.
+    /// Starts or stops relays until this many run, from 1 to 3. This step and the next two apply
+    /// only with `to_booblik` or `exactly_once`.
     Scale {
         relays: u8,
     },
@@ -116,14 +125,16 @@ pub enum Action {
         relay: u8,
         ms: u16,
     },
-    /// Applies to the next call that it fits.
+    /// Arms a fault for the next group call that the fault fits.
     Group(GroupFault),
-    /// This and the next three are for `to_booblik`. Offsets that Kafka does not serve, as after compaction or an aborted transaction.
+    /// Adds offsets for which Kafka serves no record, as after compaction or an aborted
+    /// transaction. This step and the next three apply only with `to_booblik`.
     Unserved {
         partition: u8,
         count: u8,
     },
-    /// Between two good ones. It is too large for booblik, or else has a null or an empty value.
+    /// Appends a bad record between two good ones. The bad record is too large for booblik if
+    /// `oversize`, and otherwise has a null or an empty value.
     BadRecord {
         partition: u8,
         oversize: bool,
@@ -136,39 +147,44 @@ pub enum Action {
         append: u8,
     },
 
-    /// From here on, for `exactly_once`. SIGSTOP, and SIGCONT after `ms`.
+    /// Sends a replica SIGSTOP, and SIGCONT after `ms`. This step and the next four apply only with
+    /// `exactly_once`.
     Pause {
         relay: u8,
         ms: u16,
     },
-    /// SIGKILL for any replica, wherever it is. `crash` strikes only the first.
+    /// Sends SIGKILL to any replica, whatever it is doing. By contrast, `crash` strikes only the
+    /// first replica.
     Kill {
         relay: u8,
         down_ms: u16,
     },
-    /// Applies to the next call that it fits.
+    /// Arms a fault for the next transactional call that the fault fits.
     Transaction(TransactionFault),
-    /// Applies to the next transaction that it fits.
+    /// Arms a fault for the next transaction that the fault fits.
     Marker(MarkerFault),
-    /// The replicas are killed, and a position is garbled or the whole topic `emptied`. Once one has
-    /// refused that, it is restored.
+    /// Kills the replicas, and then garbles one position or, with `emptied`, empties the state
+    /// topic. The topic is restored once a replica has refused to run.
     DamageState {
         partition: u8,
         emptied: bool,
     },
 
-    /// This and the next are for both ways to Kafka. It takes no more than this from now on.
+    /// Limits how fast Kafka takes records from now on. This step and the next apply to both modes
+    /// into Kafka.
     Quota {
         bytes_per_second: NonZero<u16>,
     },
-    /// With `envelopes`: records that are none, or else have a timestamp that Kafka refuses.
+    /// Appends records that cannot be delivered, and applies only with `envelopes`. `plain` records
+    /// are not envelopes, and the others have a timestamp that Kafka refuses.
     RefusedRecords {
         partition: u8,
         count: u8,
         plain: bool,
     },
 
-    /// From here on, for `to_booblik`.
+    /// Leaves a Kafka partition without a leader for `ms`. This step and all that follow apply only
+    /// with `to_booblik`.
     Leaderless {
         partition: u8,
         ms: u16,
@@ -177,7 +193,8 @@ pub enum Action {
     DamagedBatch {
         partition: u8,
     },
-    /// The relays are killed, and the group's offsets expire. If a relay refuses that, they are restored.
+    /// Kills the relays, and lets the group's offsets expire. The offsets are restored if a relay
+    /// refuses to run without them.
     DeleteOffsets,
     /// The Kafka topic is deleted, and made again with this many records in each partition.
     RemakeTopic {
@@ -191,11 +208,11 @@ pub enum Action {
 pub enum MarkerFault {
     /// One partition of the destination never gets its marker, as in KAFKA-20734.
     Dropped,
-    /// The same in the state topic.
+    /// One partition of the state topic never gets its marker.
     DroppedInState,
-    /// An earlier commit reaches a partition in the middle of this transaction.
+    /// The commit marker of an earlier transaction reaches a partition in the middle of this one.
     DelayedCommit,
-    /// So does an abort, and the transaction still commits.
+    /// An abort marker reaches a partition in the middle of this transaction, which still commits.
     DelayedAbort,
 }
 
@@ -203,14 +220,16 @@ pub enum MarkerFault {
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub enum TransactionFault {
     LostCommit,
-    /// Committed, and reported as failed.
+    /// The transaction commits, but the commit is reported as failed.
     LostReply,
     SlowCommit {
         ms: u16,
     },
-    /// Reported as failed. The request arrives during the next transaction of its transactional id.
+    /// The commit is reported as failed. Its request arrives during the next transaction of the
+    /// same transactional id.
     DelayedCommit,
-    /// So does the abort of a producer that is dropped.
+    /// The abort of a dropped producer arrives during the next transaction of the same
+    /// transactional id.
     DelayedAbort,
     /// The client sends a commit twice and reports success. One copy arrives during the next transaction.
     RepeatedCommit,
@@ -220,7 +239,7 @@ pub enum TransactionFault {
     SlowMarkers {
         ms: u16,
     },
-    /// It takes effect, and is reported as failed.
+    /// The fence takes effect, but is reported as failed.
     FailedFence,
     FailedRead,
 }
@@ -229,7 +248,7 @@ pub enum TransactionFault {
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub enum GroupFault {
     LostCommit,
-    /// Stored, and reported as failed.
+    /// The offsets are stored, but the commit is reported as failed.
     LostReply,
     SlowCommit {
         ms: u16,
@@ -241,11 +260,11 @@ pub enum GroupFault {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Crash {
-    /// Any edge counts if none is named.
+    /// The crash point at which to crash. If none is named, any crash point counts.
     pub at: Option<CrashPoint>,
-    /// How many such edges to pass first.
+    /// How many matching crash points the relay passes before it crashes.
     pub skip: u16,
-    /// Without one it is a kill, which keeps the page cache.
+    /// Without a power cut, the crash is a kill, which keeps the page cache.
     pub power_cut: Option<PowerCut>,
     pub down_ms: u16,
 }
@@ -258,22 +277,24 @@ pub struct PowerCut {
     pub data: Data,
 }
 
+/// What a power cut leaves of the directory entries that were not synced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::VariantArray)]
 #[serde(rename_all = "kebab-case")]
 pub enum Names {
     Lost,
-    /// The earlier half of the changes to the directory.
+    /// The earlier half of the changes to the directory survives.
     Partly,
     Kept,
 }
 
+/// What a power cut leaves of a file whose data was not synced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::VariantArray)]
 #[serde(rename_all = "kebab-case")]
 pub enum Data {
     Lost,
-    /// The first half is there.
+    /// The first half of the file survives.
     Prefix,
-    /// The second half is there, after old bytes or zeros.
+    /// The second half of the file survives, after old bytes or zeros.
     Torn,
     Zeros,
     Kept,
@@ -310,7 +331,7 @@ pub enum KafkaFault {
     SlowAck {
         ms: u16,
     },
-    /// Written, and reported as failed.
+    /// The batch is written, but is reported as failed.
     Unacknowledged,
     /// One record fails. With mirrored partitions, so does all that follows it.
     Partial {
@@ -319,10 +340,11 @@ pub enum KafkaFault {
     FullQueue {
         at: u8,
     },
-    /// Most of what is outstanding fails, written or not.
+    /// The producer fails for good. Most of its outstanding records are reported as failed, whether
+    /// they were written or not.
     Fatal,
-    /// Reported as delivered, without an offset. If the partition does not know the producer, being
-    /// new to it or long idle, the batch is then not written.
+    /// The batch is reported as delivered, but without an offset. It is not written if the
+    /// partition does not know the producer, because the producer is new or has long been idle.
     NoOffset,
     /// The producer goes on writing and never reports again.
     Silent,
@@ -332,9 +354,9 @@ pub enum KafkaFault {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::VariantArray)]
 #[serde(rename_all = "kebab-case")]
 pub enum Quirk {
-    /// Error 2 for an offset that is in range.
+    /// booblik answers with error 2 (out of range) for an offset that is in range.
     OutOfRange,
-    /// Error 6.
+    /// booblik answers with error 6 (partition unavailable).
     Unavailable,
     /// The first record's payload changes on its way out.
     Garbled,

@@ -1,4 +1,6 @@
 //! The names of the bugs that a plan can plant, and the guarantee that each one breaks.
+//!
+//! The variants are grouped by mode, and `Bug::mode` relies on that order.
 
 use serde::{Deserialize, Serialize};
 
@@ -67,12 +69,13 @@ impl Bug {
         }
     }
 
-    /// Why it cannot be planted in a relay of that mode, if it cannot.
+    /// Explains why the bug cannot be planted in a relay of that mode, or returns `None` if it can.
     pub fn misfit(self, mode: Mode) -> Option<String> {
         (self.mode() != mode).then(|| format!("the bug {self} is for a relay {}, and this one runs {mode}; `booblik-sim bugs` lists the others", self.mode()))
     }
 
-    /// A producer tells the same lies, whichever broker it writes to.
+    /// Maps a bug of the booblik producer to the same bug of the Kafka producer, because one
+    /// wrapper plants both.
     pub(crate) fn lie(self) -> Self {
         match self {
             Self::CommitBeforeAck => Self::CheckpointBeforeFlush,
@@ -82,7 +85,7 @@ impl Bug {
         }
     }
 
-    /// The guarantee that it breaks, and how.
+    /// Returns the guarantee that the bug breaks, and what the bug does.
     pub fn describe(self) -> (Guarantee, &'static str) {
         use Guarantee::{
             BoundedDuplicates, ExactlyOnce, NoEarlyCheckpoint, NoInvention, NoLoss, NoSilentSkip,

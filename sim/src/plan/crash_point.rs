@@ -1,11 +1,14 @@
 //! The places at which a plan can crash the relay.
+//!
+//! The variants are grouped by the modes that pass them, and `CrashPoint::all` relies on that
+//! order.
 
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 
 use super::Mode;
 
-/// The named crash points.
+/// A moment just before or after the relay calls a broker or the disk.
 #[derive(
     Clone,
     Copy,
@@ -36,19 +39,19 @@ pub enum CrashPoint {
     BeforeSend,
     /// The producer has the records, and the destination has not answered.
     MidSend,
-    /// After flush, before checkpoint or commit: the destination has answered, and no save covers the records.
+    /// The destination has answered, and no checkpoint or commit covers the records yet.
     AfterFlush,
-    /// Joining the consumer group, or leaving it.
+    /// The relay is about to join the consumer group, or to leave it.
     BeforeJoin,
     AfterJoin,
     /// Records have been read from Kafka.
     AfterPoll,
-    /// The group's offsets, or a transaction.
+    /// The relay is about to commit the group's offsets or a transaction.
     BeforeCommit,
     AfterCommit,
     BeforeFence,
     AfterFence,
-    /// Writing a transaction's last record, to the state topic.
+    /// The relay is about to write a transaction's last record, which goes to the state topic.
     BeforePosition,
     AfterPosition,
     BeforeMkdir,
@@ -72,7 +75,8 @@ pub enum CrashPoint {
 }
 
 impl CrashPoint {
-    /// Those that a relay passes in one mode, but for dead letters and imports.
+    /// The crash points that a relay passes in one mode, not counting the disk calls for dead
+    /// letters and imports.
     pub fn all(mode: Mode) -> Vec<Self> {
         let is_passed = |point: &Self| match mode {
             Mode::ToKafka => !(Self::BeforeJoin..Self::BeforeMkdir).contains(point),

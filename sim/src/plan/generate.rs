@@ -1,4 +1,7 @@
-//! Makes the plan for a seed, and shrinks a plan that fails. proptest does both.
+//! Generates the plan for a seed, and shrinks a plan that fails. proptest does both.
+//!
+//! A seed's plan depends only on the seed and the planted bug. Any change to a strategy here
+//! changes which plan a seed stands for.
 
 use std::num::NonZero;
 
@@ -20,7 +23,7 @@ use super::{Mode, Plan, Setup, ToBooblik};
 
 const MAX_SHRINK_RUNS: u32 = 3000;
 
-/// A seed's plan, and the way back to simpler ones.
+/// A seed's plan, together with proptest's means of simplifying it.
 pub struct Generated {
     tree: Box<dyn ValueTree<Value = Plan>>,
 }
@@ -46,7 +49,7 @@ impl Generated {
         self.tree.current()
     }
 
-    /// A small plan that still `fails`, given that this one does.
+    /// Returns a small plan that still `fails`. The generated plan itself must fail.
     pub fn shrink(mut self, fails: impl Fn(&Plan) -> bool) -> Plan {
         let (mut smallest, mut moved) = (self.plan(), self.tree.simplify());
         for _ in 0..MAX_SHRINK_RUNS {
@@ -61,7 +64,8 @@ impl Generated {
                 self.tree.complicate()
             };
         }
-        // proptest tries each step's removal once, before the others are simplified, and takes its wait with it.
+        // proptest tries to remove each step only once, before it simplifies the others, and it
+        // removes the step's wait too. So a last pass removes steps again and keeps their waits.
         let without = |plan: &Plan, index: usize| {
             let mut plan = plan.clone();
             let wait_ms = plan.steps.remove(index).wait_ms;
@@ -145,7 +149,7 @@ fn setups(mode: Mode) -> impl Strategy<Value = Setup> {
     )
 }
 
-/// Mostly short, and sometimes longer than the relay's deadlines.
+/// A duration that is mostly short, and sometimes longer than the relay's deadlines.
 fn millis() -> impl Strategy<Value = u16> {
     prop_oneof![8 => 0..300_u16, 1 => 0..15_000_u16]
 }
@@ -206,7 +210,8 @@ fn transaction_faults() -> impl Strategy<Value = TransactionFault> {
     ]
 }
 
-/// A row for each action: its weight, and the values of its fields.
+/// Builds weighted strategies from a row for each action, which gives its weight and the values of
+/// its fields.
 macro_rules! rows {
     ($($weight:literal => $action:ident { $($field:ident: $values:expr),+ },)+) => {
         vec![$(($weight, ($($values,)+).prop_map(|($($field,)+)| Action::$action { $($field),+ }).boxed())),+]

@@ -34,7 +34,7 @@ const MAX_STEPS: usize = 1000;
 #[serde(deny_unknown_fields)]
 pub struct Plan {
     pub version: u32,
-    /// Decides what the steps leave open, such as latencies.
+    /// The seed decides what the steps leave open, such as latencies.
     #[serde(default)]
     pub seed: u64,
     pub bug: Option<Bug>,
@@ -49,9 +49,10 @@ pub struct Plan {
 pub struct Setup {
     pub partitions: u8,
     pub segment_bytes: u16,
-    /// Records in each partition before the relay first starts.
+    /// How many records each partition holds before the relay first starts.
     pub backlog: u8,
-    /// The original relay's position in each partition, if it left `.offset` files or a group.
+    /// The position that booblik's own Kotlin relay left in each partition, as `.offset` files or
+    /// in a consumer group.
     pub imported: Option<u8>,
     pub start_latest: bool,
     pub mirror: bool,
@@ -62,18 +63,18 @@ pub struct Setup {
     pub until_caught_up: bool,
     pub window_bytes: u16,
     pub window_records: u16,
-    /// Turns the relay round. `partitions` and `backlog` are then Kafka's.
+    /// Relays from Kafka to booblik. `partitions` and `backlog` then describe the Kafka topic.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub to_booblik: Option<ToBooblik>,
-    /// With `skip_bad_records`, they are stored as dead letters.
+    /// With `skip_bad_records`, the relay stores bad records as dead letters.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub dead_letters: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_records_per_second: Option<NonZero<u16>>,
-    /// Up to three replicas, with their positions in a state topic.
+    /// Runs up to three replicas, which keep their positions in a state topic.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub exactly_once: bool,
-    /// Towards Kafka, booblik's records are envelopes.
+    /// In the modes into Kafka, booblik's records are envelopes.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub envelopes: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -86,7 +87,7 @@ pub struct Setup {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ToBooblik {
-    /// booblik's.
+    /// How many partitions the booblik topic has.
     pub partitions: u8,
     /// How many different keys each Kafka partition has. Some records have none.
     pub keys: u8,
@@ -139,7 +140,7 @@ impl Default for Setup {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Step {
-    /// Simulated time since the step before.
+    /// The simulated time between the previous step and this one.
     #[serde(default)]
     pub wait_ms: u16,
     #[serde(rename = "do")]
@@ -212,7 +213,7 @@ impl Plan {
         Ok(plan)
     }
 
-    /// One line for each step.
+    /// Writes the plan as JSON, with one line for each step.
     pub fn to_json(&self) -> String {
         let steps: Vec<_> = self.steps.iter().map(|step| format!("\n  {}", json(step))).collect();
         let (Self { version, seed, .. }, bug, setup) = (self, json(&self.bug), json(&self.setup));

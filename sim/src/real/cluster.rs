@@ -25,7 +25,8 @@ use testcontainers::runners::SyncRunner;
 use testcontainers::{Container, GenericImage, ImageExt};
 
 const DEADLINE: Duration = Duration::from_secs(120);
-/// Java is not the container's first process, which no signal from inside would reach.
+/// The container's script. It runs Java as a child, because signals from inside a container do not
+/// reach its first process.
 const START: &str = r#"
 echo "$PROPERTIES" >/tmp/kafka.properties
 set -f -- -Xmx1G -XX:+UseSerialGC -Dlog4j2.level=WARN -cp '/opt/kafka/libs/*'
@@ -41,37 +42,39 @@ pub type Configs<'a> = &'a [(&'a str, &'a str)];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
-    /// Each is a controller too. They are numbered from 0.
+    /// How many brokers there are. Each is also a controller, and they are numbered from 0.
     pub brokers: usize,
     /// Trades Java's top speed for a quicker start.
     pub is_short_lived: bool,
 }
 
-/// More for the settings of each broker. Lists start with a comma.
+/// Additions to each broker's settings. `listeners` and `protocols` must start with a comma.
 #[derive(Default)]
 pub struct Extra {
     pub listeners: String,
     pub protocols: String,
     pub properties: String,
-    /// Arguments for formatting its storage.
+    /// Further arguments for the tool that formats the broker's storage.
     pub format: String,
 }
 
 pub struct Node {
     container: Container<GenericImage>,
     pub port: u16,
-    /// A second listener. It tells its clients to use `proxy_port`, where a test may put a proxy.
+    /// The port of a second listener, which tells its clients to use `proxy_port`. A test may put a
+    /// proxy there.
     pub proxied_port: u16,
     pub proxy_port: u16,
 }
 
-/// Dropping it removes the containers.
+/// A running cluster. Dropping it removes the containers.
 pub struct Cluster {
     pub nodes: Vec<Node>,
     pub bootstrap: String,
 }
 
-/// A port below those of outgoing connections, so that it stays free while its broker is down.
+/// Finds a free port below the range for outgoing connections, so that the port stays free while
+/// its broker is down.
 pub fn free_port() -> anyhow::Result<u16> {
     static TAKEN: AtomicU32 = AtomicU32::new(0);
     let next =
@@ -185,7 +188,8 @@ impl Node {
         ))
     }
 
-    /// Its connections stay open and say nothing. An engine's own pause would need cgroups.
+    /// Stops the broker with SIGSTOP, so that its connections stay open and silent. The container
+    /// engine's own pause would need cgroups.
     pub fn freeze(&self) -> anyhow::Result<()> {
         self.signal("STOP")
     }
@@ -194,12 +198,12 @@ impl Node {
         self.signal("CONT")
     }
 
-    /// SIGKILL. The engine's SIGTERM goes to the shell, which ignores it.
+    /// Kills the broker with SIGKILL. The engine's SIGTERM goes to the shell, which ignores it.
     pub fn kill(&self) -> anyhow::Result<()> {
         Ok(self.container.stop_with_timeout(Some(0))?)
     }
 
-    /// Starts it again on its old data, and does not wait for it.
+    /// Starts the broker again on its old data, and does not wait until it is ready.
     pub fn revive(&self) -> anyhow::Result<()> {
         Ok(self.container.start()?)
     }
@@ -228,7 +232,8 @@ impl Cluster {
         Ok(ClientConfig::new().set("bootstrap.servers", bootstrap).create()?)
     }
 
-    /// Waits until every running broker says so, since each learns of a change in its own time.
+    /// Waits until every running broker's metadata satisfies `is_so`, because each broker learns of
+    /// a change in its own time.
     fn wait_for(
         &self,
         what: &str,
@@ -259,7 +264,8 @@ impl Cluster {
         Ok(())
     }
 
-    /// Has Kafka make its own two topics, which on a busy machine takes longer than one call of the relay waits.
+    /// Makes Kafka create its two internal topics now. On a busy machine that takes longer than the
+    /// relay waits for one call.
     pub fn start_coordinators(&self) -> anyhow::Result<()> {
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", &self.bootstrap);
@@ -269,7 +275,7 @@ impl Cluster {
         let mut any = TopicPartitionList::new();
         any.add_partition("__transaction_state", 0);
         let deadline = Instant::now() + DEADLINE;
-        // A new coordinator says at first that it is none.
+        // A new coordinator at first answers that it is not the coordinator.
         while let Err(error) = consumer.committed_offsets(any.clone(), DEADLINE) {
             ensure!(Instant::now() < deadline, "Kafka never had a group coordinator: {error}");
             std::thread::sleep(Duration::from_millis(100));
@@ -277,7 +283,8 @@ impl Cluster {
         Ok(())
     }
 
-    /// Each partition has a replica on every broker, and partition n is led by broker n at first.
+    /// Creates a topic with a replica of each partition on every broker. The brokers take turns as
+    /// the first leaders.
     pub fn create_topic(
         &self,
         name: &str,
@@ -291,7 +298,7 @@ impl Cluster {
         self.place_topic(name, &replicas.iter().map(Vec::as_slice).collect::<Vec<_>>(), configs)
     }
 
-    /// Makes a topic from the brokers of each partition, the leader first.
+    /// Creates a topic from a list of brokers for each partition, with the leader first.
     pub fn place_topic(
         &self,
         name: &str,
@@ -346,12 +353,12 @@ impl Cluster {
         self.wait_until_applied()
     }
 
-    /// As its expiry would.
+    /// Deletes a consumer group, as its expiry would.
     pub fn delete_group(&self, name: &str) -> anyhow::Result<()> {
         done(block_on(Self::admin(&self.bootstrap)?.delete_groups(&[name], &options()))?)
     }
 
-    /// Moves a partition's start, as retention does. -1 stands for its end.
+    /// Moves a partition's start to `before`, as retention does. -1 stands for the partition's end.
     pub fn delete_records(&self, topic: &str, partition: i32, before: i64) -> anyhow::Result<()> {
         let mut starts = TopicPartitionList::new();
         starts.add_partition_offset(topic, partition, Offset::from_raw(before))?;
@@ -367,8 +374,10 @@ impl Cluster {
         self.wait_until_applied()
     }
 
-    /// A broker shows a change before it has applied it, and applies it before it shows the next.
-    /// Of two more changes, the first may have come together with ours, and the second cannot.
+    /// Waits until the brokers have applied every earlier change. A broker's metadata shows a
+    /// change before the broker has applied it, but the broker applies it before showing the next.
+    /// So this makes two more changes: the first may arrive together with the earlier ones, and the
+    /// second cannot.
     pub fn wait_until_applied(&self) -> anyhow::Result<()> {
         let (admin, name) =
             (Self::admin(&self.bootstrap)?, format!("marker-{:x}", fastrand::u64(..)));

@@ -1,4 +1,5 @@
-//! The whole promise in one run: kill the real relay between flush and checkpoint, and count.
+//! The `demo` command. It kills the real relay between flush and checkpoint, restarts it, and
+//! counts what arrived.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -15,11 +16,12 @@ use crate::plan::crash_point::CrashPoint;
 const TOPIC: &str = "orders";
 const PARTITIONS: u8 = 3;
 const RECORDS_EACH: u32 = 10_000;
-/// Small, so that the relay saves several times before it is killed.
+/// The window is small, so that the relay saves several times before it is killed.
 const WINDOW_RECORDS: u32 = 2_000;
 const FLUSHES_BEFORE_KILL: u32 = 24;
 
-/// Prints its account, and returns whether Kafka got all that was written and nothing else.
+/// Runs the demo and prints each step. Returns whether Kafka got every record that was written, and
+/// nothing else.
 pub fn run(bug: Option<Bug>, print: fn(String) -> std::io::Result<()>) -> anyhow::Result<bool> {
     let broker = Broker::new(DEFAULT_SEGMENT_BYTES, None);
     broker.set_partitions(TOPIC, PARTITIONS.into());

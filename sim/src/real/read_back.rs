@@ -17,14 +17,15 @@ const DEADLINE: Duration = Duration::from_secs(20);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Arrival {
     pub partition: i32,
-    /// When its producer was handed it.
+    /// The record's timestamp, which is normally when its producer was handed the record.
     pub sent_ms: u64,
     pub key: Option<Vec<u8>>,
     pub headers: Vec<(String, String)>,
     pub payload: Vec<u8>,
 }
 
-/// Every record of `topic`, with null taken for empty and headers for text.
+/// Reads every committed record of `topic`. A null value becomes an empty one, and header values
+/// become text.
 pub fn read_topic(bootstrap: &str, topic: &str) -> anyhow::Result<Vec<Arrival>> {
     let text = |(name, value): (_, Option<Vec<u8>>)| {
         (name, String::from_utf8_lossy(&value.unwrap_or_default()).into_owned())
@@ -39,7 +40,7 @@ pub fn read_topic(bootstrap: &str, topic: &str) -> anyhow::Result<Vec<Arrival>> 
     Ok(read_messages(bootstrap, topic)?.into_iter().map(arrival).collect())
 }
 
-/// Every committed record of `topic`, each partition's in order.
+/// Reads every committed record of `topic`, in order within each partition.
 pub fn read_messages(bootstrap: &str, topic: &str) -> anyhow::Result<Vec<Message>> {
     read(bootstrap, topic, "read_committed")
 }
@@ -74,7 +75,8 @@ fn read(bootstrap: &str, topic: &str, isolation: &str) -> anyhow::Result<Vec<Mes
     while !unfinished.is_empty() {
         ensure!(last_reply.elapsed() < DEADLINE, "Kafka sent nothing for 20 s");
         match consumer.poll(DEADLINE).context("Kafka sent nothing for 20 s")? {
-            // A dead broker, which the others may do without, or a connection that is made again.
+            // Either a broker has died and the others may do without it, or the client is
+            // reconnecting.
             Err(KafkaError::MessageConsumption(BrokerTransportFailure | AllBrokersDown)) => {
                 continue;
             }

@@ -1,4 +1,5 @@
-//! The real relay as a child process that parks at a crash point, to be killed there.
+//! Runs the real relay as a child process, the victim, which parks at a crash point so that its
+//! parent can kill it exactly there.
 
 use std::cell::Cell;
 use std::ffi::OsString;
@@ -48,7 +49,8 @@ pub struct Victim {
 }
 
 impl Victim {
-    /// The child's `main`: the shipped relay's, with crash points around its real adapters.
+    /// The child's `main`. It is the shipped relay's `main`, with crash points around the real
+    /// adapters.
     pub fn main(self) -> ExitCode {
         let (command, cli) = command_line::read(self.relay.into_iter());
         if let Some(misfit) = self.bug.and_then(|bug| bug.misfit(cli.settings().mode)) {
@@ -81,7 +83,7 @@ impl Victim {
     /// The command for the child, from a `program` that has booblik-sim's `victim` command.
     pub fn command(&self, program: &Path) -> Command {
         let mut command = Command::new(program);
-        // The user's own RELAY_ variables must not reach it.
+        // The user's own `RELAY_` variables must not reach the child.
         command.env_clear().args(["victim", "--skip", &self.skip.to_string()]);
         command
             .args(self.park_at.map(|point| format!("--park-at={point}")))
@@ -91,8 +93,8 @@ impl Victim {
         command
     }
 
-    /// Runs the child. It is sent SIGKILL once it has parked; without a crash point it must exit
-    /// with success.
+    /// Runs the child, and sends it SIGKILL once it has parked. A child without a crash point must
+    /// exit with success.
     pub fn run(&self, program: &Path) -> anyhow::Result<()> {
         let child = self.command(program).stdout(Stdio::piped()).spawn();
         let mut child = Killed(child.context("cannot start the relay")?);

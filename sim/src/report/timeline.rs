@@ -1,4 +1,5 @@
-//! A run as a trace, and as one self-contained page with a timeline for each partition.
+//! Renders a run as a text trace, and as one self-contained HTML page with a timeline for each
+//! partition.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -11,7 +12,7 @@ const LEFT: u64 = 44;
 const WIDTH: u64 = 1020;
 const TOP: u64 = 48;
 const HEIGHT: u64 = 170;
-/// Drawn in this order. The names are the style sheet's classes.
+/// A chart's lines, in the order in which they are drawn. The names are the style sheet's classes.
 const LINES: [&str; 4] = ["log", "fetched", "acknowledged", "checkpointed"];
 
 /// A line for each entry, with each violation under the entry that shows it.
@@ -35,7 +36,7 @@ struct Chart {
 }
 
 impl Chart {
-    /// In the order of [`LINES`].
+    /// The points of each line, in the order of [`LINES`].
     fn lines(&self) -> [&[(u64, u64)]; 4] {
         [&self.log, &self.fetched, &self.acknowledged, &self.checkpointed]
     }
@@ -78,7 +79,8 @@ fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
                     charts.of(partition).checkpointed.push((at_ms, next));
                 }
             }
-            // It is about the destination.
+            // From Kafka to booblik, a rewind concerns the destination, and the chart shows the
+            // source.
             Fact::Rewound { .. } if !produced.is_empty() => {}
             Fact::Appended(records) => {
                 charts.of(records.partition).log.push((at_ms, records.offsets().end))
@@ -128,7 +130,8 @@ fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
     charts.0
 }
 
-/// The faults of each moment. Acknowledgements overtake each other too often to be worth a mark.
+/// The faults to mark at each moment. Reordered acknowledgements are left out, because they are too
+/// frequent.
 fn marks(history: &[Entry]) -> BTreeMap<u64, Vec<String>> {
     let mut marks = BTreeMap::<_, Vec<_>>::new();
     for Entry { at_ms, fact } in history {
@@ -145,7 +148,8 @@ fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
-/// About where a label for a mark at `x` lies: to its right, unless the page ends there.
+/// Estimates the horizontal extent of the label for a mark at `x`. A label lies to the right of its
+/// mark, unless the page ends there.
 fn span(x: u64, text: &str) -> Range<u64> {
     let width = 7 * text.len() as u64;
     if x + width > LEFT + WIDTH { x.saturating_sub(width)..x } else { x..x + width }
@@ -159,7 +163,8 @@ fn label(class: &str, x: u64, y: u64, text: &str) -> String {
     )
 }
 
-/// Every moment at which something happened gets the same width, so long waits take no room.
+/// Draws one partition's chart. Every moment at which something happened gets the same width, so
+/// long waits take no room.
 fn draw(
     chart: &Chart,
     moments: &[u64],

@@ -1,7 +1,8 @@
-//! Crashes small workloads at every edge they pass, with every disk that the crash can leave.
+//! Crashes small workloads at every crash point that they pass, with every disk state that the
+//! crash can leave.
 //!
-//! A run is the same up to its crash, so a run without the crash lists the edges to try. A run with
-//! one crash then lists the edges of its recovery, which gives the pairs.
+//! A crash changes nothing before it strikes, so a run without a crash lists the crash points to
+//! try. A run with one crash then lists the crash points of its recovery, which gives the pairs.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, PoisonError};
@@ -97,7 +98,8 @@ fn with_crashes(workload: &Plan, chain: Vec<Crash>) -> Plan {
     plan
 }
 
-/// At each edge after the plan's last crash: a kill, and a power cut for each disk that one can leave.
+/// Lists the crashes to try at each crash point after the plan's last crash: a kill, and a power
+/// cut for each disk state that a cut can leave.
 fn crashes(plan: &Plan) -> Vec<Crash> {
     let at_edge = |(skip, (_, cuts)): (u16, (_, Vec<_>))| {
         std::iter::once(None).chain(cuts.into_iter().map(Some)).map(move |power_cut| Crash {

@@ -50,7 +50,7 @@ impl fmt::Display for Coverage {
     }
 }
 
-/// Three to a line, zeros included.
+/// Formats the counts three to a line, including the zeros.
 fn table<K: VariantArray + Ord + fmt::Display>(counts: &BTreeMap<K, u64>) -> String {
     let cells: Vec<_> = K::VARIANTS
         .iter()
@@ -72,8 +72,8 @@ pub struct Sweep {
     pub failure: Option<Failure>,
 }
 
-/// Calls `work` with each number, on all cores, until it returns false. Numbers are handed out in
-/// order, so every one below that is still worked on.
+/// Calls `work` with each number, on all cores, until a call returns false. Numbers are handed out
+/// in order, so every number below the failing one is still worked on.
 pub(crate) fn on_all_cores(numbers: Range<u64>, work: impl Fn(u64) -> bool + Sync) {
     let next = AtomicU64::new(numbers.start);
     let take = || {
@@ -92,7 +92,8 @@ pub(crate) fn on_all_cores(numbers: Range<u64>, work: impl Fn(u64) -> bool + Syn
     });
 }
 
-/// Whether a violation is what to look for: any, or with a planted bug the one that it should cause.
+/// Whether a violation is the one to look for. With a planted bug, only the guarantee that the bug
+/// should break counts.
 fn is_sought(bug: Option<Bug>, violation: &Violation) -> bool {
     bug.is_none_or(|bug| bug.describe().0 == violation.guarantee)
 }
@@ -116,7 +117,8 @@ impl Sweep {
         goes_on
     }
 
-    /// Stops at the lowest seed that fails, and shrinks its plan.
+    /// Plays the plan of each seed, stops at the lowest seed that fails, and shrinks that seed's
+    /// plan.
     pub fn seeds(seeds: Range<u64>, bug: Option<Bug>, progress: &ProgressBar) -> Self {
         let sweep = Mutex::default();
         on_all_cores(seeds, |seed| {

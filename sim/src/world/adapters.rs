@@ -1,4 +1,5 @@
-//! The relay's settings and ports for one incarnation: the models, behind crash points and planted bugs.
+//! Builds the relay's settings and ports for one incarnation. The ports are the models, wrapped in
+//! crash points and planted bugs.
 
 use std::rc::Rc;
 use std::time::Duration;

@@ -1,4 +1,5 @@
-//! Up to three relays in one consumer group, each started again when it has died or exited.
+//! Supervises up to three relays in one consumer group. A relay that has died or exited is started
+//! again, unless the group was scaled down.
 
 use anyhow::Result;
 
@@ -12,14 +13,15 @@ use crate::plan::{Action, Crash, MAX_RELAYS, Plan};
 
 const HOSTS: [&str; MAX_RELAYS as usize] = ["relay-0", "relay-1", "relay-2"];
 
+/// A relay's process, and the times at which it stops and starts.
 pub(super) struct Relay {
     pub(super) process: Process,
-    /// When it last started.
+    /// When the relay last started.
     pub(super) booted_ms: Option<u64>,
     ended_ms: u64,
-    /// When it comes back, if it is down.
+    /// When the relay starts again, if it is down.
     pub(super) up_ms: Option<u64>,
-    /// How long it stays down after the stop it has been asked for.
+    /// How long the relay will stay down, if it has been asked to stop.
     pub(super) stop_down_ms: Option<u64>,
 }
 
@@ -54,7 +56,7 @@ pub(super) struct Fleet<'a> {
     plan: &'a Plan,
     pub(super) group: SimGroup,
     pub(super) relays: Vec<Relay>,
-    /// The first this many are to run.
+    /// How many relays should run, counted from the first.
     pub(super) scale: usize,
 }
 
@@ -70,7 +72,7 @@ impl<'a> Fleet<'a> {
         Self { plan, relays: (0..MAX_RELAYS).map(relay).collect(), group, scale: 1 }
     }
 
-    /// The one that the plan's crashes, stops and disk errors strike.
+    /// The process that the plan's crashes, stops and disk errors strike.
     pub(super) fn first(&self) -> &Process {
         &self.relays[0].process
     }
@@ -113,7 +115,7 @@ impl<'a> Fleet<'a> {
         self.relays.iter().flat_map(|it| it.process.durable_letters()).collect()
     }
 
-    /// Each step that is not for the fleet is left alone.
+    /// Applies a step that concerns the relays or their group, and ignores any other step.
     pub(super) fn apply(&mut self, action: &Action) {
         match *action {
             Action::Scale { relays } => self.set_scale(relays.clamp(1, MAX_RELAYS).into()),
@@ -136,7 +138,8 @@ impl<'a> Fleet<'a> {
         }
     }
 
-    /// Starts what is due, moves the group and the stage by a tick, and takes down what has ended.
+    /// Starts the relays that are due, advances the group and the hosts by one tick, and takes down
+    /// the relays that have ended.
     pub(super) fn tick(&mut self, stage: &mut Stage<'a>) -> Result<()> {
         let now_ms = self.first().history.now_ms();
         stage.restore();

@@ -1,4 +1,5 @@
-//! What both worlds from booblik to Kafka have: the source's first records, and the steps that strike it or Kafka.
+//! Holds what the two worlds from booblik to Kafka have in common: the source's first records, and
+//! the steps that strike booblik or Kafka.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +16,7 @@ use crate::plan::{Action, Setup};
 /// A relay with work left either saves within this time or says that it is stalled.
 pub(super) const QUIET_MS: u64 = 6000;
 
-/// booblik's topic, and the files that the original relay left, if it did.
+/// Creates booblik's topic with its backlog, and the `.offset` files if the plan imports positions.
 pub(super) fn source(
     setup: &Setup,
     history: &Recorder,
@@ -83,7 +84,8 @@ impl Stage<'_> {
         then(&self.topic, partition);
     }
 
-    /// Only a restart can take records back.
+    /// Restarts booblik and lets it lose records, because a running booblik never takes records
+    /// back.
     fn rewind(&mut self, partition: u8, refill: u8, lose: impl FnOnce(&Topic, u32)) {
         self.restart_booblik(0);
         lose(&self.topic, self.topic.pick(partition));

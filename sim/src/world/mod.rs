@@ -1,7 +1,9 @@
-//! Plays a plan: turmoil hosts and the models, moved one tick at a time.
+//! Plays a plan, by advancing turmoil's hosts and the models one tick at a time. The same plan
+//! always gives the same history.
 //!
-//! After the last step every fault is healed. The relay then has a bounded time to catch up or
-//! halt, and is stopped. A relay that dies or exits is started again, unless it refuses its checkpoint for good.
+//! After the last step, every fault is healed. The relay then has a bounded time to catch up or
+//! halt, and is stopped. A relay that dies or exits is started again, unless it refuses a
+//! checkpoint that cannot be restored.
 
 mod adapters;
 mod fleet;
@@ -22,10 +24,10 @@ use crate::history::{Entry, Fact};
 use crate::models::network::Network;
 use crate::plan::{Action, Plan, Setup};
 
-/// Time for the last step's fault to strike before it is healed.
+/// How long the last step's fault has to strike before it is healed.
 const SETTLE_MS: u64 = 600;
 const NEVER: u64 = u64::MAX;
-/// Between the runs of a relay that exits by itself.
+/// How long a relay that exits by itself stays down.
 const RERUN_MS: u64 = 200;
 /// The size of the records that come with a fault.
 const RECORD_BYTES: u8 = 24;
@@ -63,13 +65,13 @@ fn panic_error(panic: Box<dyn std::any::Any + Send>) -> anyhow::Error {
     }
 }
 
-/// An error is the message of a panic.
+/// The brokers and relays of one mode. An error from any method is the message of a panic.
 trait World: Sized {
     /// The relay that the plan's crashes strike.
     fn process(&self) -> &Process;
     fn apply(&mut self, action: &Action);
     fn tick(&mut self) -> Result<()>;
-    /// Heals, lets the relay catch up, and ends the history.
+    /// Heals the faults, lets the relay catch up, and ends the history.
     fn finish(&mut self) -> Result<()>;
 
     fn play(mut self, plan: &Plan, wants_passages: bool) -> Result<Vec<Passage>> {
@@ -86,9 +88,9 @@ trait World: Sized {
         passages.map_or_else(|| self.finish().map(|()| Vec::new()), Ok)
     }
 
-    /// The time to catch up includes the plan's own length, because the relay's patience with a
-    /// silent producer grows with the time already lost to them. A rate limit adds the time that it
-    /// gives the largest records, twice over for repeats.
+    /// When the relay must have caught up. The time includes the plan's own length, because the
+    /// relay waits longer for each further silent producer. A rate limit adds the time that the
+    /// largest records would need, doubled to allow for repeats.
     fn catch_up_deadline_ms(&self, setup: &Setup, records: u32) -> u64 {
         let each_ms = |amount: u64, rate: Option<NonZero<u16>>| {
             rate.map_or(0, |it| 2000 * amount / u64::from(it.get()))
@@ -98,7 +100,8 @@ trait World: Sized {
         2 * self.process().history.now_ms() + 90_000 + (300 + limited_ms) * (u64::from(records) + 8)
     }
 
-    /// Returns whether `is_done` came first.
+    /// Ticks until `is_done` holds or the deadline passes, and returns whether `is_done` came
+    /// first.
     fn tick_until(&mut self, deadline_ms: u64, is_done: impl Fn(&Self) -> bool) -> Result<bool> {
         while !is_done(self) {
             if self.process().history.now_ms() >= deadline_ms {

@@ -1,5 +1,7 @@
-//! The relay's process under simulation: the production pipeline and file store on modelled ports,
-//! with a gate that crashes it and a recorder that watches it.
+//! Runs the relay's process under simulation: the production pipeline and stores on modelled ports.
+//!
+//! Once an incarnation has crashed, it records no fact and passes no crash point, although its
+//! futures run until the tick ends.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
@@ -26,7 +28,8 @@ use crate::models::network::Network;
 use crate::plan::crash_point::CrashPoint;
 use crate::plan::{Crash, Plan, PowerCut};
 
-/// A crash point that the relay passed, and the power cuts that would each have left another disk there.
+/// A crash point that the relay passed, with one power cut for each disk state that a cut could
+/// leave there.
 pub(crate) type Passage = (CrashPoint, Vec<PowerCut>);
 
 pub(crate) enum End {
@@ -34,7 +37,7 @@ pub(crate) enum End {
     Exited { is_refusal: bool },
 }
 
-/// From a start to the next crash or exit.
+/// One run of the process, from a start to the next crash or exit.
 #[derive(Default)]
 pub(crate) struct Incarnation {
     pub(crate) status: Status,
@@ -43,7 +46,7 @@ pub(crate) struct Incarnation {
     pub(crate) has_started: bool,
     pub(crate) end: Option<End>,
     shutdown: CancellationToken,
-    /// From when until when it is paused.
+    /// When the current pause began, and when it ends.
     pub(crate) paused_ms: Option<(u64, u64)>,
     sleeper: Option<Waker>,
 }
@@ -53,9 +56,10 @@ pub(crate) struct State {
     pub(crate) incarnation: Incarnation,
     pub(crate) saved: Positions,
     pub(crate) saved_ms: u64,
-    /// Chains of crashes. The first of each is armed.
+    /// The chains of planned crashes. The first crash of each chain is armed.
     pub(crate) crashes: Vec<VecDeque<Crash>>,
-    /// The crash points since the last crash, as the next one counts them, while somebody wants them.
+    /// The crash points that were passed since the last crash. This is `None` unless `explore` asks
+    /// for them.
     pub(crate) passages: Option<Vec<Passage>>,
     pub(super) incarnations: u32,
 }
@@ -65,13 +69,13 @@ pub(crate) struct Process {
     pub(crate) state: Rc<RefCell<State>>,
     pub(crate) history: Recorder,
     pub(crate) disk: SimDisk,
-    /// The dead letters' directory, which shares the other's faults.
+    /// The dead letters' directory. Disk errors and power cuts strike it together with `disk`.
     pub(crate) letters: SimDisk,
-    /// Where the start mark is kept. It has no faults, since the relay goes on without one.
+    /// The start mark's directory. It has no faults, because the relay goes on without a mark.
     pub(crate) marks: SimDisk,
     pub(crate) kafka: SimKafka,
     pub(crate) network: Network,
-    /// Its group, if it has one, and which of that one's relays it is.
+    /// The consumer group, if the mode has one, and this relay's number in the group.
     pub(crate) member: Option<(SimGroup, u8)>,
 }
 
@@ -115,7 +119,8 @@ impl Process {
         }
     }
 
-    /// Its clock goes on meanwhile, so its deadlines have all passed when it wakes.
+    /// Polls `main` except while the process is paused. The clock goes on during a pause, so
+    /// deadlines may have passed when the process wakes.
     async fn unless_paused<T>(&self, main: impl Future<Output = T>) -> T {
         let mut main = pin!(main);
         poll_fn(|cx| {
@@ -135,7 +140,7 @@ impl Process {
         incarnation.sleeper.take().inspect(Waker::wake_by_ref);
     }
 
-    /// Why it is not ready, halts aside.
+    /// The reasons, other than halts, why the relay is not ready.
     pub(crate) fn unready(&self) -> Vec<String> {
         let incarnation = &self.state.borrow().incarnation;
         incarnation.status.problems().split_off(incarnation.halts.len())
@@ -149,7 +154,8 @@ impl Process {
         self.disks().for_each(|disk| disk.fail(failing));
     }
 
-    /// Read as the manual says, and not with the relay's code. A line that does not parse is no letter.
+    /// Returns the dead letters that would survive a power cut. They are parsed as the manual
+    /// describes, without the relay's code, and a line that does not parse is left out.
     pub(crate) fn durable_letters(&self) -> Vec<(u32, u64, Vec<u8>)> {
         let letter = |line: &[u8]| {
             let line: serde_json::Value = serde_json::from_slice(line).ok()?;
@@ -166,7 +172,8 @@ impl Process {
         self.state.borrow().incarnation.shutdown.cancel();
     }
 
-    /// From here on the process has no effect, though its futures run until the tick ends.
+    /// Crashes the process. It has no effect from here on, although its futures run until the tick
+    /// ends.
     pub(crate) fn crash(&self, point: Option<CrashPoint>, crash: &Crash) {
         self.record(Fact::Crashed(point));
         self.history.fired(if crash.power_cut.is_some() { Fault::PowerCut } else { Fault::Kill });
@@ -188,7 +195,7 @@ impl Process {
             return false;
         }
         if let Some(passages) = &mut state.passages {
-            // One cut is the same as a kill.
+            // If a cut can leave only one disk state, that state is the one that a kill leaves.
             let mut cuts =
                 Some(self.letters.distinct_cuts()).filter(|it| it.len() > 1).unwrap_or_default();
             let more = if self.member.is_some() { Vec::new() } else { self.disk.distinct_cuts() };

@@ -1,4 +1,4 @@
-//! The world of up to three replicas from booblik to Kafka, exactly once.
+//! Plays a plan with up to three replicas that deliver from booblik to Kafka exactly once.
 
 use anyhow::Result;
 use booblik_relay::core::event::Component;
@@ -16,7 +16,7 @@ use crate::models::network::Network;
 use crate::models::transactions::StateDamage;
 use crate::plan::{Action, Crash, MAX_RELAYS, Plan};
 
-/// How long a replica that wakes goes on before it hears from the group.
+/// How long a replica runs after a pause before it learns that the group has dropped it.
 const UNAWARE_MS: u64 = 300;
 
 pub(super) struct Replicas<'a> {
@@ -46,14 +46,16 @@ impl<'a> Replicas<'a> {
             .then_some(&relay.process)
     }
 
-    /// Whether each partition's position stands where its last writer has halted, or else at an end.
+    /// Whether each partition's position stands where its last writer has halted or, without a
+    /// halt, satisfies `is_end`.
     fn has_reached(&self, is_end: impl Fn(u32, Position) -> bool) -> bool {
         let placed = &self.kafka.0.borrow().transactions.placed;
         self.kafka.0.borrow().transactions.damage.is_none()
             && self.stage.topic.partitions().all(|partition| {
                 placed.get(&partition).is_some_and(|&(position, relay, at_ms)| {
                     let state = self.fleet.relays[usize::from(relay)].process.state.borrow();
-                    // Before a replay, the position may pass a halted offset in the earlier log.
+                    // Ahead of a replay, the position may pass through the halted offset while it
+                    // still belongs to the earlier log.
                     let setup = &self.plan.setup;
                     let may_move = setup.replay_rewinds
                         && !setup.until_caught_up
@@ -106,7 +108,7 @@ impl World for Replicas<'_> {
             Action::Marker(fault) if !self.plan.setup.write_only => {
                 self.kafka.0.borrow_mut().transactions.marker_faults.push(fault)
             }
-            // Without a start mark, an emptied topic is a first start.
+            // Without a start mark, the relay cannot tell an emptied topic from a first start.
             Action::DamageState { partition, emptied }
                 if !emptied || self.fleet.group.look(|it| it.is_marked) =>
             {
@@ -143,7 +145,7 @@ impl World for Replicas<'_> {
         self.kafka.0.borrow_mut().tick();
         self.fleet.tick(&mut self.stage)?;
 
-        // The operator does what the relay asks for.
+        // The simulated operator does what the relay asks for.
         if self.fleet.has_refused()
             && self.kafka.0.borrow_mut().transactions.damage.take().is_some()
         {
@@ -160,7 +162,8 @@ impl World for Replicas<'_> {
         Ok(())
     }
 
-    /// As for one relay: the ends must be reached unaided, and then one more record relayed.
+    /// The replicas must reach the logs' ends with no new record to wake them, and must then relay
+    /// one more record in each partition.
     fn finish(&mut self) -> Result<()> {
         self.kafka.0.borrow_mut().heal();
         self.stage.heal();

@@ -1,4 +1,5 @@
-//! What both directions have: booblik's host, the relays' hosts, and the network between them.
+//! Runs what every mode needs: booblik's host, the relays' hosts, and the network between them.
+//! Only `step` advances the history's clock.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -29,6 +30,7 @@ pub(super) struct Stage<'a> {
     release_ms: Option<u64>,
 }
 
+/// Whether a timer is due. A due timer is cleared, so that it fires once.
 pub(super) fn is_due(due_ms: &mut Option<u64>, now_ms: u64) -> bool {
     due_ms.take_if(|due_ms| *due_ms <= now_ms).is_some()
 }
@@ -53,7 +55,7 @@ impl<'a> Stage<'a> {
         Self { sim, topic, history, faults, relays: Vec::new(), restart_ms: None, release_ms: None }
     }
 
-    /// Starts the relay, and starts it again at each bounce of its host.
+    /// Adds a host that starts the relay now, and again each time turmoil bounces the host.
     pub(super) fn host(&mut self, name: &'static str, relay: Process, plan: &'a Plan) {
         self.relays.push(name);
         self.sim.host(name, move || {
@@ -65,7 +67,8 @@ impl<'a> Stage<'a> {
         });
     }
 
-    /// A step that is for neither this nor the plan's direction does nothing.
+    /// Applies a step that strikes the network or booblik's server. Any other step does nothing
+    /// here.
     pub(super) fn apply(&mut self, action: &Action) {
         let network = || self.faults.borrow_mut();
         match *action {
@@ -105,7 +108,7 @@ impl<'a> Stage<'a> {
         self.topic.heal();
     }
 
-    /// Brings back what is due.
+    /// Releases delayed messages and restarts booblik, if either is due.
     pub(super) fn restore(&mut self) {
         if is_due(&mut self.release_ms, self.history.now_ms()) {
             self.sim.links(|mut links| {
@@ -120,7 +123,8 @@ impl<'a> Stage<'a> {
         }
     }
 
-    /// Each host is one task, so this reports every panic.
+    /// Advances every host by one tick. Each host is a single task, so the result reports every
+    /// panic.
     pub(super) fn step(&mut self) -> Result<()> {
         self.sim.step().map_err(|error| match error.downcast::<JoinError>() {
             Ok(error) => error.try_into_panic().map_or_else(anyhow::Error::new, panic_error),

@@ -1,4 +1,4 @@
-//! The world of up to three relays from Kafka to booblik, in one consumer group.
+//! Plays a plan with up to three relays from Kafka to booblik, in one consumer group.
 
 use std::time::Duration;
 
@@ -17,9 +17,11 @@ use crate::models::network::Network;
 use crate::models::source::Source;
 use crate::plan::{self, Action, Plan};
 
-/// Long enough for a power cut to find records that are written and not yet forced.
+/// How long booblik's fsync takes. It is long enough for a power cut to find records that are
+/// written but not yet forced to disk.
 const FORCE_TIME: Duration = Duration::from_millis(15);
-/// A relay whose partitions have all halted reads nothing, and sees a new topic only at its next survey.
+/// How long a relay may take to notice a new topic. If all its partitions have halted, it reads
+/// nothing, and notices only when it next describes the topic.
 const NOTICE_MS: u64 = 3000;
 const MAX_PARTITIONS: usize = 8;
 
@@ -62,7 +64,8 @@ impl<'a> ToBooblik<'a> {
         Self { plan, stage, group, fleet, backup: Offsets::new(), noticed_ms: 0 }
     }
 
-    /// Without a start mark, a group that has no offsets is a new one.
+    /// Whether a relay has left its start mark. Without the mark, a relay cannot tell lost offsets
+    /// from a new group.
     fn is_marked(&self) -> bool {
         self.fleet.first().marks.durable_files().keys().any(|name| name.ends_with("started"))
     }
@@ -77,7 +80,7 @@ impl<'a> ToBooblik<'a> {
             let halt = |relay: &Relay| {
                 relay.process.state.borrow().incarnation.halts.get(&partition).copied()
             };
-            // One that the group has dropped may stand at a halt that its successor has passed.
+            // A relay that the group has dropped may stand at a halt that its successor has passed.
             let has_zombie = self.group.look(Coordinator::has_zombie);
             self.fleet.relays[..self.fleet.scale]
                 .iter()

@@ -1,4 +1,4 @@
-//! The world of one relay from booblik to Kafka, with its disk.
+//! Plays a plan with one relay from booblik to Kafka, which keeps its checkpoint on a disk.
 
 use std::path::{Path, PathBuf};
 
@@ -47,7 +47,8 @@ impl<'a> ToKafka<'a> {
 
     fn is_steady(&self) -> bool {
         let state = self.relay.process.state.borrow();
-        // Before a replay, the position may pass a halted offset in the earlier log.
+        // Ahead of a replay, the position may pass through the halted offset while it still belongs
+        // to the earlier log.
         let may_move = self.plan.setup.replay_rewinds
             && !state.incarnation.halts.is_empty()
             && self.stage.history.now_ms() < state.saved_ms + QUIET_MS;
@@ -57,7 +58,8 @@ impl<'a> ToKafka<'a> {
             && !may_move
     }
 
-    /// Whether each partition's last save stands at its halt, or else at an end.
+    /// Whether each partition's last save stands at its halt or, without a halt, satisfies
+    /// `is_end`.
     fn has_reached(&self, is_end: impl Fn(u32, Position) -> bool) -> bool {
         let state = self.relay.process.state.borrow();
         self.stage.topic.partitions().all(|partition| {
@@ -87,14 +89,14 @@ impl<'a> ToKafka<'a> {
         }
     }
 
-    /// Takes down a relay whose life has ended, and schedules the next.
+    /// Takes the relay down if its incarnation has ended, and schedules the next start.
     fn bury(&mut self) {
         let down_ms = match self.relay.process.state.borrow().incarnation.end {
             _ if self.relay.up_ms.is_some() => return,
             None => return,
             Some(End::Crashed { down_ms }) => down_ms.into(),
             Some(End::Exited { is_refusal: false }) => self.relay.stop_down_ms.unwrap_or(RERUN_MS),
-            // Without a backup nothing will change, so it stays down.
+            // Without a backup to restore, the relay would refuse again, so it stays down.
             Some(End::Exited { is_refusal: true }) => self.backup.take().map_or(NEVER, |backup| {
                 self.relay.process.disk.rewrite(&checkpoint(), |bytes| *bytes = backup);
                 self.stage.history.record(Fact::Damaged(false));

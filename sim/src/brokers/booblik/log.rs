@@ -1,4 +1,6 @@
-//! One partition's log, in memory: segments of stored records, as booblik keeps them on disk.
+//! Keeps one partition's log in memory, as segments of records in the form that booblik stores.
+//!
+//! There is always one open segment, and a record never spans two segments.
 
 use std::ops::Range;
 
@@ -40,7 +42,8 @@ pub struct Log {
     segment_bytes: usize,
     closed: Vec<Segment>,
     open: Segment,
-    /// While set, the watermark stays here although later records are already served.
+    /// While this is set, the watermark stays at this offset, although fetches already return later
+    /// records.
     trailing: Option<u64>,
     /// A power cut keeps the records before this offset.
     forced: u64,
@@ -82,7 +85,8 @@ impl Log {
         Some(first..self.end())
     }
 
-    /// What a fetch returns: never more than one segment, and cut at exactly `max_bytes`.
+    /// Returns the bytes for a fetch, or `None` if the offset is out of range. The bytes come from
+    /// one segment, and are cut at exactly `max_bytes`.
     pub(super) fn read(&self, offset: u64, max_bytes: usize) -> Option<&[u8]> {
         if self.unfound.contains(&offset) {
             return (offset == self.unfound.start).then_some(&[]);
@@ -98,7 +102,8 @@ impl Log {
         Some(&bytes[..bytes.len().min(max_bytes)])
     }
 
-    /// Drops the oldest closed segments until the log takes at most `bytes`. Returns what went.
+    /// Drops the oldest closed segments until the log takes at most `bytes`. Returns the removed
+    /// offsets.
     pub fn retain(&mut self, bytes: usize) -> Range<u64> {
         let start = self.start();
         let mut total: usize =
@@ -110,7 +115,8 @@ impl Log {
         start..self.start()
     }
 
-    /// Damage in a closed segment: the rest of it, from `offset` on, is gone. Returns what went.
+    /// Removes the rest of a closed segment from `offset` on, as damage would. Returns the removed
+    /// offsets.
     pub fn punch_hole(&mut self, offset: u64) -> Option<Range<u64>> {
         let segment = self.closed.iter_mut().find(|segment| segment.index(offset).is_some())?;
         let hole = offset..segment.end();
@@ -151,7 +157,8 @@ impl Log {
         *self = Self::new(self.segment_bytes);
     }
 
-    /// Changes a stored record's payload under its checksum. Returns whether there is such a record.
+    /// Changes a stored record's payload and leaves its checksum. Returns whether there is such a
+    /// record.
     pub fn corrupt(&mut self, offset: u64) -> bool {
         self.change_byte(offset, 8)
     }

@@ -1,4 +1,6 @@
 //! A booblik broker in memory, which serves any byte stream: real TCP or the simulator's.
+//!
+//! The broker shares no logic with the relay's client, so that one mistake cannot hide in both.
 
 mod log;
 mod server;
@@ -27,7 +29,8 @@ pub const DEFAULT_SEGMENT_BYTES: usize = 512 << 20;
 struct Partition {
     log: Log,
     quirk: Option<Quirk>,
-    /// Offsets that have had a quirk. Each has only one, since a lasting fault is another fault.
+    /// The offsets at which a quirk has struck. Each offset gets only one, because a quirk that
+    /// lasted would be a different kind of fault.
     quirked: Vec<u64>,
 }
 
@@ -38,7 +41,8 @@ struct State {
     retention_bytes: Option<usize>,
     /// How long an fsync takes.
     force_time: Duration,
-    /// Collected only once somebody has asked for them.
+    /// The faults that clients have met. The broker collects them only after the first
+    /// `take_faults`.
     faults: Option<Vec<Fault>>,
 }
 
@@ -54,7 +58,7 @@ impl Broker {
         Self { state: Arc::new(Mutex::new(state)), changed: Arc::default() }
     }
 
-    /// Gives a topic, new or not, `count` partitions.
+    /// Gives a topic `count` partitions, and creates the topic if it is new.
     pub fn set_partitions(&self, topic: &str, count: usize) {
         let mut state = self.lock();
         let segment_bytes = state.segment_bytes;
@@ -74,7 +78,7 @@ impl Broker {
         Some(result)
     }
 
-    /// Applies to the partition's next fetch that it can spoil. `None` takes it back.
+    /// Arms a quirk for the partition's next request that the quirk can spoil. `None` disarms it.
     pub fn set_quirk(&self, topic: &str, partition: u32, quirk: Option<Quirk>) {
         if let Ok(partition) = self.lock().partition(topic, partition as usize) {
             partition.quirk = quirk;
@@ -89,7 +93,7 @@ impl Broker {
         self.lock().faults.replace(Vec::new()).unwrap_or_default()
     }
 
-    /// Serves every connection that `accept` gives, in the caller's task, until it fails.
+    /// Serves every connection that `accept` returns, in the caller's task, until `accept` fails.
     pub async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
         accept: impl AsyncFn() -> io::Result<S>,
@@ -146,7 +150,8 @@ impl Broker {
         }
     }
 
-    /// Waits for enough bytes. An offset out of range has none, so it too takes the whole wait.
+    /// Answers a fetch once enough bytes are there or its wait is over. An offset that is out of
+    /// range has no bytes, so its error also comes only after the whole wait.
     async fn hold(&self, fetch: &Fetch<'_>) -> Result<Body, Code> {
         let deadline = Instant::now() + fetch.wait;
         while Instant::now() < deadline {
@@ -240,7 +245,8 @@ impl State {
     }
 }
 
-/// The first odd thing among a reply's whole records, of which `published` are below the watermark.
+/// Finds the first fault among a reply's whole records: a bad checksum, or a record beyond the
+/// watermark. `published` records are below the watermark.
 fn find_fault(mut records: &[u8], published: u64) -> Option<Fault> {
     for _ in 0..=published {
         let ([size @ .., a, b, c, d], rest) = records.split_first_chunk::<8>()?;

@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 
 use super::Broker;
 
-/// Dropping it stops the server.
+/// A running server, which stops when it is dropped.
 pub struct Server {
     address: SocketAddr,
     restarts: mpsc::UnboundedSender<()>,

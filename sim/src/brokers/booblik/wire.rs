@@ -67,7 +67,7 @@ impl<'a> Reader<'a> {
         self.take(N)?.try_into().ok()
     }
 
-    /// A 32-bit number that is not negative.
+    /// Reads a 32-bit number that must not be negative.
     fn count(&mut self) -> Option<usize> {
         i32::from_be_bytes(self.array()?).try_into().ok()
     }
@@ -113,10 +113,10 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// The length, the correlation id and the error code.
+/// The size of a reply's head: the length, the correlation id and the error code.
 const HEAD_BYTES: usize = 10;
 
-/// A reply's body, field by field, behind room for its head.
+/// A reply's body, built field by field. The buffer starts with room for the head.
 pub(super) struct Body(Vec<u8>);
 
 impl Default for Body {

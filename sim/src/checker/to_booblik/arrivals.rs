@@ -1,4 +1,5 @@
-//! What booblik holds: only Kafka's records, where their keys belong, in order, and again only for a cause.
+//! Checks what booblik holds. Every record must come from Kafka, lie in its key's partition, keep
+//! its key's order, and appear again only if a fault caused that.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::Wrapping;
@@ -10,13 +11,13 @@ use crate::plan::guarantee::Guarantee::{BoundedDuplicates, NoInvention, NoLoss, 
 
 pub(super) struct Arrival {
     from: Place,
-    /// In booblik.
+    /// The record's partition and offset in booblik.
     to: Place,
-    /// How many faults had come before it.
+    /// How many budgets existed when the record arrived. A later fault cannot excuse a repeat.
     budgets: usize,
 }
 
-/// As booblik's protocol document has it.
+/// The partition in which a key belongs, computed as booblik's protocol document describes.
 fn home(key: &[u8], java_hash: bool, partitions: u32) -> u32 {
     let (mut fnv, mut java) = (Wrapping(2_166_136_261_u32), Wrapping(1_i32));
     for &byte in key {
@@ -69,7 +70,8 @@ impl Checker {
         self.arrivals.retain(|Arrival { to, .. }| to.0 != partition || to.1 < end);
     }
 
-    /// At the end, since a power cut can take back what was written.
+    /// Judges all arrivals. This waits until the run or the topic ends, because a power cut can
+    /// take back what booblik has written.
     pub(super) fn judge_arrivals(&mut self) {
         let (mut seen, mut newest, mut late) = (BTreeSet::new(), BTreeMap::new(), None);
         let mut repeats = Vec::new();

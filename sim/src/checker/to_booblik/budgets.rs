@@ -1,7 +1,8 @@
-//! What each fault may repeat: a window of the records that were about to be committed when it struck, once each.
+//! Limits the repeats that each fault excuses. A fault's budget is one window of the records that
+//! were about to be committed when the fault struck, once each.
 //!
-//! So a fault excuses no record that was committed before it, none that was read long after it, and
-//! nothing with what another fault has left unused.
+//! A fault therefore excuses no record that was committed before it or read long after it, and it
+//! cannot use what another fault has left over.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -10,7 +11,7 @@ use super::{Checker, Place};
 
 #[derive(Default)]
 pub(super) struct Budget {
-    /// A partition that is not named here had no offset yet.
+    /// The committed offsets when the fault struck. A partition without an entry had no offset yet.
     committed: BTreeMap<u32, u64>,
     /// How many records the fault may repeat.
     size: usize,
@@ -18,7 +19,8 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    /// For a topic that is made again while the fault lasts.
+    /// Resets the budget, because the fault may last into a topic that was deleted and created
+    /// again.
     pub(super) fn start_over(&mut self) {
         (self.committed, self.used) = Default::default();
     }

@@ -1,5 +1,6 @@
-//! Judges a history from Kafka to booblik, by what Kafka held, what booblik wrote and what the
-//! group committed. A relay's word counts only for what it skipped, and why it halted or ended.
+//! Judges a history from Kafka to booblik by what Kafka held, what booblik wrote and what the group
+//! committed. The checker relies on a relay's own reports only for what the relay skipped or
+//! replayed, and for why it halted or exited.
 
 mod arrivals;
 mod budgets;
@@ -21,17 +22,18 @@ use crate::plan::guarantee::Guarantee::{
 };
 use crate::plan::{SHUTDOWN_MS, Setup, ToBooblik};
 
-/// A Kafka partition and an offset in it.
+/// A partition and an offset in it.
 type Place = (u32, u64);
 
 struct Record {
     key: Option<Vec<u8>>,
     bytes: usize,
-    /// The place in the history at which it was produced.
+    /// The index of the history entry that produced the record.
     entry: usize,
-    /// The relay does not owe it: it precedes the start, or a policy skipped it.
+    /// The relay need not deliver this record, because it precedes the start or a policy skipped
+    /// it.
     is_excused: bool,
-    /// booblik has had it, if only until a power cut.
+    /// booblik has written the record, although a power cut may since have taken it back.
     was_written: bool,
     is_unreadable: bool,
 }
@@ -45,7 +47,8 @@ struct Partition {
     earned: u64,
     /// An inherited offset that lay beyond the log.
     beyond: Option<u64>,
-    /// An offset of an earlier topic, while the group has it.
+    /// The committed offset, for as long as that offset belongs to a deleted topic of the same
+    /// name.
     stale: Option<u64>,
     may_go_back: bool,
     halt: Option<u64>,
@@ -56,9 +59,10 @@ struct Incarnation {
     booted_entry: usize,
     stopping_ms: Option<u64>,
     has_halted: bool,
-    /// Its last share, which it still answers for once it has left the group.
+    /// The relay's last assignment. The relay still answers for those partitions after it has left
+    /// the group.
     share: Vec<u32>,
-    /// The topic was made again, and the relay has not shown yet that it knows.
+    /// The topic was deleted and created again, and the relay has not yet shown that it noticed.
     is_outdated: bool,
 }
 
@@ -74,9 +78,9 @@ pub(super) struct Checker {
     incarnations: BTreeMap<u8, Incarnation>,
     shares: BTreeMap<u8, Vec<u32>>,
     first_commit_entry: Option<usize>,
-    /// One for each fault that can make records repeat.
+    /// There is one budget for each fault that can make records repeat.
     budgets: Vec<Budget>,
-    /// The payloads of topics that were deleted. They may still arrive, and are not owed.
+    /// The payloads of deleted topics. They may still arrive, but the relay need not deliver them.
     deleted: BTreeSet<Vec<u8>>,
     has_lost_offsets: bool,
 }
@@ -197,7 +201,7 @@ impl Checker {
         (0..relays).for_each(|_| self.allow_window());
     }
 
-    /// Nothing more is owed of the old topic, once what was committed of it is known to have arrived.
+    /// Checks that the old topic's committed records have arrived, and then forgets that topic.
     fn remade(&mut self) {
         self.judge_arrivals();
         self.deleted.extend(std::mem::take(&mut self.by_payload).into_keys());
@@ -208,7 +212,8 @@ impl Checker {
         self.first_commit_entry = Some(0);
     }
 
-    /// Whatever a relay goes on from, it must not pass a record that it has not written.
+    /// After the group has lost its offsets, a relay may repeat anything. It still must not pass a
+    /// record that it has not written.
     fn lost_offsets(&mut self) {
         self.allow_everything();
         self.has_lost_offsets = true;

@@ -1,4 +1,5 @@
-//! What a relay says of itself: a skip, a replay, a halt or an exit. Each needs a cause in what really happened.
+//! Checks the skips, replays, halts and exits that a relay reports. Each needs a cause in what
+//! really happened.
 
 use booblik_relay::core::error::RunError;
 use booblik_relay::core::halt::{Cause, Halt, Loss};
@@ -9,7 +10,7 @@ use crate::checker::Judge;
 use crate::plan::guarantee::Guarantee::{BoundedDuplicates, NoLoss, Progress};
 
 impl Checker {
-    /// What it says may then be about the topic that was deleted.
+    /// Whether the relay's reports may still be about a topic that was deleted.
     fn is_outdated(&self, relay: u8) -> bool {
         self.incarnations.get(&relay).is_some_and(|incarnation| incarnation.is_outdated)
     }

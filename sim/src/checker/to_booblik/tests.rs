@@ -9,8 +9,8 @@ use crate::history::message::Message;
 use crate::history::{Entry, Records};
 use crate::plan::guarantee::Guarantee::{self, BoundedDuplicates, NoInvention, NoLoss, Order};
 
-/// Kafka has offsets 0, 1, 3 and 4 of one key, whose home is booblik's partition 1. Offset 3 has no
-/// value if `has_tombstone`. Each step is a verb and its numbers.
+/// Judges a list of steps, each a verb and its numbers. Kafka holds offsets 0, 1, 3 and 4, all with
+/// one key that belongs in booblik's partition 1. With `has_tombstone`, offset 3 has no value.
 fn verdict(has_tombstone: bool, skips: bool, steps: &str) -> Vec<Guarantee> {
     let message = |offset: u64| Message {
         offset,
@@ -104,7 +104,7 @@ fn what_booblik_holds_and_the_group_commits() {
         ("write 0 1 3 4, intrude 6", &[NoTruncatedReplay]),
         ("expire 3, write 3 4, commit 6", &[NoSilentSkip, NoLoss]),
         ("write 0 1 3 4, commit 6, exit", &[Progress]),
-        // Company does not excuse a relay that leaves its own share behind.
+        // A second relay does not excuse one that exits before its own partitions have caught up.
         ("second, boot, assign, write 0 1 3 4, commit 6, exit", &[]),
         ("second, boot, assign, write 0 1, commit 2, exit, write 3 4, commit 6", &[Progress]),
     ] {

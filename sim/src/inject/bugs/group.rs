@@ -1,4 +1,4 @@
-//! The consumer group, with a bug in it or with none.
+//! Plants bugs in the consumer group's port.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -90,7 +90,7 @@ impl<G: Group> Group for LyingGroup<G> {
     }
 }
 
-/// A reader that notes how far it has come.
+/// A reader that remembers how far it has read, so that `AutoCommit` can commit those offsets.
 pub struct Noting<R>(R, Rc<RefCell<Offsets>>);
 
 impl<R: Reader> Reader for Noting<R> {

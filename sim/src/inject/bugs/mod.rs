@@ -1,6 +1,7 @@
-//! Bugs planted on purpose, to show that the harness finds them.
+//! Plants bugs on purpose, to show that the checker finds them.
 //!
-//! Each is a wrapper that lies to the relay about what a port did. The relay's own code has none.
+//! Each bug is a wrapper that misuses a port, or misreports to the relay what the port did. The
+//! relay's own code contains none of them. Without a bug, a wrapper passes every call through.
 
 mod group;
 mod state;
@@ -24,7 +25,7 @@ pub use self::state::LyingTopic;
 use crate::brokers::booblik::stored_record;
 use crate::plan::bug::Bug;
 
-/// A port with a bug in it, or with none.
+/// A port that may have a planted bug.
 #[derive(Clone)]
 pub struct Lying<P> {
     port: P,
@@ -101,7 +102,7 @@ impl<M: StartMark> StartMark for Lying<M> {
     }
 }
 
-/// The disk for dead letters, which has its own bug.
+/// Wraps the disk for dead letters, on which only `UnsyncedDeadLetter` has an effect.
 pub fn letters_disk<D>(bug: Option<Bug>, disk: D) -> Lying<D> {
     plant((bug == Some(Bug::UnsyncedDeadLetter)).then_some(Bug::NoFileFsync), disk)
 }
@@ -160,7 +161,7 @@ impl<D: Disk> Disk for Lying<D> {
     }
 }
 
-/// The relay's own file store, with a bug in it or in its disk, or with none.
+/// The relay's own checkpoint store, which may have a planted bug in itself or in its disk.
 pub struct LyingStore<D: Disk> {
     store: CheckpointFile<Lying<D>>,
     bug: Option<Bug>,
@@ -181,7 +182,8 @@ impl<D: Disk + Clone> LyingStore<D> {
         }
     }
 
-    /// Plain digits in `.offset` files, which the real store reads for want of a checkpoint.
+    /// Writes plain digits to `.offset` files, which the real store imports when it finds no
+    /// checkpoint.
     async fn save_in_place(&self, positions: &Positions) -> io::Result<()> {
         for (partition, position) in positions {
             let file = self

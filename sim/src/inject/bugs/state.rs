@@ -1,4 +1,4 @@
-//! The state topic and its transactions, with a bug in them or with none.
+//! Plants bugs in the ports of the state topic and its transactions.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -23,7 +23,8 @@ pub struct LyingTopic<T> {
 }
 
 impl<T> LyingTopic<T> {
-    /// `seed` differs from one process to the next.
+    /// `seed` must differ between processes, so that `NoFencing` gives each its own transactional
+    /// ids.
     pub fn new(bug: Option<Bug>, topic: T, seed: u64) -> Self {
         Self {
             topic,
@@ -130,7 +131,7 @@ impl<T: StateTopic> StateTopic for LyingTopic<T> {
         if let Some(found) = self.read_early.borrow().get(&partition).filter(|_| key == POSITION) {
             return Ok(found.clone());
         }
-        // Whoever trusts a commit takes only committed positions.
+        // A relay that trusts its commits would read only committed positions.
         let isolation = if self.trusts() { Isolation::ReadCommitted } else { isolation };
         match self.topic.last(partition, key, from, isolation).await {
             Err(_) if self.bug == Some(Bug::UnreadableAsAbsent) => {
