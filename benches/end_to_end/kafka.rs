@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use booblik_sim::real::cluster::Cluster;
-use booblik_sim::real::victim::Killed;
+use booblik_sim::real::victim::KillOnDrop;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::mocking::MockCluster;
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
@@ -22,7 +22,7 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 const MOCK_TOPIC: &str = "out";
 
 enum Host<'a> {
-    Mock(Killed),
+    Mock(KillOnDrop),
     Real(&'a Cluster),
 }
 
@@ -59,7 +59,7 @@ impl<'a> Kafka<'a> {
                 .args(["mock", &partitions.to_string(), &round_trip_ms.to_string()])
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped());
-            let mut mock = Killed(command.spawn()?);
+            let mut mock = KillOnDrop(command.spawn()?);
             let line =
                 mock.0.stdout.take().and_then(|output| BufReader::new(output).lines().next());
             (

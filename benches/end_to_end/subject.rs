@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, anyhow, bail, ensure};
 use booblik_sim::brokers::booblik::Server;
 use booblik_sim::real::cluster::free_port;
-use booblik_sim::real::victim::Killed;
+use booblik_sim::real::victim::KillOnDrop;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tempfile::{NamedTempFile, TempDir};
 
@@ -26,7 +26,7 @@ pub(crate) enum Subject {
 }
 
 pub(crate) struct Running {
-    child: Killed,
+    child: KillOnDrop,
     log: NamedTempFile,
     pub(crate) http_port: u16,
     _state: TempDir,
@@ -100,7 +100,7 @@ impl Subject {
             .stdin(Stdio::piped())
             .stdout(log.as_file().try_clone()?)
             .stderr(log.as_file().try_clone()?);
-        Ok(Running { child: Killed(command.spawn()?), log, http_port, _state: state })
+        Ok(Running { child: KillOnDrop(command.spawn()?), log, http_port, _state: state })
     }
 }
 

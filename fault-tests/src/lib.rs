@@ -14,7 +14,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use booblik_sim::history::message::Message;
-use booblik_sim::real::victim::Killed;
+use booblik_sim::real::victim::KillOnDrop;
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rustix::process::{Pid, Signal, kill_process};
@@ -106,7 +106,7 @@ pub fn shared_file() -> Arc<NamedTempFile> {
 
 /// Dropping it sends SIGKILL.
 pub struct Relay {
-    child: Killed,
+    child: KillOnDrop,
     log: Log,
     address: OnceCell<String>,
 }
@@ -133,7 +133,8 @@ impl Relay {
     /// Its log is appended to `file`, and can still be read after its death.
     pub fn spawn_onto(command: &mut Command, file: &Arc<NamedTempFile>) -> (Self, Log) {
         let log = Log(file.clone(), file.as_file().metadata().unwrap().len());
-        let child = Killed(command.stderr(file.as_file().try_clone().unwrap()).spawn().unwrap());
+        let child =
+            KillOnDrop(command.stderr(file.as_file().try_clone().unwrap()).spawn().unwrap());
         (Self { child, log: log.clone(), address: OnceCell::new() }, log)
     }
 

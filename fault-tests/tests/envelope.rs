@@ -43,7 +43,7 @@ fn another_version_a_null_or_garbled_name_and_too_many_headers_are_refused() {
 }
 
 #[test]
-fn the_sample_of_each_note_version_opens_whole_and_any_other_note_is_no_fingerprint() {
+fn the_sample_of_each_commit_metadata_version_opens_whole_and_any_other_text_is_no_fingerprint() {
     let (v1, v2) =
         (include_str!("fixtures/v1.commit-note"), include_str!("fixtures/v2.commit-note"));
     let checksum = commit_metadata::checksum(1_700_000_000_000, Some(b"user-1"), Some(b"hello"));
@@ -57,8 +57,12 @@ fn the_sample_of_each_note_version_opens_whole_and_any_other_note_is_no_fingerpr
         assert_eq!((commit_metadata::before(position), found), (Some(checksum), expected));
         assert_eq!(commit_metadata::encode(position, &stamp), v2);
     }
-    for (next, note) in [(7, ""), (7, "booblik-relay 3 0"), (7, "booblik-relay 1 x"), (0, v1)] {
-        assert_eq!(commit_metadata::before(commit_metadata::decode(next, note).0), None, "{note}");
+    for (next, metadata) in [(7, ""), (7, "booblik-relay 3 0"), (7, "booblik-relay 1 x"), (0, v1)] {
+        assert_eq!(
+            commit_metadata::before(commit_metadata::decode(next, metadata).0),
+            None,
+            "{metadata}"
+        );
     }
 }
 

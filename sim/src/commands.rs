@@ -115,8 +115,8 @@ fn report(Failure { plan, violation, .. }: &Failure, name: &str) -> anyhow::Resu
 }
 
 pub(crate) fn replay(plan: &Plan, html: Option<&Path>) -> anyhow::Result<bool> {
-    if let Some(misfit) = plan.bug.and_then(|bug| bug.misfit(plan.setup.mode())) {
-        eprintln!("warning: {misfit}");
+    if let Some(mismatch) = plan.bug.and_then(|bug| bug.mode_mismatch(plan.setup.mode())) {
+        eprintln!("warning: {mismatch}");
     }
     let history = world::play(plan);
     let violations = check(&plan.setup, &history);

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::rig::Rig;
 
-fn letters(rig: &Rig) -> String {
+fn dead_letters(rig: &Rig) -> String {
     let mut paths: Vec<_> =
         fs::read_dir(rig.file("dead-letters")).unwrap().map(|it| it.unwrap().path()).collect();
     paths.sort();
@@ -28,8 +28,9 @@ fn the_position_waits_until_the_letter_can_be_stored() {
     fs::remove_file(rig.file("dead-letters")).unwrap();
     relay.checkpoints(&[0, 0, 3]);
 
-    let letter: Value = serde_json::from_str(&letters(&rig)).unwrap();
-    let fields = ["source", "partition", "offset", "cause", "key", "value"].map(|it| &letter[it]);
+    let dead_letter: Value = serde_json::from_str(&dead_letters(&rig)).unwrap();
+    let fields =
+        ["source", "partition", "offset", "cause", "key", "value"].map(|it| &dead_letter[it]);
     // The value is as it was read: "cad".
     assert_eq!(json!(fields), json!(["booblik", 2, 1, "corrupt", null, "Y2Fk"]));
     assert_says(&relay.log(), &["stored as dead letters partition=2", "offsets 1 to 1 "]);
@@ -51,7 +52,7 @@ fn a_kafka_record_is_kept_whole_as_in_the_sample_of_version_1_which_verify_reads
     };
     produce(&producer.unwrap(), "out", &[Message::default(), large]);
     rig.catch_up(&format!("{flags} --on-bad-record dead-letter"), 0);
-    assert_eq!(letters(&rig), include_str!("../fixtures/v1.dead-letters.jsonl"));
+    assert_eq!(dead_letters(&rig), include_str!("../fixtures/v1.dead-letters.jsonl"));
     assert_says(&rig.ask(&format!("verify {flags}"), 0), &["1 stored as dead letters: offsets 1"]);
     fs::remove_dir_all(rig.file("dead-letters")).unwrap();
     assert_says(&rig.ask(&format!("verify {flags}"), 1), &["1 MISSING: offsets 1"]);
@@ -65,11 +66,12 @@ fn the_letters_of_two_topics_in_one_directory_name_their_topic_and_are_for_the_o
         rig.broker.with_log(topic, 1, |log| log.append(&[topic]));
         rig.catch_up(&format!("--booblik-topic {topic} --envelope --on-bad-record dead-letter"), 0);
     }
-    let letter = |line: &str| {
+    let dead_letter = |line: &str| {
         serde_json::from_str::<Value>(line)
             .map(|it| format!("{} {}", it["booblik_topic"], it["value"]))
     };
-    let mut found: Vec<_> = letters(&rig).lines().map(|line| letter(line).unwrap()).collect();
+    let mut found: Vec<_> =
+        dead_letters(&rig).lines().map(|line| dead_letter(line).unwrap()).collect();
     found.sort();
     assert_eq!(found, [r#""in" "aW4=""#, r#""other" "b3RoZXI=""#]);
     for file in fs::read_dir(rig.file("dead-letters")).unwrap() {

@@ -42,7 +42,7 @@ fn a_kill_at_each_crash_point_loses_nothing() {
             scene.crash_at(point, if point == CrashPoint::AfterFetch { 400 } else { 8 }, |_| {});
         }
     });
-    assert_ne!(scene.witnessed().finish(), []);
+    assert_ne!(scene.recorded().finish(), []);
 }
 
 #[test]
@@ -59,10 +59,10 @@ fn a_kill_after_a_flush_repeats_exactly_the_flushed_records_until_the_save_is_re
     ] {
         let scene = Scene::new(kafka.clone(), false, &[]);
         scene.append(1, 99, 0);
-        scene.witnessed().finish();
+        scene.recorded().finish();
         scene.append(1, 1, 0);
-        scene.crash_at(point, skip, |life| {
-            life.checkpoints(&[0, 100, 0]);
+        scene.crash_at(point, skip, |incarnation| {
+            incarnation.checkpoints(&[0, 100, 0]);
             scene.append(1, 250, 0);
         });
         assert_eq!(scene.arrivals().len(), 350, "{point}");
@@ -77,14 +77,14 @@ fn the_shipped_binary_survives_fifty_kills_at_random_moments() {
     let (scene, mut rng) = (Scene::new(shared_kafka(), true, &[]), fastrand::Rng::with_seed(4));
     scene.under_load(|| {
         for _ in 0..50 {
-            let life = scene.shipped();
+            let incarnation = scene.shipped();
             // Most moments are counted from the first acknowledgement, and the others fall into the start.
             let is_in_flow = rng.u8(0..5) > 0;
             if is_in_flow {
-                life.relays(1);
+                incarnation.relays(1);
             }
             sleep(Duration::from_micros(rng.u64(0..if is_in_flow { 150_000 } else { 30_000 })));
-            life.kill();
+            incarnation.kill();
         }
     });
     assert_ne!(scene.shipped().finish(), [], "no kill fell between a flush and its checkpoint");
@@ -96,9 +96,9 @@ fn sigterm_under_load_repeats_nothing() {
     let scene = Scene::new(shared_kafka(), false, &[]);
     scene.under_load(|| {
         for _ in 0..8 {
-            let life = scene.shipped();
-            life.relays(1000);
-            life.stop();
+            let incarnation = scene.shipped();
+            incarnation.relays(1000);
+            incarnation.stop();
         }
     });
     assert_eq!(scene.shipped().finish(), []);
@@ -125,28 +125,28 @@ fn a_second_relay_on_the_state_directory_sends_nothing_and_takes_over_after_a_ki
 fn a_full_state_disk_stops_the_sending_at_the_window_until_it_has_space() {
     let scene = Scene::new(shared_kafka(), true, &[]);
     // The relay gets a file system of 64 KiB that only it sees, and that ends with it.
-    let (relay, mut command) = (scene.witnessed_command(), Command::new("unshare"));
+    let (relay, mut command) = (scene.recorded_command(), Command::new("unshare"));
     command.args(["--map-root-user", "--mount", "sh", "-c"]);
     command.args([r#"mount -t tmpfs -o size=64k state "$STATE_DIR" && exec "$@""#, "-"]);
     command.arg(relay.get_program()).args(relay.get_args());
     command.env_clear().env("PATH", "/usr/bin:/bin");
     command.envs(relay.get_envs().map(|(name, value)| (name, value.unwrap())));
     scene.append_to_all(10, 0);
-    let life = scene.boot(&mut command, true);
-    life.catches_up();
+    let incarnation = scene.boot(&mut command, true);
+    incarnation.catches_up();
 
-    let dir = format!("/proc/{}/root{}", life.id(), scene.state.path().display());
+    let dir = format!("/proc/{}/root{}", incarnation.id(), scene.state.path().display());
     let (filler, checkpoint) = (format!("{dir}/filler"), format!("{dir}/in.checkpoint"));
     let old = fs::read(&checkpoint).unwrap();
     assert_eq!(fs::write(&filler, vec![1; 1 << 17]).unwrap_err().kind(), ErrorKind::StorageFull);
     scene.append_to_all(5000, 0);
-    life.becomes_unready("No space left");
+    incarnation.becomes_unready("No space left");
     let sent = 30 + u64::from(WINDOW_RECORDS);
-    until(|| life.stats().to_string(), || (life.relayed() == sent).then_some(()));
+    until(|| incarnation.stats().to_string(), || (incarnation.relayed() == sent).then_some(()));
     assert_eq!((scene.arrivals().len() as u64, fs::read(&checkpoint).unwrap()), (sent, old));
 
     fs::remove_file(filler).unwrap();
-    assert_eq!(life.finish(), []);
+    assert_eq!(incarnation.finish(), []);
 }
 
 /// Nothing here is the relay's own word: the checker sees the checkpoint file and Kafka.
@@ -155,19 +155,19 @@ fn a_full_state_disk_stops_the_sending_at_the_window_until_it_has_space() {
 fn a_planted_checkpoint_before_flush_really_loses_records_and_is_caught() {
     let mut scene = Scene::new(own_kafka(1), true, &[]);
     scene.bug = Some(Bug::CheckpointBeforeFlush);
-    let life = scene.shipped();
-    life.becomes_ready();
+    let incarnation = scene.shipped();
+    incarnation.becomes_ready();
     scene.kafka.nodes[0].kill().unwrap();
     scene.append_to_all(300, 0);
-    life.checkpoints(&[300, 300, 300]);
-    life.kill();
+    incarnation.checkpoints(&[300, 300, 300]);
+    incarnation.kill();
     scene.kafka.nodes[0].revive().unwrap();
     scene.kafka.wait_for_leaders(&scene.topic).unwrap();
 
     scene.bug = None;
-    let life = scene.shipped();
-    life.catches_up();
-    life.stop();
+    let incarnation = scene.shipped();
+    incarnation.catches_up();
+    incarnation.stop();
     let violations = scene.violations(&scene.arrivals());
     let broken: Vec<_> = violations.iter().map(|violation| violation.guarantee).collect();
     assert_eq!(broken, [NoEarlyCheckpoint, NoLoss]);

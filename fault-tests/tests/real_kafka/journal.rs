@@ -9,7 +9,7 @@ use booblik_sim::history::{Entry, Fact, Records};
 use booblik_sim::real::read_back::Arrival;
 
 /// Stands for whatever Kafka got from the current life, which is known only at the end.
-const UNSEEN_SENDS: &str = "sent without a witness";
+const UNSEEN_SENDS: &str = "sent without a recorder";
 
 /// The facts of a life that had no witness, but for its end. One that left no checkpoint never started.
 pub(crate) fn from_outside(before: Option<Positions>, after: Option<Positions>) -> Vec<Fact> {
@@ -21,7 +21,7 @@ pub(crate) fn from_outside(before: Option<Positions>, after: Option<Positions>) 
             before.unwrap_or_else(|| after.keys().map(|&at| (at, Position::bare(0))).collect()),
         ));
     }
-    facts.push(Fact::Said(UNSEEN_SENDS.to_owned()));
+    facts.push(Fact::Logged(UNSEEN_SENDS.to_owned()));
     facts.extend(after.into_iter().flat_map(save));
     facts
 }
@@ -39,13 +39,13 @@ pub(crate) fn history(journal: &str, arrivals: &[Arrival]) -> Vec<Entry> {
             at_ms = entry.at_ms;
             entry.fact
         } else {
-            Fact::Said(line.to_owned())
+            Fact::Logged(line.to_owned())
         };
         match &fact {
             Fact::Booted => booted_ms = at_ms,
             Fact::Crashed(_) => is_torn = false,
             Fact::Exited(_) => assert!(!is_torn, "a fact is garbled, and no SIGKILL explains it"),
-            Fact::Said(text) if text == UNSEEN_SENDS => {
+            Fact::Logged(text) if text == UNSEEN_SENDS => {
                 // No relay sends in the millisecond of its start, in which the one before may have died.
                 let is_its =
                     |arrival: &&Arrival| (booted_ms + 1..=at_ms).contains(&arrival.sent_ms);

@@ -18,12 +18,14 @@ mod topics;
 use std::process::Command;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use booblik_sim::real::cluster::{Cluster, Extra, Shape};
+use booblik_sim::real::cluster::{Cluster, ExtraConfig, Shape};
 
 /// For a test that harms its brokers, whose death is therefore noticed soon.
 fn own_kafka(brokers: usize) -> Arc<Cluster> {
-    let extra =
-        Extra { properties: "broker.session.timeout.ms=4000".to_owned(), ..Extra::default() };
+    let extra = ExtraConfig {
+        properties: "broker.session.timeout.ms=4000".to_owned(),
+        ..ExtraConfig::default()
+    };
     Arc::new(Cluster::start(Shape { brokers, is_short_lived: true }, &extra).unwrap())
 }
 
@@ -33,7 +35,8 @@ fn shared_kafka() -> Arc<Cluster> {
     let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
     let cluster = shared.upgrade().unwrap_or_else(|| {
         let cluster =
-            Cluster::start(Shape { brokers: 1, is_short_lived: true }, &Extra::default()).unwrap();
+            Cluster::start(Shape { brokers: 1, is_short_lived: true }, &ExtraConfig::default())
+                .unwrap();
         cluster.start_coordinators().unwrap();
         Arc::new(cluster)
     });

@@ -155,17 +155,17 @@ impl Scene {
         self.configured(crate::shipped())
     }
 
-    pub(crate) fn witnessed_command(&self) -> Command {
+    pub(crate) fn recorded_command(&self) -> Command {
         self.victim(None, 0, true)
     }
 
-    pub(crate) fn boot(&self, command: &mut Command, has_witness: bool) -> Incarnation<'_> {
+    pub(crate) fn boot(&self, command: &mut Command, has_recorder: bool) -> Incarnation<'_> {
         self.record(Fact::Booted);
-        let before = if has_witness { None } else { self.checkpoint() };
+        let before = if has_recorder { None } else { self.checkpoint() };
         Incarnation {
             scene: self,
             relay: Relay::spawn_onto(command, &self.journal).0,
-            has_witness,
+            has_recorder,
             before,
         }
     }
@@ -175,8 +175,8 @@ impl Scene {
     }
 
     /// The relay's own `main` and adapters, with a witness at its ports.
-    pub(crate) fn witnessed(&self) -> Incarnation<'_> {
-        self.boot(&mut self.witnessed_command(), true)
+    pub(crate) fn recorded(&self) -> Incarnation<'_> {
+        self.boot(&mut self.recorded_command(), true)
     }
 
     /// Starts a relay, lets it pass a crash point `skip` times, and kills it there the next time.
@@ -187,12 +187,12 @@ impl Scene {
         meanwhile: impl FnOnce(&Incarnation),
     ) {
         let output = NamedTempFile::new().unwrap();
-        let life =
+        let incarnation =
             self.boot(self.victim(Some(point), skip, true).stdout(output.reopen().unwrap()), true);
-        meanwhile(&life);
+        meanwhile(&incarnation);
         let is_parked = || fs::read_to_string(&output).unwrap().contains(PARKED).then_some(());
-        until(|| format!("{point} after:\n{}", life.log()), is_parked);
-        life.end(drop, Fact::Crashed(Some(point)));
+        until(|| format!("{point} after:\n{}", incarnation.log()), is_parked);
+        incarnation.end(drop, Fact::Crashed(Some(point)));
     }
 
     pub(crate) fn topics(&self) -> Topics {
@@ -246,7 +246,7 @@ impl Scene {
 pub(crate) struct Incarnation<'a> {
     scene: &'a Scene,
     relay: Relay,
-    has_witness: bool,
+    has_recorder: bool,
     /// Without one, the checkpoint that it found.
     before: Option<Positions>,
 }
@@ -290,9 +290,9 @@ impl Incarnation<'_> {
     }
 
     fn end(self, wait: impl FnOnce(Relay), how: Fact) {
-        let Self { scene, relay, has_witness, before } = self;
+        let Self { scene, relay, has_recorder, before } = self;
         wait(relay);
-        let facts = (!has_witness).then(|| journal::from_outside(before, scene.checkpoint()));
+        let facts = (!has_recorder).then(|| journal::from_outside(before, scene.checkpoint()));
         facts.into_iter().flatten().chain([how]).for_each(|fact| scene.record(fact));
     }
 }

@@ -45,10 +45,10 @@ fn a_throttled_relay_has_little_enough_on_its_way_to_stop_cleanly() {
     let scene = Scene::new(shared_kafka(), true, &[]);
     scene.append_to_all(5000, 1000);
     let mut command = scene.shipped_command();
-    let life = scene
+    let incarnation = scene
         .boot(command.env("RELAY_WINDOW_RECORDS", "50000").envs([quota(&scene, 200_000)]), false);
-    is_throttled(&life);
-    life.stop();
+    is_throttled(&incarnation);
+    incarnation.stop();
     assert_eq!(scene.shipped().finish(), []);
 }
 

@@ -17,10 +17,10 @@ fn a_size_limit_below_a_batch_makes_batches_smaller_and_no_record_bad() {
     for mirror in [true, false] {
         let scene = Scene::new(shared_kafka(), mirror, SMALL);
         scene.append_to_all(1000, 1024);
-        let life = scene.witnessed();
-        life.meets(Fault::OversizeBatch);
-        life.logs("sending smaller ones");
-        assert_eq!(life.finish(), []);
+        let incarnation = scene.recorded();
+        incarnation.meets(Fault::OversizeBatch);
+        incarnation.logs("sending smaller ones");
+        assert_eq!(incarnation.finish(), []);
     }
 }
 
@@ -31,16 +31,19 @@ fn a_size_limit_below_a_record_halts_its_partition_alone_until_the_limit_is_rais
     scene.append_to_all(100, 0);
     scene.record(Fact::Oversize(scene.append(1, 1, 40_000)));
     scene.append_to_all(100, 0);
-    let life = scene.witnessed();
-    life.meets(Fault::OversizeRecord);
-    life.becomes_unready("partition 1 halted");
-    life.checkpoints(&[200, 100, 200]);
-    assert_says(&life.log(), &["halted", "offsets 100 to 100", "40000 bytes", "max.message.bytes"]);
-    life.stop();
+    let incarnation = scene.recorded();
+    incarnation.meets(Fault::OversizeRecord);
+    incarnation.becomes_unready("partition 1 halted");
+    incarnation.checkpoints(&[200, 100, 200]);
+    assert_says(
+        &incarnation.log(),
+        &["halted", "offsets 100 to 100", "40000 bytes", "max.message.bytes"],
+    );
+    incarnation.stop();
     scene.judge();
 
     scene.kafka.configure_topic(&scene.topic, &[]).unwrap();
-    assert_eq!(scene.witnessed().finish(), []);
+    assert_eq!(scene.recorded().finish(), []);
 }
 
 #[test]
@@ -52,16 +55,16 @@ fn records_over_the_size_limit_are_skipped_and_their_neighbours_are_not() {
         scene.append_to_all(round as usize, 0);
         scene.record(Fact::Oversize(scene.append(round % 3, 1, 40_000)));
     }
-    let life = scene.witnessed();
-    life.meets(Fault::OversizeRecord);
-    life.catches_up();
+    let incarnation = scene.recorded();
+    incarnation.meets(Fault::OversizeRecord);
+    incarnation.catches_up();
     assert_eq!(
-        (life.log().matches("WARN skipped").count(), life.relayed()),
+        (incarnation.log().matches("WARN skipped").count(), incarnation.relayed()),
         (9, 108),
         "{}",
-        life.log()
+        incarnation.log()
     );
-    assert_eq!(life.finish(), []);
+    assert_eq!(incarnation.finish(), []);
 }
 
 #[test]
@@ -70,10 +73,10 @@ fn a_missing_topic_is_waited_for() {
     let mut scene = Scene::without_topic(shared_kafka(), false);
     scene.setup.skip_bad_records = true;
     scene.append_to_all(100, 0);
-    let life = scene.shipped();
-    life.becomes_unready("create the topic");
+    let incarnation = scene.shipped();
+    incarnation.becomes_unready("create the topic");
     scene.create_topic(&[]);
-    assert_eq!(life.finish(), []);
+    assert_eq!(incarnation.finish(), []);
 }
 
 #[test]
@@ -82,20 +85,20 @@ fn a_topic_is_deleted_and_made_again_first_unseen_and_then_with_records_waiting(
     let mut scene = Scene::new(shared_kafka(), false, &[]);
     scene.setup.skip_bad_records = true;
     scene.append_to_all(1000, 0);
-    let life = scene.witnessed();
-    life.catches_up();
-    life.meets(Fault::Outage);
+    let incarnation = scene.recorded();
+    incarnation.catches_up();
+    incarnation.meets(Fault::Outage);
     scene.delete_topic();
     scene.create_topic(&[]);
     scene.append_to_all(1000, 0);
-    life.catches_up();
+    incarnation.catches_up();
 
     scene.delete_topic();
     scene.append_to_all(1000, 0);
-    life.becomes_unready("create the topic");
-    assert_eq!(life.positions(), [2000; 3]);
+    incarnation.becomes_unready("create the topic");
+    assert_eq!(incarnation.positions(), [2000; 3]);
     scene.create_topic(&[]);
-    assert!(life.finish().len() <= WINDOW_RECORDS.into());
+    assert!(incarnation.finish().len() <= WINDOW_RECORDS.into());
 }
 
 #[test]
@@ -104,11 +107,11 @@ fn a_compacted_topic_is_named_as_the_cause_and_takes_the_records_once_it_is_chan
     let mut scene = Scene::new(shared_kafka(), false, &[("cleanup.policy", "compact")]);
     scene.setup.skip_bad_records = true;
     scene.append_to_all(100, 0);
-    let life = scene.shipped();
-    life.becomes_unready("a compacted topic refuses records without a key");
-    assert_eq!(life.positions(), [0; 3]);
+    let incarnation = scene.shipped();
+    incarnation.becomes_unready("a compacted topic refuses records without a key");
+    assert_eq!(incarnation.positions(), [0; 3]);
     scene.kafka.configure_topic(&scene.topic, &[("cleanup.policy", "delete")]).unwrap();
-    life.finish();
+    incarnation.finish();
 }
 
 /// A broker that does not know a producer takes any batch of its as the first. So it would take the
@@ -123,11 +126,11 @@ fn nothing_overtakes_a_refused_record_of_a_producer_that_is_new_or_forgotten() {
     };
     refuse(0, &scene);
     scene.append(1, 10, 0);
-    let life = scene.witnessed();
-    life.meets(Fault::OversizeRecord);
-    life.becomes_unready("partition 0 halted");
+    let incarnation = scene.recorded();
+    incarnation.meets(Fault::OversizeRecord);
+    incarnation.becomes_unready("partition 0 halted");
     scene.append(1, 10, 0);
-    life.checkpoints(&[0, 20, 0]);
+    incarnation.checkpoints(&[0, 20, 0]);
 
     // A new topic knows no producer, like a partition that has been idle for a day.
     scene.delete_topic();
@@ -138,10 +141,10 @@ fn nothing_overtakes_a_refused_record_of_a_producer_that_is_new_or_forgotten() {
     refuse(1, &scene);
     sleep(Duration::from_secs(1));
     scene.kafka.nodes[0].thaw().unwrap();
-    life.becomes_unready("partition 1 halted");
-    life.stop();
+    incarnation.becomes_unready("partition 1 halted");
+    incarnation.stop();
     scene.kafka.configure_topic(&scene.topic, &[("max.message.bytes", "2000000")]).unwrap();
-    assert_eq!(scene.witnessed().finish(), []);
+    assert_eq!(scene.recorded().finish(), []);
 }
 
 #[test]
@@ -159,12 +162,12 @@ fn a_record_too_large_for_kafka_becomes_a_dead_letter_and_verify_accounts_for_al
         )
     };
     run("--until-caught-up", 0);
-    let letter =
+    let dead_letter =
         std::fs::read_dir(scene.state.path().join("dead-letters")).unwrap().next().unwrap();
-    let letter: serde_json::Value =
-        serde_json::from_slice(&std::fs::read(letter.unwrap().path()).unwrap()).unwrap();
+    let dead_letter: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(dead_letter.unwrap().path()).unwrap()).unwrap();
     assert_eq!(
-        (letter["cause"].as_str(), letter["value"].as_str().map(str::len)),
+        (dead_letter["cause"].as_str(), dead_letter["value"].as_str().map(str::len)),
         (Some("too-large"), Some(4 << 20))
     );
 

@@ -107,11 +107,9 @@ fn rescaling_aborts_nothing_and_spreads_the_partitions() {
     for seed in 0..20 {
         let scale = |relays| [(0, Action::Scale { relays })].into_iter().chain(load(12));
         let history = play(seed, setup(2, 0), [1, 2, 3, 1].into_iter().flat_map(scale));
-        let writers =
-            pick(
-                &history,
-                |fact| if let Fact::Placed { relay, .. } = fact { Some(*relay) } else { None },
-            );
+        let writers = pick(&history, |fact| {
+            if let Fact::StateStored { relay, .. } = fact { Some(*relay) } else { None }
+        });
         assert!(BTreeSet::from_iter(writers).len() > 1);
         assert_eq!(
             (landed(&history, 0), landed(&history, 1), aborted(&history)),
@@ -204,7 +202,11 @@ fn transactions_grow_only_while_they_are_quick() {
         };
         let history = play(0, setup, [(0, quota), (0, backlog), (65_000, Action::Wait)]);
         let placed = pick(&history, |fact| {
-            if let Fact::Placed { positions, .. } = fact { Some(positions[&0].next) } else { None }
+            if let Fact::StateStored { positions, .. } = fact {
+                Some(positions[&0].next)
+            } else {
+                None
+            }
         });
         placed.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap()
     };

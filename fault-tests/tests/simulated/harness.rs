@@ -129,7 +129,7 @@ fn the_page_shows_each_partition_its_repeats_and_the_violation_and_keeps_text_as
     };
     let mut history = world::play(&plan);
     let violations = check(&plan.setup, &history);
-    history.push(Entry { at_ms: 9000, fact: Fact::Said("<script>".into()) });
+    history.push(Entry { at_ms: 9000, fact: Fact::Logged("<script>".into()) });
     let page = timeline::page(&plan, &history, &violations);
     let count = |text: &str| page.matches(text).count();
     assert_eq!(

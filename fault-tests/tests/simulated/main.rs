@@ -49,9 +49,9 @@ fn play(seed: u64, setup: Setup, steps: impl IntoIterator<Item = (u16, Action)>)
 }
 
 fn pick<'a, T>(history: &'a [Entry], pick: impl Fn(&'a Fact) -> Option<T>) -> Vec<T> {
-    history.iter().filter_map(|entry| pick(entry.fact.bare().0)).collect()
+    history.iter().filter_map(|entry| pick(entry.fact.untagged().0)).collect()
 }
 
 fn place(history: &[Entry], fact: &Fact) -> Option<usize> {
-    history.iter().position(|entry| entry.fact.bare().0 == fact)
+    history.iter().position(|entry| entry.fact.untagged().0 == fact)
 }

@@ -8,14 +8,14 @@ use crate::history::Records;
 use crate::plan::guarantee::Guarantee::{BoundedDuplicates, ExactlyOnce, NoInvention, Order};
 
 impl Checker {
-    pub(super) fn landed(&mut self, records: &Records) {
+    pub(super) fn on_landed(&mut self, records: &Records) {
         for (offset, payload) in records.offsets().zip(&records.payloads) {
             let is_there = |&number: &usize| {
                 (self.ledger.records[number].partition, self.ledger.records[number].offset)
                     == (records.partition, offset)
             };
             match self.ledger.find(payload).filter(is_there) {
-                Some(number) => self.arrived(number),
+                Some(number) => self.on_arrived(number),
                 None => self.broken(
                     NoInvention,
                     format!(
@@ -27,7 +27,7 @@ impl Checker {
         }
     }
 
-    fn arrived(&mut self, number: usize) {
+    fn on_arrived(&mut self, number: usize) {
         let record = &mut self.ledger.records[number];
         record.landings += 1;
         let newest = *self
@@ -60,7 +60,7 @@ impl Checker {
 
     /// An incarnation's first save shows where it starts, and therefore which records of the
     /// previous incarnation it may repeat.
-    pub(super) fn saved(&mut self, positions: &Positions) {
+    pub(super) fn on_saved(&mut self, positions: &Positions) {
         (self.stored, self.begun) = (Some(positions.clone()), Vec::new());
         self.imported.retain(|partition, imported| positions.get(partition) == Some(imported));
         if std::mem::replace(&mut self.incarnation.has_saved, true) {

@@ -13,7 +13,7 @@ use crate::plan::guarantee::Guarantee::{NoLoss, Progress};
 const PUBLISHED_MS: u64 = 300;
 
 impl Checker {
-    pub(super) fn ended_incarnation(&mut self, is_drained: bool) {
+    pub(super) fn on_incarnation_end(&mut self, is_drained: bool) {
         self.sent.windows += u64::from(self.incarnation.has_saved && !is_drained);
         self.incarnation.has_kafka_fault = false;
         if self.verdict.is_overdue(self.incarnation.stopping_ms.take()) {
@@ -21,16 +21,18 @@ impl Checker {
         }
     }
 
-    pub(super) fn exited(&mut self, result: &Result<(), RunError>) {
+    pub(super) fn on_exited(&mut self, result: &Result<(), RunError>) {
         let (is_stopping, until_caught_up) =
             (self.incarnation.stopping_ms.is_some(), self.setup.until_caught_up);
         let has_cause = match result {
             Ok(()) if until_caught_up => {
-                let Incarnation { booted_ms, share, halts, .. } = &self.incarnation;
+                let Incarnation { booted_ms, assignment, halts, .. } = &self.incarnation;
                 let is_owed = |record: &Record| {
                     record.appended_ms + PUBLISHED_MS <= *booted_ms
                         && !record.is_destroyed
-                        && share.as_ref().is_none_or(|share| share.contains(&record.partition))
+                        && assignment
+                            .as_ref()
+                            .is_none_or(|assignment| assignment.contains(&record.partition))
                 };
                 halts.is_empty()
                     && self
@@ -53,11 +55,11 @@ impl Checker {
                 result.as_ref().map_or_else(RunError::to_string, |()| "with success".to_owned());
             self.broken(Progress, format!("the relay exited without cause: {how}"));
         }
-        self.ended_incarnation(!matches!(result, Err(RunError::Undrained(_))));
+        self.on_incarnation_end(!matches!(result, Err(RunError::Undrained(_))));
     }
 
-    pub(super) fn ended(&mut self, unready: &[String]) {
-        self.ended_incarnation(true);
+    pub(super) fn on_ended(&mut self, unready: &[String]) {
+        self.on_incarnation_end(true);
         for partition in self.ledger.partitions() {
             let stored = self
                 .stored

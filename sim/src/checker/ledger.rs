@@ -180,7 +180,7 @@ impl Ledger {
     /// Checks that the relay may save a position: the position must match some log in which every
     /// earlier record is settled. The error holds the first unsettled record, or `None` if the
     /// position matches no log.
-    pub(super) fn is_earned(
+    pub(super) fn check_position(
         &mut self,
         partition: u32,
         position: Position,

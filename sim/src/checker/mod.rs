@@ -5,10 +5,10 @@
 //! `replicas` extends that checker to exactly-once delivery, and `to_booblik` judges the other
 //! direction.
 
+mod dead_letters;
 mod deliveries;
 mod endings;
 mod ledger;
-mod letters;
 mod policies;
 mod positions;
 mod replicas;
@@ -64,7 +64,7 @@ fn judge(mut checker: impl Judge, setup: &Setup, history: &[Entry]) -> Vec<Viola
         checker.verdict().stalls.read(&entry.fact, entry.at_ms);
         checker.read(&entry.fact);
     }
-    if let Some(detail) = setup.dead_letters.then(|| letters::lost_letter(history)).flatten() {
+    if let Some(detail) = setup.dead_letters.then(|| dead_letters::find_lost(history)).flatten() {
         checker.broken(NoLoss, detail);
     }
     if !matches!(history.last(), Some(Entry { fact: Fact::Ended { .. }, .. })) {
@@ -118,7 +118,7 @@ struct Incarnation {
     halts: BTreeMap<u32, u64>,
     /// A replica's partitions. This is `None` for a relay with a checkpoint file, which owns them
     /// all.
-    share: Option<Vec<u32>>,
+    assignment: Option<Vec<u32>>,
 }
 
 /// The records that were sent since the latest first save of an incarnation.
@@ -168,8 +168,8 @@ impl Judge for Checker {
                 *end,
                 self.imported.get(partition).map(|position| position.next),
             ),
-            Fact::Landed(records) => self.landed(records),
-            Fact::Sent(records) => self.sending(records),
+            Fact::Landed(records) => self.on_landed(records),
+            Fact::Sent(records) => self.on_sent(records),
             Fact::Doubted(records) if self.incarnation.has_kafka_fault => {
                 self.incarnation.doubted.extend(self.ledger.numbers(records));
                 self.mark(records, |record| record.allowed_landings += 1)
@@ -183,25 +183,27 @@ impl Judge for Checker {
                 (self.stored, self.imported) = (Some(positions.clone()), positions.clone());
             }
             Fact::Damaged(is_damaged) => self.is_damaged = *is_damaged,
-            Fact::Loaded(positions) => self.loaded(positions),
-            Fact::SaveBegan(positions) => self.saving(positions),
-            Fact::SaveCompleted(positions) => self.saved(positions),
+            Fact::Loaded(positions) => self.on_loaded(positions),
+            Fact::SaveBegan(positions) => self.on_save_began(positions),
+            Fact::SaveCompleted(positions) => self.on_saved(positions),
             Fact::Booted => {
                 self.incarnation =
                     Incarnation { booted_ms: self.verdict.now.1, ..Incarnation::default() }
             }
-            Fact::Crashed(_) => self.ended_incarnation(false),
+            Fact::Crashed(_) => self.on_incarnation_end(false),
             Fact::Stopping => self.incarnation.stopping_ms = Some(self.verdict.now.1),
-            Fact::Exited(result) => self.exited(result),
-            Fact::Skipped { partition, loss } => self.skipped(*partition, loss),
-            Fact::Replaying { partition, position } => self.replaying(*partition, *position, true),
+            Fact::Exited(result) => self.on_exited(result),
+            Fact::Skipped { partition, loss } => self.on_skipped(*partition, loss),
+            Fact::Replaying { partition, position } => {
+                self.on_replaying(*partition, *position, true)
+            }
             Fact::Unverified { partition, position } => {
                 self.ledger.excuse_hidden(*partition, *position)
             }
-            Fact::Halted { partition, halt } => self.halted(*partition, halt),
-            Fact::Fault(fault) => self.incarnation.has_kafka_fault |= fault.is_kafkas(),
+            Fact::Halted { partition, halt } => self.on_halted(*partition, halt),
+            Fact::Fault(fault) => self.incarnation.has_kafka_fault |= fault.is_kafka_fault(),
             Fact::Panicked(message) => self.broken(Progress, format!("a task panicked: {message}")),
-            Fact::Ended { unready } => self.ended(unready),
+            Fact::Ended { unready } => self.on_ended(unready),
             _ => {}
         }
     }
@@ -214,7 +216,7 @@ impl Checker {
         }
     }
 
-    fn sending(&mut self, records: &Records) {
+    fn on_sent(&mut self, records: &Records) {
         for number in self.ledger.numbers(records) {
             self.sent.numbers.insert(number);
             if self.incarnation.doubted.contains(&number) {

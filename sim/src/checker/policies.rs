@@ -35,7 +35,7 @@ impl Checker {
         }
     }
 
-    pub(super) fn skipped(&mut self, partition: u32, loss: &Loss) {
+    pub(super) fn on_skipped(&mut self, partition: u32, loss: &Loss) {
         let Some(numbers) = self.causes(partition, loss).filter(|_| self.skips(loss)) else {
             return self
                 .broken(NoLoss, format!("p{partition} skipped without cause or policy: {loss}"));
@@ -54,7 +54,7 @@ impl Checker {
 
     /// A replay may repeat each record of the partition once. The relay cannot report the new
     /// records that retention has already removed from the log's start, so those are excused.
-    pub(super) fn replaying(&mut self, partition: u32, position: u64, is_new: bool) {
+    pub(super) fn on_replaying(&mut self, partition: u32, position: u64, is_new: bool) {
         let replays =
             *self.sent.replays.entry(partition).and_modify(|count| *count += 1).or_insert(1);
         if !self.setup.replay_rewinds
@@ -70,7 +70,7 @@ impl Checker {
         }
     }
 
-    pub(super) fn halted(&mut self, partition: u32, halt: &Halt) {
+    pub(super) fn on_halted(&mut self, partition: u32, halt: &Halt) {
         let (offset, has_cause) = match halt {
             Halt::Loss(loss) => {
                 (loss.offsets.start, !self.skips(loss) && self.causes(partition, loss).is_some())

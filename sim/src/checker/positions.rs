@@ -8,7 +8,7 @@ use crate::history::show;
 use crate::plan::guarantee::Guarantee::{NoEarlyCheckpoint, NoSilentSkip, NoTruncatedReplay};
 
 impl Checker {
-    pub(super) fn loaded(&mut self, positions: &Positions) {
+    pub(super) fn on_loaded(&mut self, positions: &Positions) {
         self.incarnation.is_first_start = positions.is_empty();
         // Only the offsets are compared, because `show` leaves the fingerprints out.
         let was_saved =
@@ -47,12 +47,12 @@ impl Checker {
     }
 
     /// A save may reach the disk at any instant after it begins, so it is judged when it begins.
-    pub(super) fn saving(&mut self, positions: &Positions) {
+    pub(super) fn on_save_began(&mut self, positions: &Positions) {
         if std::mem::take(&mut self.incarnation.is_first_start) {
             self.start_at(positions, self.setup.start_latest);
         }
         for (&partition, &position) in positions {
-            let (guarantee, why) = match self.ledger.is_earned(partition, position) {
+            let (guarantee, why) = match self.ledger.check_position(partition, position) {
                 Ok(()) => continue,
                 Err(None) => (NoEarlyCheckpoint, "is no position that the log ever had".to_owned()),
                 Err(Some(record)) if record.is_reuse || record.is_removed => (

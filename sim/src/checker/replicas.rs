@@ -53,7 +53,7 @@ impl Replicas {
                 let cuts = checker.ledger.cuts(partition).len();
                 let is_new = self.replays.insert(partition, cuts) != Some(cuts);
                 checker.sent.replays.clear();
-                checker.replaying(partition, position, is_new);
+                checker.on_replaying(partition, position, is_new);
             }
             _ => {
                 let woken_ms = self.woken_ms.get(&relay).copied().unwrap_or(0);
@@ -66,7 +66,7 @@ impl Replicas {
         }
     }
 
-    fn started(&mut self, positions: &Positions) {
+    fn on_started(&mut self, positions: &Positions) {
         let Checker { stored, incarnation, .. } = &mut self.checker;
         incarnation.is_first_start = stored.is_none();
         let is_inherited = stored.as_ref().is_none_or(|inherited| inherited == positions);
@@ -78,7 +78,7 @@ impl Replicas {
         }
     }
 
-    fn moved(&mut self, relay: u8, partition: u32, next: u64) {
+    fn on_moved(&mut self, relay: u8, partition: u32, next: u64) {
         let Checker { stored, .. } = &self.checker;
         let before =
             stored.iter().find_map(|stored| stored.get(&partition)).map_or(0, |it| it.next);
@@ -107,9 +107,9 @@ impl Replicas {
         }
     }
 
-    fn placed(&mut self, positions: &Positions) {
+    fn on_state_stored(&mut self, positions: &Positions) {
         let checker = &mut self.checker;
-        checker.saving(positions);
+        checker.on_save_began(positions);
         checker.begun.clear();
         let stored = checker.stored.get_or_insert_default();
         stored.extend(positions);
@@ -124,28 +124,29 @@ impl Judge for Replicas {
 
     fn read(&mut self, fact: &Fact) {
         match fact {
-            Fact::Of(relay, fact) => self.read_own(*relay, fact),
-            Fact::Assigned(shares) => {
+            Fact::OfRelay(relay, fact) => self.read_own(*relay, fact),
+            Fact::Assigned(assignments) => {
                 self.generation += 1;
-                for (&relay, share) in shares {
-                    self.given.extend(share.iter().map(|&at| ((relay, at), self.generation)));
-                    self.incarnations.entry(relay).or_default().share = Some(share.clone());
+                for (&relay, assignment) in assignments {
+                    self.given.extend(assignment.iter().map(|&at| ((relay, at), self.generation)));
+                    self.incarnations.entry(relay).or_default().assignment =
+                        Some(assignment.clone());
                 }
             }
-            Fact::Placed { relay, is_start, positions } => {
+            Fact::StateStored { relay, is_start, positions } => {
                 if *is_start {
-                    self.started(positions);
+                    self.on_started(positions);
                 } else {
                     for (&at, position) in positions {
-                        self.moved(*relay, at, position.next);
+                        self.on_moved(*relay, at, position.next);
                     }
                 }
-                self.placed(positions);
+                self.on_state_stored(positions);
             }
             // These facts do not count, because a record arrives only when its transaction commits.
             Fact::Sent(_) | Fact::Doubted(_) | Fact::Acknowledged(_) => {}
             Fact::Landed(records) => {
-                self.checker.landed(records);
+                self.checker.on_landed(records);
                 self.checker.mark(records, |record| record.is_acknowledged = true);
             }
             Fact::Torn(records) => self.checker.mark(records, |record| {

@@ -52,7 +52,7 @@ impl Stalls {
                 self.patience_ms = (2 * self.patience_ms).max(60_000);
                 self.patience_ms
             }
-            Fact::Fault(fault) if fault.is_kafkas() || fails_a_call(fault) => 0,
+            Fact::Fault(fault) if fault.is_kafka_fault() || fails_a_call(fault) => 0,
             _ => return,
         };
         self.until_ms = self.until_ms.max(now_ms + lasts_ms + RECOVERY_MS);

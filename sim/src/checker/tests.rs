@@ -37,8 +37,10 @@ fn facts(line: &str) -> Vec<Fact> {
         let relay = relay.parse().unwrap();
         let of = |fact| match fact {
             Fact::Assigned(_) => Fact::Assigned([(relay, vec![0])].into()),
-            Fact::Placed { is_start, positions, .. } => Fact::Placed { relay, is_start, positions },
-            fact => Fact::Of(relay, Box::new(fact)),
+            Fact::StateStored { is_start, positions, .. } => {
+                Fact::StateStored { relay, is_start, positions }
+            }
+            fact => Fact::OfRelay(relay, Box::new(fact)),
         };
         return facts(line).into_iter().map(of).collect();
     }
@@ -89,7 +91,7 @@ fn facts(line: &str) -> Vec<Fact> {
         "wait" => vec![Fact::Healed],
         "owns" => vec![Fact::Assigned(BTreeMap::new())],
         "starts" | "places" => {
-            vec![Fact::Placed { relay: 0, is_start: verb == "starts", positions: position() }]
+            vec![Fact::StateStored { relay: 0, is_start: verb == "starts", positions: position() }]
         }
         "tear" => vec![Fact::Torn(run())],
         "acknowledge" => vec![Fact::Acknowledged(run())],

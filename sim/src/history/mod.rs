@@ -124,7 +124,7 @@ pub enum Fault {
 
 impl Fault {
     /// Whether this is a fault of Kafka as a destination. Those faults must stay last in the list.
-    pub fn is_kafkas(self) -> bool {
+    pub fn is_kafka_fault(self) -> bool {
         self >= Self::SlowAck
     }
 }
@@ -213,7 +213,7 @@ pub enum Fact {
     Torn(Records),
     /// These positions have taken effect in the state topic. They are either one partition's proven
     /// position, or the start of all partitions.
-    Placed {
+    StateStored {
         relay: u8,
         is_start: bool,
         positions: Positions,
@@ -243,11 +243,11 @@ pub enum Fact {
     /// Offsets of an earlier topic have been committed in this one.
     CommittedStale(BTreeMap<u32, u64>),
     /// How many partitions booblik has from now on.
-    Listed(u32),
+    BooblikPartitions(u32),
     /// booblik has written these records for the relay.
     Stored(Records),
     /// booblik's acknowledgement has reached the relay.
-    Taken {
+    BooblikAcked {
         partition: u32,
         offsets: Range<u64>,
     },
@@ -261,11 +261,11 @@ pub enum Fact {
     },
     Released(Release),
     /// A fact about one of several relays.
-    Of(u8, Box<Fact>),
+    OfRelay(u8, Box<Fact>),
 
     /// The partition, offset and value of each dead letter that would survive a power cut at the
     /// end of the run.
-    Letters(Vec<(u32, u64, Vec<u8>)>),
+    DeadLetters(Vec<(u32, u64, Vec<u8>)>),
 
     /// booblik's own Kotlin relay left these positions behind.
     Inherited(Positions),
@@ -306,7 +306,7 @@ pub enum Fact {
     /// The relay says that this many records may arrive twice.
     Repeated(u64),
     /// A log line that matters only to the reader of a trace.
-    Said(String),
+    Logged(String),
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]

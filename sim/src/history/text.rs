@@ -25,8 +25,8 @@ fn show_each<K, V>(all: &BTreeMap<K, V>, show: impl Fn(&K, &V) -> String) -> Str
 
 impl Fact {
     /// Returns the fact without its relay tag, and the number of the relay that it is about.
-    pub fn bare(&self) -> (&Self, u8) {
-        if let Self::Of(relay, fact) = self { (fact, *relay) } else { (self, 0) }
+    pub fn untagged(&self) -> (&Self, u8) {
+        if let Self::OfRelay(relay, fact) = self { (fact, *relay) } else { (self, 0) }
     }
 
     /// Returns who the fact is about, and what happened.
@@ -56,7 +56,7 @@ impl Fact {
             Self::Torn(records) => {
                 ("kafka", format!("does not keep the transaction of {records} whole"))
             }
-            Self::Placed { relay, is_start, positions } => {
+            Self::StateStored { relay, is_start, positions } => {
                 let what = if *is_start { "start" } else { "position" };
                 ("kafka", format!("has #{relay}'s {what} {}", show(positions)))
             }
@@ -75,16 +75,16 @@ impl Fact {
                 ("kafka", format!("committed the old topic's {offsets:?}"))
             }
             Self::Repeated(records) => ("relay", format!("says that {records} records may repeat")),
-            Self::Listed(count) => ("booblik", format!("has {count} partitions")),
+            Self::BooblikPartitions(count) => ("booblik", format!("has {count} partitions")),
             Self::Stored(records) => ("booblik", format!("wrote its {records}")),
-            Self::Taken { partition, offsets } => {
+            Self::BooblikAcked { partition, offsets } => {
                 ("relay", format!("booblik acknowledged p{partition} {offsets:?}"))
             }
-            Self::Assigned(shares) => (
+            Self::Assigned(assignments) => (
                 "kafka",
                 format!(
                     "assigned {}",
-                    show_each(shares, |relay, share| format!("#{relay}={share:?}"))
+                    show_each(assignments, |relay, assignment| format!("#{relay}={assignment:?}"))
                 ),
             ),
             Self::Committed { offsets, .. } => (
@@ -92,8 +92,10 @@ impl Fact {
                 format!("committed {}", show_each(offsets, |at, next| format!("p{at}={next}"))),
             ),
             Self::Released(release) => ("relay", format!("released its share: {release}")),
-            Self::Of(relay, fact) => ("relay", format!("#{relay} {}", fact.describe().1)),
-            Self::Letters(letters) => ("disk", format!("holds {} dead letters", letters.len())),
+            Self::OfRelay(relay, fact) => ("relay", format!("#{relay} {}", fact.describe().1)),
+            Self::DeadLetters(dead_letters) => {
+                ("disk", format!("holds {} dead letters", dead_letters.len()))
+            }
             Self::Inherited(positions) => {
                 ("disk", format!("the original relay left {}", show(positions)))
             }
@@ -119,7 +121,7 @@ impl Fact {
                 ("relay", format!("found no record before p{partition}={position}"))
             }
             Self::Halted { partition, halt } => ("relay", format!("halted p{partition}, {halt}")),
-            Self::Said(line) => ("relay", line.clone()),
+            Self::Logged(line) => ("relay", line.clone()),
         }
     }
 }

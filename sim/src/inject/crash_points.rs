@@ -33,8 +33,8 @@ use crate::plan::crash_point::CrashPoint::{self, *};
 pub struct Gate(Rc<dyn Fn(CrashPoint) -> bool>);
 
 impl Gate {
-    pub fn new(lives_on: impl Fn(CrashPoint) -> bool + 'static) -> Self {
-        Self(Rc::new(lives_on))
+    pub fn new(survives: impl Fn(CrashPoint) -> bool + 'static) -> Self {
+        Self(Rc::new(survives))
     }
 
     pub fn wrap<P>(&self, port: P) -> Gated<P> {

@@ -27,7 +27,7 @@ pub(crate) struct Topic {
     /// The partition whose watermark trails, and until when.
     trailing: Option<(u32, u64)>,
     /// For each partition, the offset up to which the relay's writes are in the history.
-    noted: BTreeMap<u32, u64>,
+    recorded: BTreeMap<u32, u64>,
 }
 
 impl Topic {
@@ -41,7 +41,7 @@ impl Topic {
             records: 0,
             has_envelopes: false,
             trailing: None,
-            noted: BTreeMap::new(),
+            recorded: BTreeMap::new(),
         }
     }
 
@@ -136,23 +136,23 @@ impl Topic {
     }
 
     /// Records in the history what the relay has written to the topic since the last call.
-    pub(crate) fn note_writes(&mut self) {
+    pub(crate) fn record_writes(&mut self) {
         for partition in self.partitions() {
-            let first = self.noted.get(&partition).copied().unwrap_or(0);
+            let first = self.recorded.get(&partition).copied().unwrap_or(0);
             let payloads: Vec<_> =
                 self.log(partition, |log| log.payloads(first).map(<[u8]>::to_vec).collect());
             if !payloads.is_empty() {
-                self.noted.insert(partition, first + payloads.len() as u64);
+                self.recorded.insert(partition, first + payloads.len() as u64);
                 self.history.record(Fact::Stored(Records { partition, first, payloads }));
             }
         }
     }
 
     pub(crate) fn cut_power(&mut self) {
-        self.note_writes();
+        self.record_writes();
         for partition in self.partitions() {
             self.rewind(Fault::BooblikPowerCut, partition, Log::cut_power);
-            self.noted.insert(partition, self.end(partition));
+            self.recorded.insert(partition, self.end(partition));
         }
     }
 

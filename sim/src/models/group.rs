@@ -30,10 +30,10 @@ pub(super) struct Member {
     pub(super) relay: u8,
     pub(super) is_in_group: bool,
     /// The member's generation and partitions, or `None` while it is joining.
-    pub(super) holds: Option<(u32, Vec<u32>)>,
+    pub(super) assignment: Option<(u32, Vec<u32>)>,
     /// When the member will learn of a revocation, and of which kind.
-    pub(super) news: Option<(u64, Revocation)>,
-    pub(super) heard: Option<Revocation>,
+    pub(super) revocation_due: Option<(u64, Revocation)>,
+    pub(super) revocation: Option<Revocation>,
     pub(super) expires_ms: Option<u64>,
 }
 
@@ -63,7 +63,7 @@ pub(crate) struct Coordinator {
     pub(crate) is_rebalancing: bool,
     pub(super) commits: Vec<Commit>,
     /// Something that a relay waits for may have changed, so the next tick wakes the waiters.
-    pub(super) has_news: bool,
+    pub(super) has_changed: bool,
 }
 
 impl Coordinator {
@@ -76,7 +76,7 @@ impl Coordinator {
 
     /// Whether a member has been dropped, and does not know it yet.
     pub(crate) fn has_zombie(&self) -> bool {
-        self.members.iter().any(|it| matches!(it.news, Some((_, Revocation::Lost))))
+        self.members.iter().any(|it| matches!(it.revocation_due, Some((_, Revocation::Lost))))
     }
 
     pub(super) fn is_down(&self) -> bool {
@@ -96,8 +96,8 @@ impl Coordinator {
     /// A partition's committed offset, and whether that offset belongs to a deleted topic of the
     /// same name.
     pub(crate) fn offset(&self, partition: u32) -> Option<(u64, bool)> {
-        let (next, note) = self.committed.get(&partition)?;
-        let topic_id = commit_metadata::decode(*next, note).1.and_then(|stamp| stamp.topic_id);
+        let (next, metadata) = self.committed.get(&partition)?;
+        let topic_id = commit_metadata::decode(*next, metadata).1.and_then(|stamp| stamp.topic_id);
         Some((*next, topic_id.is_some_and(|id| id != self.source.topic_id)))
     }
 
@@ -128,9 +128,10 @@ impl Coordinator {
     }
 
     pub(crate) fn expire(&mut self, relay: u8, ms: u16) {
-        let is_it = |it: &&mut Member| it.relay == relay && it.is_in_group && it.holds.is_some();
+        let is_it =
+            |it: &&mut Member| it.relay == relay && it.is_in_group && it.assignment.is_some();
         for member in self.members.iter_mut().filter(is_it) {
-            member.news = Some((self.history.now_ms() + u64::from(ms), Revocation::Lost));
+            member.revocation_due = Some((self.history.now_ms() + u64::from(ms), Revocation::Lost));
             (member.is_in_group, self.is_rebalancing) = (false, true);
             self.history.fired(Fault::SessionExpired);
         }
@@ -145,11 +146,11 @@ impl Coordinator {
             if member.expires_ms.take_if(|due_ms| *due_ms <= now_ms).is_some() {
                 self.is_rebalancing |= std::mem::take(&mut member.is_in_group);
             }
-            if let Some((_, how)) = member.news.take_if(|(due_ms, _)| *due_ms <= now_ms) {
-                (member.heard, self.has_news) = (member.heard.or(Some(how)), true);
+            if let Some((_, how)) = member.revocation_due.take_if(|(due_ms, _)| *due_ms <= now_ms) {
+                (member.revocation, self.has_changed) = (member.revocation.or(Some(how)), true);
             }
         }
-        self.has_news |= self.source.logs.values_mut().any(|it| {
+        self.has_changed |= self.source.logs.values_mut().any(|it| {
             (1..=now_ms).contains(&it.leaderless_until_ms)
                 && std::mem::take(&mut it.leaderless_until_ms) > 0
         });
@@ -161,28 +162,34 @@ impl Coordinator {
     fn rebalance(&mut self, now_ms: u64) {
         let mut members: Vec<_> = self.members.iter_mut().filter(|it| it.is_in_group).collect();
         for member in &mut members {
-            if member.holds.is_some() && member.news.is_none() && member.heard.is_none() {
-                member.news = Some((now_ms + self.rng.u64(0..100), Revocation::Asked));
+            if member.assignment.is_some()
+                && member.revocation_due.is_none()
+                && member.revocation.is_none()
+            {
+                member.revocation_due = Some((now_ms + self.rng.u64(0..100), Revocation::Asked));
                 self.history.fired(Fault::Rebalance);
             }
         }
-        if members.is_empty() || members.iter().any(|member| member.holds.is_some()) {
+        if members.is_empty() || members.iter().any(|member| member.assignment.is_some()) {
             return;
         }
         self.generation += 1;
         self.rng.shuffle(&mut members);
-        let (count, mut shares) = (members.len(), BTreeMap::<_, Vec<_>>::new());
+        let (count, mut assignments) = (members.len(), BTreeMap::<_, Vec<_>>::new());
         for (index, member) in members.into_iter().enumerate() {
-            let share: Vec<_> =
+            let assignment: Vec<_> =
                 self.source.logs.keys().copied().skip(index).step_by(count).collect();
             // A member that died while joining gets partitions too. The history must not credit
             // those to the next incarnation of the same relay.
             let is_alive = member.expires_ms.is_none();
-            shares.entry(member.relay).or_default().extend(share.iter().filter(|_| is_alive));
-            member.holds = Some((self.generation, share));
+            assignments
+                .entry(member.relay)
+                .or_default()
+                .extend(assignment.iter().filter(|_| is_alive));
+            member.assignment = Some((self.generation, assignment));
         }
-        self.history.record(Fact::Assigned(shares));
-        (self.is_rebalancing, self.has_news) = (false, true);
+        self.history.record(Fact::Assigned(assignments));
+        (self.is_rebalancing, self.has_changed) = (false, true);
     }
 
     fn arrive(&mut self, Commit { member, generation, offsets, fault, reply, .. }: Commit) {
@@ -204,7 +211,7 @@ impl Coordinator {
             self.store(Some(relay), offsets);
         }
         reply.send(fired.map_or(Ok(()), |fault| Err(Error::retry(fault)))).ok();
-        self.has_news = true;
+        self.has_changed = true;
     }
 }
 
@@ -225,7 +232,7 @@ impl SimGroup {
             generation: 0,
             is_rebalancing: false,
             commits: Vec::new(),
-            has_news: false,
+            has_changed: false,
         };
         Self(Rc::new((RefCell::new(coordinator), Notify::new())))
     }
@@ -242,18 +249,18 @@ impl SimGroup {
 
     pub(crate) fn change<T>(&self, change: impl FnOnce(&mut Coordinator) -> T) -> T {
         let coordinator = &mut self.0.0.borrow_mut();
-        coordinator.has_news = true;
+        coordinator.has_changed = true;
         change(coordinator)
     }
 
     pub fn tick(&self) {
         let coordinator = &mut self.0.0.borrow_mut();
         if coordinator.is_down() {
-            coordinator.has_news = true;
+            coordinator.has_changed = true;
             return;
         }
         coordinator.tick();
-        if std::mem::take(&mut coordinator.has_news) {
+        if std::mem::take(&mut coordinator.has_changed) {
             self.0.1.notify_waiters();
         }
     }

@@ -19,7 +19,7 @@ use crate::plan::GroupFault;
 pub struct Client {
     group: SimGroup,
     member: usize,
-    is_whole: bool,
+    with_headers: bool,
 }
 
 impl Client {
@@ -44,7 +44,7 @@ impl Client {
     }
 
     /// Gives up the member's assignment, and joins or leaves the group.
-    fn begin_anew(&self, is_in_group: bool) {
+    fn reset_member(&self, is_in_group: bool) {
         self.group.change(|it| {
             let member = &mut it.members[self.member];
             it.is_rebalancing |= is_in_group || member.is_in_group;
@@ -62,20 +62,20 @@ impl Membership for Client {
             let fault = take_fault(&mut it.faults, |fault| *fault == GroupFault::FailedJoin);
             fault.inspect(|_| it.history.fired(Fault::FailedJoin)).is_some()
         });
-        self.begin_anew(!fails);
+        self.reset_member(!fails);
         if fails {
             return Err(Error::retry("not authorised"));
         }
-        Ok(self.group.until(|it| it.members[self.member].holds.clone()).await.1)
+        Ok(self.group.until(|it| it.members[self.member].assignment.clone()).await.1)
     }
 
     async fn revoked(&self) -> Revocation {
-        self.group.until(|it| it.members[self.member].heard).await
+        self.group.until(|it| it.members[self.member].revocation).await
     }
 
     async fn leave(&self) {
         self.group.until(|it| (!it.is_down()).then_some(())).await;
-        self.begin_anew(false);
+        self.reset_member(false);
     }
 }
 
@@ -98,7 +98,7 @@ impl Group for Client {
                 let (committed, stamp) = it
                     .committed
                     .get(&at)
-                    .map(|(next, note)| commit_metadata::decode(*next, note))
+                    .map(|(next, metadata)| commit_metadata::decode(*next, metadata))
                     .unzip();
                 (at, PartitionOffsets { log: it.log(at), committed, stamp: stamp.flatten() })
             };
@@ -122,7 +122,7 @@ impl Group for Client {
                 due_ms += u64::from(ms);
             }
             let generation =
-                it.members[self.member].holds.as_ref().map(|(generation, _)| *generation);
+                it.members[self.member].assignment.as_ref().map(|(generation, _)| *generation);
             let offsets = positions
                 .iter()
                 .map(|(&at, &it)| (at, (it.next, commit_metadata::encode(it, stamp))))
@@ -143,15 +143,15 @@ impl Group for Client {
     }
 
     fn read(&self, from: &BTreeMap<u32, u64>) -> SimReader {
-        SimReader::new(self.group.clone(), from, self.is_whole)
+        SimReader::new(self.group.clone(), from, self.with_headers)
     }
 }
 
 impl SimGroup {
     /// Creates a client for one incarnation of a relay.
-    pub fn client(&self, relay: u8, is_whole: bool) -> Client {
+    pub fn client(&self, relay: u8, with_headers: bool) -> Client {
         let members = &mut self.0.0.borrow_mut().members;
         members.push(Member { relay, ..Member::default() });
-        Client { group: self.clone(), member: members.len() - 1, is_whole }
+        Client { group: self.clone(), member: members.len() - 1, with_headers }
     }
 }

@@ -291,13 +291,13 @@ impl Cluster {
             .for_each(|run| self.history.record(Fact::Acknowledged(run)));
         let failed = deliveries.iter().map(|delivery| *delivery != DELIVERED);
         flight.records.runs(failed).for_each(|run| self.history.record(Fact::Doubted(run)));
-        let (mut tally, mut reports) = (
+        let (mut collector, mut reports) = (
             ReportCollector::new(deliveries.len() as u64),
             (0..).zip(deliveries).collect::<Vec<_>>(),
         );
         self.rng.shuffle(&mut reports);
         if let Some(report) =
-            reports.into_iter().find_map(|(index, delivery)| tally.add(index, delivery))
+            reports.into_iter().find_map(|(index, delivery)| collector.add(index, delivery))
         {
             flight.reply.send(report).ok();
         }

@@ -15,7 +15,7 @@ use crate::plan::GroupFault;
 
 /// What the reader last reported about a partition, so that it does not report the same again.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Told {
+enum Reported {
     Nothing,
     End,
     Failure,
@@ -24,16 +24,16 @@ enum Told {
 pub struct SimReader {
     group: SimGroup,
     /// Each partition's next offset, and what has been reported about it.
-    from: BTreeMap<u32, (u64, Told)>,
-    is_whole: bool,
+    from: BTreeMap<u32, (u64, Reported)>,
+    with_headers: bool,
     topic_id: Option<u128>,
 }
 
 impl SimReader {
-    pub(super) fn new(group: SimGroup, from: &BTreeMap<u32, u64>, is_whole: bool) -> Self {
+    pub(super) fn new(group: SimGroup, from: &BTreeMap<u32, u64>, with_headers: bool) -> Self {
         let from =
-            from.iter().map(|(&partition, &next)| (partition, (next, Told::Nothing))).collect();
-        Self { group, from, is_whole, topic_id: None }
+            from.iter().map(|(&partition, &next)| (partition, (next, Reported::Nothing))).collect();
+        Self { group, from, with_headers, topic_id: None }
     }
 
     fn fetch(&mut self, it: &mut Coordinator) -> Option<Result<Polled, ReadError>> {
@@ -54,9 +54,9 @@ impl SimReader {
         }
         let (mut builder, mut polled) =
             (BatchBuilder::default(), Polled { topic_id: self.topic_id, ..Polled::default() });
-        self.from.retain(|&partition, (next, told)| {
+        self.from.retain(|&partition, (next, reported)| {
             match it.log(partition) {
-                None if std::mem::replace(told, Told::Failure) == Told::Failure => {}
+                None if std::mem::replace(reported, Reported::Failure) == Reported::Failure => {}
                 None => polled.failures.push((partition, "it has no leader".to_owned())),
                 Some(_) if it.source.logs[&partition].unreadable.contains(next) => {
                     polled.unreadable.push((
@@ -65,13 +65,13 @@ impl SimReader {
                     ));
                     return false;
                 }
-                Some(log) if *next < log.end || *told != Told::End => {
-                    it.source.fetch(partition, next, self.is_whole, &mut builder);
-                    *told = if *next == log.end { Told::End } else { Told::Nothing };
+                Some(log) if *next < log.end || *reported != Reported::End => {
+                    it.source.fetch(partition, next, self.with_headers, &mut builder);
+                    *reported = if *next == log.end { Reported::End } else { Reported::Nothing };
                     polled.ends.extend((*next == log.end).then_some((partition, log.end)));
                     // The fetch may have passed only offsets without a record, so the reader must
                     // be woken again.
-                    it.has_news |= *next < log.end;
+                    it.has_changed |= *next < log.end;
                 }
                 Some(_) => {}
             }

@@ -78,7 +78,7 @@ impl Source {
         }
     }
 
-    pub(crate) fn leave_out(&mut self, partition: u32, count: u8) {
+    pub(crate) fn skip_offsets(&mut self, partition: u32, count: u8) {
         if count > 0 {
             self.history.fired(Fault::UnservedOffsets);
             self.produce(partition, 0, |_| None, count.into());
@@ -132,7 +132,7 @@ impl Source {
         &mut self,
         partition: u32,
         next: &mut u64,
-        is_whole: bool,
+        with_headers: bool,
         builder: &mut BatchBuilder,
     ) {
         let log = self.logs.entry(partition).or_default();
@@ -147,7 +147,7 @@ impl Source {
                 value: value.as_deref(),
                 ..Envelope::plain(&[])
             };
-            if is_whole {
+            if with_headers {
                 record.headers =
                     headers.iter().map(|(name, value)| (&**name, value.as_deref())).collect();
             }

@@ -96,7 +96,7 @@ pub struct Transactions {
     requests: Vec<Request>,
     markers: Vec<Markers>,
     /// For each partition: its proven position, the replica that stored the position, and when.
-    pub(crate) placed: BTreeMap<u32, (Position, u8, u64)>,
+    pub(crate) positions: BTreeMap<u32, (Position, u8, u64)>,
 }
 
 impl Transactions {
@@ -112,7 +112,7 @@ impl Transactions {
             damage: None,
             requests: Vec::new(),
             markers: Vec::new(),
-            placed: BTreeMap::new(),
+            positions: BTreeMap::new(),
         }
     }
 
@@ -259,16 +259,16 @@ impl Transactions {
         }
         for (is_position, found) in stored {
             if let Some((relay, positions)) = found {
-                self.place(relay, !is_position, positions);
+                self.store_positions(relay, !is_position, positions);
             }
         }
     }
 
-    fn place(&mut self, relay: u8, is_start: bool, positions: Positions) {
+    fn store_positions(&mut self, relay: u8, is_start: bool, positions: Positions) {
         let now_ms = self.history.now_ms();
-        self.placed
+        self.positions
             .extend(positions.iter().map(|(&at, &position)| (at, (position, relay, now_ms))));
-        self.history.record(Fact::Placed { relay, is_start, positions });
+        self.history.record(Fact::StateStored { relay, is_start, positions });
     }
 
     pub(super) fn write(
@@ -290,7 +290,7 @@ impl Transactions {
             StateRecord::decode(value.as_bytes(), &topics(), partition)
             && key == POSITION
         {
-            self.place(relay, false, [(partition, proven)].into());
+            self.store_positions(relay, false, [(partition, proven)].into());
         }
         Ok(())
     }

@@ -70,13 +70,13 @@ impl Bug {
     }
 
     /// Explains why the bug cannot be planted in a relay of that mode, or returns `None` if it can.
-    pub fn misfit(self, mode: Mode) -> Option<String> {
+    pub fn mode_mismatch(self, mode: Mode) -> Option<String> {
         (self.mode() != mode).then(|| format!("the bug {self} is for a relay {}, and this one runs {mode}; `booblik-sim bugs` lists the others", self.mode()))
     }
 
     /// Maps a bug of the booblik producer to the same bug of the Kafka producer, because one
     /// wrapper plants both.
-    pub(crate) fn lie(self) -> Self {
+    pub(crate) fn for_producer(self) -> Self {
         match self {
             Self::CommitBeforeAck => Self::CheckpointBeforeFlush,
             Self::IgnoredRefusal => Self::IgnoredDeliveryError,

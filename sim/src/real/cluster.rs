@@ -50,7 +50,7 @@ pub struct Shape {
 
 /// Additions to each broker's settings. `listeners` and `protocols` must start with a comma.
 #[derive(Default)]
-pub struct Extra {
+pub struct ExtraConfig {
     pub listeners: String,
     pub protocols: String,
     pub properties: String,
@@ -87,7 +87,12 @@ pub fn free_port() -> anyhow::Result<u16> {
 }
 
 impl Node {
-    fn start(shape: Shape, id: usize, controllers: &[u16], extra: &Extra) -> anyhow::Result<Self> {
+    fn start(
+        shape: Shape,
+        id: usize,
+        controllers: &[u16],
+        extra: &ExtraConfig,
+    ) -> anyhow::Result<Self> {
         let image = std::env::var("KAFKA_IMAGE")
             .context("KAFKA_IMAGE is not set; run this through ci/with-kafka")?;
         let (name, tag) = match image.rsplit_once(':') {
@@ -97,7 +102,7 @@ impl Node {
         let (port, proxied_port, proxy_port) = (free_port()?, free_port()?, free_port()?);
         let voters: Vec<_> =
             (0..).zip(controllers).map(|(id, port)| format!("{id}@127.0.0.1:{port}")).collect();
-        let Extra { listeners, protocols, properties, format } = extra;
+        let ExtraConfig { listeners, protocols, properties, format } = extra;
         let properties = format!(
             "process.roles=broker,controller
              node.id={id}
@@ -216,7 +221,7 @@ impl Node {
 }
 
 impl Cluster {
-    pub fn start(shape: Shape, extra: &Extra) -> anyhow::Result<Self> {
+    pub fn start(shape: Shape, extra: &ExtraConfig) -> anyhow::Result<Self> {
         let controllers = (0..shape.brokers).map(|_| free_port()).collect::<Result<Vec<_>, _>>()?;
         let nodes = (0..shape.brokers).map(|id| Node::start(shape, id, &controllers, extra));
         let nodes = nodes.collect::<Result<Vec<_>, _>>()?;

@@ -20,7 +20,7 @@ use booblik_relay::ports::{
 };
 use booblik_relay::routes::Route;
 
-use crate::inject::bugs::{self, LyingGroup, LyingStore, LyingTopic};
+use crate::inject::bugs::{self, BuggyGroup, BuggyStore, BuggyTopic};
 use crate::inject::crash_points::Gate;
 use crate::inject::port_recorder::{PortRecorder, append_fact};
 use crate::plan::bug::Bug;
@@ -53,8 +53,8 @@ impl Victim {
     /// adapters.
     pub fn main(self) -> ExitCode {
         let (command, cli) = command_line::read(self.relay.into_iter());
-        if let Some(misfit) = self.bug.and_then(|bug| bug.misfit(cli.settings().mode)) {
-            eprintln!("error: {misfit}");
+        if let Some(mismatch) = self.bug.and_then(|bug| bug.mode_mismatch(cli.settings().mode)) {
+            eprintln!("error: {mismatch}");
             return ExitCode::from(2);
         }
         let passes = Cell::new(0);
@@ -97,7 +97,7 @@ impl Victim {
     /// exit with success.
     pub fn run(&self, program: &Path) -> anyhow::Result<()> {
         let child = self.command(program).stdout(Stdio::piped()).spawn();
-        let mut child = Killed(child.context("cannot start the relay")?);
+        let mut child = KillOnDrop(child.context("cannot start the relay")?);
 
         let (output, (sender, receiver)) =
             (child.0.stdout.take().context("the relay has no output")?, mpsc::channel());
@@ -141,16 +141,16 @@ impl Adapters for Wrapped<'_> {
     }
 
     fn group(&self) -> impl Group {
-        self.gate.wrap(LyingGroup::new(self.bug, self.cli.group()))
+        self.gate.wrap(BuggyGroup::new(self.bug, self.cli.group()))
     }
 
     fn state_topic(&self) -> impl StateTopic {
-        LyingTopic::new(self.bug, self.gate.wrap(self.cli.state_topic()), self.cli.settings().seed)
+        BuggyTopic::new(self.bug, self.gate.wrap(self.cli.state_topic()), self.cli.settings().seed)
     }
 
     fn checkpoint(&self) -> impl OffsetStore {
         let (disk, dir) = (self.gate.wrap(RealDisk::default()), self.cli.state_dir.clone());
-        self.recorder.watch(LyingStore::new(self.bug, disk, dir, self.cli.settings().topics))
+        self.recorder.watch(BuggyStore::new(self.bug, disk, dir, self.cli.settings().topics))
     }
 
     fn handover(&self) -> impl Handover {
@@ -158,7 +158,7 @@ impl Adapters for Wrapped<'_> {
     }
 
     fn dead_letters(&self) -> impl DeadLetters {
-        let disk = bugs::letters_disk(self.bug, RealDisk::private());
+        let disk = bugs::dead_letter_disk(self.bug, RealDisk::private());
         DeadLetterFiles::new(disk, self.cli.dead_letters_dir(), &self.cli.settings())
     }
 
@@ -168,9 +168,9 @@ impl Adapters for Wrapped<'_> {
 }
 
 /// A child that gets SIGKILL when it is dropped.
-pub struct Killed(pub Child);
+pub struct KillOnDrop(pub Child);
 
-impl Drop for Killed {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         self.0.kill().ok();
         self.0.wait().ok();

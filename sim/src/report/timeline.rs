@@ -55,7 +55,7 @@ fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
     let (mut charts, mut landed) = (Charts::default(), BTreeSet::new());
     let mut produced = BTreeMap::new();
     for &Entry { at_ms, ref fact } in history {
-        match fact.bare().0 {
+        match fact.untagged().0 {
             Fact::Produced { partition, messages, end } => {
                 charts.of(*partition).log.push((at_ms, *end));
                 for it in messages {
@@ -71,7 +71,7 @@ fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
                     charts.of(partition).repeats.push((at_ms, offset));
                 }
             }
-            Fact::Taken { partition, offsets } => {
+            Fact::BooblikAcked { partition, offsets } => {
                 charts.of(*partition).acknowledged.push((at_ms, offsets.end))
             }
             Fact::Committed { offsets, .. } => {
@@ -101,7 +101,7 @@ fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
                 ));
             }
             Fact::SaveCompleted(positions)
-            | Fact::Placed { positions, .. }
+            | Fact::StateStored { positions, .. }
             | Fact::Loaded(positions) => {
                 for (partition, chart) in &mut charts.0 {
                     let point =
@@ -135,7 +135,7 @@ fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
 fn marks(history: &[Entry]) -> BTreeMap<u64, Vec<String>> {
     let mut marks = BTreeMap::<_, Vec<_>>::new();
     for Entry { at_ms, fact } in history {
-        if matches!(fact.bare().0, Fact::Crashed(Some(_)) | Fact::Fault(_))
+        if matches!(fact.untagged().0, Fact::Crashed(Some(_)) | Fact::Fault(_))
             && *fact != Fact::Fault(Fault::ReorderedAck)
         {
             marks.entry(*at_ms).or_default().push(fact.describe().1);

@@ -12,7 +12,7 @@ use indicatif::ProgressBar;
 use super::sweep::{Sweep, on_all_cores};
 use crate::plan::bug::Bug;
 use crate::plan::{Action, Crash, KafkaFault, Plan, Setup, Step, ToBooblik, TransactionFault};
-use crate::world::passages;
+use crate::world::passed_points;
 
 pub fn workloads() -> Vec<(&'static str, Plan)> {
     let append = |partition, count| Action::Append { partition, count, bytes: 0 };
@@ -101,7 +101,7 @@ fn with_crashes(workload: &Plan, chain: Vec<Crash>) -> Plan {
 /// Lists the crashes to try at each crash point after the plan's last crash: a kill, and a power
 /// cut for each disk state that a cut can leave.
 fn crashes(plan: &Plan) -> Vec<Crash> {
-    let at_edge = |(skip, (_, cuts)): (u16, (_, Vec<_>))| {
+    let at_point = |(skip, (_, cuts)): (u16, (_, Vec<_>))| {
         std::iter::once(None).chain(cuts.into_iter().map(Some)).map(move |power_cut| Crash {
             at: None,
             skip,
@@ -109,7 +109,7 @@ fn crashes(plan: &Plan) -> Vec<Crash> {
             down_ms: 0,
         })
     };
-    (0..).zip(passages(plan)).flat_map(at_edge).collect()
+    (0..).zip(passed_points(plan)).flat_map(at_point).collect()
 }
 
 pub fn explore(
@@ -147,16 +147,17 @@ mod tests {
     use crate::world::play;
 
     #[test]
-    fn each_crash_strikes_the_edge_it_was_listed_for_and_no_edge_is_left_over() {
+    fn each_crash_strikes_the_point_it_was_listed_for_and_no_point_is_left_over() {
         for (name, workload) in workloads() {
             let struck = |skip| {
                 let history =
                     play(&with_crashes(&workload, vec![Crash { skip, ..Crash::default() }]));
                 history.iter().find_map(|entry| {
-                    if let Fact::Crashed(point) = *entry.fact.bare().0 { point } else { None }
+                    if let Fact::Crashed(point) = *entry.fact.untagged().0 { point } else { None }
                 })
             };
-            let listed: Vec<_> = passages(&workload).into_iter().map(|(point, _)| point).collect();
+            let listed: Vec<_> =
+                passed_points(&workload).into_iter().map(|(point, _)| point).collect();
             assert_eq!((0..).map_while(struck).collect::<Vec<_>>(), listed, "{name}");
         }
     }

@@ -30,7 +30,7 @@ impl Coverage {
     fn count(&mut self, history: &[Entry]) {
         self.runs += 1;
         for entry in history {
-            match *entry.fact.bare().0 {
+            match *entry.fact.untagged().0 {
                 Fact::Fault(fault) => *self.faults.entry(fault).or_default() += 1,
                 Fact::Crashed(Some(point)) => *self.points.entry(point).or_default() += 1,
                 _ => {}

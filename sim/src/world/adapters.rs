@@ -18,7 +18,7 @@ use booblik_relay::ports::{
 
 use super::process::Process;
 use crate::history::Fact;
-use crate::inject::bugs::{self, LyingGroup, LyingStore, LyingTopic};
+use crate::inject::bugs::{self, BuggyGroup, BuggyStore, BuggyTopic};
 use crate::inject::crash_points::Gate;
 use crate::inject::port_recorder::PortRecorder;
 use crate::models::booblik::topics;
@@ -40,7 +40,7 @@ pub(super) struct SimAdapters {
 impl SimAdapters {
     pub(super) fn new(process: Process, plan: &Plan) -> Self {
         let (gated, incarnation) = (process.clone(), process.state.borrow().incarnations);
-        let gate = Gate::new(move |point| gated.lives_past(point));
+        let gate = Gate::new(move |point| gated.survives(point));
         Self {
             settings: settings(plan),
             process,
@@ -80,7 +80,7 @@ impl Adapters for SimAdapters {
 
     fn group(&self) -> impl Group {
         let (group, relay) = self.member();
-        self.gate.wrap(LyingGroup::new(self.bug, group.client(relay, self.settings.envelope)))
+        self.gate.wrap(BuggyGroup::new(self.bug, group.client(relay, self.settings.envelope)))
     }
 
     fn state_topic(&self) -> impl StateTopic {
@@ -99,7 +99,7 @@ impl Adapters for SimAdapters {
             is_alive: Rc::new(is_alive),
         };
         // The gate is inside, so that a crash can come between the calls that a bug makes.
-        LyingTopic::new(self.bug, self.gate.wrap(topic), u64::from(number) << 8 | u64::from(relay))
+        BuggyTopic::new(self.bug, self.gate.wrap(topic), u64::from(number) << 8 | u64::from(relay))
     }
 
     fn checkpoint(&self) -> impl OffsetStore {
@@ -111,7 +111,7 @@ impl Adapters for SimAdapters {
             }
             process.record(fact);
         });
-        recorder.watch(LyingStore::new(self.bug, disk, DIR.into(), topics()))
+        recorder.watch(BuggyStore::new(self.bug, disk, DIR.into(), topics()))
     }
 
     fn handover(&self) -> impl Handover {
@@ -119,14 +119,15 @@ impl Adapters for SimAdapters {
     }
 
     fn dead_letters(&self) -> impl DeadLetters {
-        let disk = bugs::letters_disk(self.bug, self.gate.wrap(self.process.letters.clone()));
+        let disk =
+            bugs::dead_letter_disk(self.bug, self.gate.wrap(self.process.dead_letter_disk.clone()));
         DeadLetterFiles::new(disk, DIR.into(), &self.settings)
     }
 
     fn start_mark(&self) -> impl StartMark {
         bugs::plant(
             self.bug,
-            StartMarkFile::new(self.process.marks.clone(), DIR.into(), &self.settings),
+            StartMarkFile::new(self.process.mark_disk.clone(), DIR.into(), &self.settings),
         )
     }
 }

@@ -6,11 +6,11 @@
 //! checkpoint that cannot be restored.
 
 mod adapters;
-mod fleet;
-mod forward;
+mod from_booblik;
+mod hosts;
+mod members;
 mod process;
 mod replicas;
-mod stage;
 mod to_booblik;
 mod to_kafka;
 
@@ -19,7 +19,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::{Result, anyhow};
 
-use self::process::{Passage, Process};
+use self::process::{PassedPoint, Process};
 use crate::history::{Entry, Fact};
 use crate::models::network::Network;
 use crate::plan::{Action, Plan, Setup};
@@ -37,25 +37,26 @@ pub fn play(plan: &Plan) -> Vec<Entry> {
 }
 
 /// The crash points that the relay passes after its last crash, if any, until the faults are healed.
-pub(crate) fn passages(plan: &Plan) -> Vec<Passage> {
+pub(crate) fn passed_points(plan: &Plan) -> Vec<PassedPoint> {
     run(plan, true).1
 }
 
-fn run(plan: &Plan, wants_passages: bool) -> (Vec<Entry>, Vec<Passage>) {
+fn run(plan: &Plan, lists_points: bool) -> (Vec<Entry>, Vec<PassedPoint>) {
     let network = Network::default();
     let history = network.history.clone();
     let played = catch_unwind(AssertUnwindSafe(|| match plan.setup.to_booblik {
         None if plan.setup.exactly_once => {
-            replicas::Replicas::new(plan, network).play(plan, wants_passages)
+            replicas::Replicas::new(plan, network).play(plan, lists_points)
         }
-        None => to_kafka::ToKafka::new(plan, network).play(plan, wants_passages),
-        Some(setup) => to_booblik::ToBooblik::new(plan, setup, network).play(plan, wants_passages),
+        None => to_kafka::ToKafka::new(plan, network).play(plan, lists_points),
+        Some(setup) => to_booblik::ToBooblik::new(plan, setup, network).play(plan, lists_points),
     }));
-    let passages = played.unwrap_or_else(|panic| Err(panic_error(panic))).unwrap_or_else(|error| {
-        history.record(Fact::Panicked(error.to_string()));
-        Vec::new()
-    });
-    (history.take(), passages)
+    let passed_points =
+        played.unwrap_or_else(|panic| Err(panic_error(panic))).unwrap_or_else(|error| {
+            history.record(Fact::Panicked(error.to_string()));
+            Vec::new()
+        });
+    (history.take(), passed_points)
 }
 
 fn panic_error(panic: Box<dyn std::any::Any + Send>) -> anyhow::Error {
@@ -74,8 +75,8 @@ trait World: Sized {
     /// Heals the faults, lets the relay catch up, and ends the history.
     fn finish(&mut self) -> Result<()>;
 
-    fn play(mut self, plan: &Plan, wants_passages: bool) -> Result<Vec<Passage>> {
-        self.process().state.borrow_mut().passages = wants_passages.then(Vec::new);
+    fn play(mut self, plan: &Plan, lists_points: bool) -> Result<Vec<PassedPoint>> {
+        self.process().state.borrow_mut().passed_points = lists_points.then(Vec::new);
         let mut due_ms = 0;
         for step in &plan.steps {
             due_ms += u64::from(step.wait_ms);
@@ -84,8 +85,8 @@ trait World: Sized {
             self.apply(&step.action);
         }
         self.tick_until(due_ms + SETTLE_MS, |_| false)?;
-        let passages = self.process().state.borrow_mut().passages.take();
-        passages.map_or_else(|| self.finish().map(|()| Vec::new()), Ok)
+        let passed_points = self.process().state.borrow_mut().passed_points.take();
+        passed_points.map_or_else(|| self.finish().map(|()| Vec::new()), Ok)
     }
 
     /// When the relay must have caught up. The time includes the plan's own length, because the

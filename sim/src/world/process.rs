@@ -30,7 +30,7 @@ use crate::plan::{Crash, Plan, PowerCut};
 
 /// A crash point that the relay passed, with one power cut for each disk state that a cut could
 /// leave there.
-pub(crate) type Passage = (CrashPoint, Vec<PowerCut>);
+pub(crate) type PassedPoint = (CrashPoint, Vec<PowerCut>);
 
 pub(crate) enum End {
     Crashed { down_ms: u16 },
@@ -60,7 +60,7 @@ pub(crate) struct State {
     pub(crate) crashes: Vec<VecDeque<Crash>>,
     /// The crash points that were passed since the last crash. This is `None` unless `explore` asks
     /// for them.
-    pub(crate) passages: Option<Vec<Passage>>,
+    pub(crate) passed_points: Option<Vec<PassedPoint>>,
     pub(super) incarnations: u32,
 }
 
@@ -70,9 +70,9 @@ pub(crate) struct Process {
     pub(crate) history: Recorder,
     pub(crate) disk: SimDisk,
     /// The dead letters' directory. Disk errors and power cuts strike it together with `disk`.
-    pub(crate) letters: SimDisk,
+    pub(crate) dead_letter_disk: SimDisk,
     /// The start mark's directory. It has no faults, because the relay goes on without a mark.
-    pub(crate) marks: SimDisk,
+    pub(crate) mark_disk: SimDisk,
     pub(crate) kafka: SimKafka,
     pub(crate) network: Network,
     /// The consumer group, if the mode has one, and this relay's number in the group.
@@ -90,8 +90,8 @@ impl Process {
         Self {
             state: Rc::default(),
             disk: SimDisk::new(history.clone(), seeds.u64(..), offset_files),
-            letters: SimDisk::new(history.clone(), plan.seed, None),
-            marks: SimDisk::new(history.clone(), plan.seed, None),
+            dead_letter_disk: SimDisk::new(history.clone(), plan.seed, None),
+            mark_disk: SimDisk::new(history.clone(), plan.seed, None),
             kafka: SimKafka::new(history.clone(), seeds.u64(..), plan.setup.mirror),
             network,
             member: None,
@@ -147,7 +147,7 @@ impl Process {
     }
 
     fn disks(&self) -> impl Iterator<Item = &SimDisk> {
-        [&self.disk, &self.letters].into_iter()
+        [&self.disk, &self.dead_letter_disk].into_iter()
     }
 
     pub(crate) fn fail_disks(&self, failing: Option<Failing>) {
@@ -156,15 +156,18 @@ impl Process {
 
     /// Returns the dead letters that would survive a power cut. They are parsed as the manual
     /// describes, without the relay's code, and a line that does not parse is left out.
-    pub(crate) fn durable_letters(&self) -> Vec<(u32, u64, Vec<u8>)> {
-        let letter = |line: &[u8]| {
+    pub(crate) fn dead_letters(&self) -> Vec<(u32, u64, Vec<u8>)> {
+        let dead_letter = |line: &[u8]| {
             let line: serde_json::Value = serde_json::from_slice(line).ok()?;
             let value = BASE64_STANDARD.decode(line["value"].as_str().unwrap_or_default()).ok()?;
             Some((line["partition"].as_u64()?.try_into().ok()?, line["offset"].as_u64()?, value))
         };
-        let files = self.letters.durable_files();
+        let files = self.dead_letter_disk.durable_files();
         let whole = files.iter().filter(|(name, _)| name.rsplit('.').next() == Some("jsonl"));
-        whole.flat_map(|(_, bytes)| bytes.split(|&byte| byte == b'\n')).filter_map(letter).collect()
+        whole
+            .flat_map(|(_, bytes)| bytes.split(|&byte| byte == b'\n'))
+            .filter_map(dead_letter)
+            .collect()
     }
 
     pub(crate) fn stop(&self) {
@@ -181,7 +184,7 @@ impl Process {
         if state.incarnations > 1 && !state.incarnation.has_started {
             self.history.fired(Fault::CrashDuringRecovery);
         }
-        state.passages.iter_mut().for_each(Vec::clear);
+        state.passed_points.iter_mut().for_each(Vec::clear);
         state.incarnation.end = Some(End::Crashed { down_ms: crash.down_ms });
         for disk in self.disks() {
             disk.freeze(true);
@@ -189,18 +192,19 @@ impl Process {
         }
     }
 
-    pub(super) fn lives_past(&self, point: CrashPoint) -> bool {
+    pub(super) fn survives(&self, point: CrashPoint) -> bool {
         let mut state = self.state.borrow_mut();
         if state.incarnation.end.is_some() {
             return false;
         }
-        if let Some(passages) = &mut state.passages {
+        if let Some(passed_points) = &mut state.passed_points {
             // If a cut can leave only one disk state, that state is the one that a kill leaves.
-            let mut cuts =
-                Some(self.letters.distinct_cuts()).filter(|it| it.len() > 1).unwrap_or_default();
+            let mut cuts = Some(self.dead_letter_disk.distinct_cuts())
+                .filter(|it| it.len() > 1)
+                .unwrap_or_default();
             let more = if self.member.is_some() { Vec::new() } else { self.disk.distinct_cuts() };
             cuts.retain(|cut| !more.contains(cut));
-            passages.push((point, [more, cuts].concat()));
+            passed_points.push((point, [more, cuts].concat()));
         }
         let due = state.crashes.iter_mut().find_map(|chain| {
             let crash = chain.front_mut().filter(|crash| crash.at.is_none_or(|at| at == point))?;
@@ -215,7 +219,7 @@ impl Process {
     pub(super) fn record(&self, fact: Fact) {
         if self.state.borrow().incarnation.end.is_none() {
             self.history.record(match self.member {
-                Some((_, relay)) => Fact::Of(relay, Box::new(fact)),
+                Some((_, relay)) => Fact::OfRelay(relay, Box::new(fact)),
                 None => fact,
             });
         }
@@ -258,21 +262,23 @@ impl Observer for Process {
                 Fact::Released(release)
             }
             Event::Acknowledged { partition, batch } if self.member.is_some() => {
-                Fact::Taken { partition, offsets: batch.offsets() }
+                Fact::BooblikAcked { partition, offsets: batch.offsets() }
             }
             Event::Degraded { component, reason } => {
-                Fact::Said(format!("not ready, {component}: {reason}"))
+                Fact::Logged(format!("not ready, {component}: {reason}"))
             }
-            Event::Working { component } => Fact::Said(format!("recovered, {component}")),
-            Event::SmallerBatches { bytes } => Fact::Said(format!("batches are now {bytes} bytes")),
+            Event::Working { component } => Fact::Logged(format!("recovered, {component}")),
+            Event::SmallerBatches { bytes } => {
+                Fact::Logged(format!("batches are now {bytes} bytes"))
+            }
             Event::Throttled { bytes } => {
-                Fact::Said(format!("throttled, sends {bytes} bytes at a time"))
+                Fact::Logged(format!("throttled, sends {bytes} bytes at a time"))
             }
             Event::Unproven { partition, offsets } => {
-                Fact::Said(format!("p{partition} {offsets:?} is not committed whole"))
+                Fact::Logged(format!("p{partition} {offsets:?} is not committed whole"))
             }
             Event::Repeated { records, .. } => Fact::Repeated(records),
-            Event::Warning(warning) => Fact::Said(warning.to_string()),
+            Event::Warning(warning) => Fact::Logged(warning.to_string()),
             Event::FlushTook(_)
             | Event::SaveTook(_)
             | Event::Unlisted { .. }

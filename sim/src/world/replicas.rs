@@ -5,10 +5,10 @@ use booblik_relay::core::event::Component;
 use booblik_relay::core::position::Position;
 
 use super::World;
-use super::fleet::Fleet;
-use super::forward::{QUIET_MS, source};
+use super::from_booblik::{QUIET_MS, source};
+use super::hosts::Hosts;
+use super::members::Members;
 use super::process::Process;
-use super::stage::Stage;
 use crate::history::{Fact, Fault};
 use crate::models::group::{SESSION_MS, SimGroup};
 use crate::models::kafka::SimKafka;
@@ -21,9 +21,9 @@ const UNAWARE_MS: u64 = 300;
 
 pub(super) struct Replicas<'a> {
     plan: &'a Plan,
-    stage: Stage<'a>,
+    hosts: Hosts<'a>,
     kafka: SimKafka,
-    fleet: Fleet<'a>,
+    members: Members<'a>,
 }
 
 impl<'a> Replicas<'a> {
@@ -32,16 +32,16 @@ impl<'a> Replicas<'a> {
         let mut seeds = fastrand::Rng::with_seed(plan.seed);
         let (topic, files) = source(&plan.setup, history);
         let kafka = SimKafka::new(history.clone(), seeds.u64(..), plan.setup.mirror);
-        let fleet =
-            Fleet::new(plan, SimGroup::of_state(history.clone(), seeds.u64(..)), || Process {
+        let members =
+            Members::new(plan, SimGroup::of_state(history.clone(), seeds.u64(..)), || Process {
                 kafka: kafka.clone(),
                 ..Process::new(plan, network.clone(), &mut seeds, files.clone())
             });
-        Self { plan, stage: Stage::new(topic, network, seeds.u64(..)), kafka, fleet }
+        Self { plan, hosts: Hosts::new(topic, network, seeds.u64(..)), kafka, members }
     }
 
     fn alive(&self, relay: u8) -> Option<&Process> {
-        let relay = &self.fleet.relays[usize::from(relay % MAX_RELAYS)];
+        let relay = &self.members.relays[usize::from(relay % MAX_RELAYS)];
         (relay.up_ms.is_none() && relay.process.state.borrow().incarnation.end.is_none())
             .then_some(&relay.process)
     }
@@ -49,17 +49,17 @@ impl<'a> Replicas<'a> {
     /// Whether each partition's position stands where its last writer has halted or, without a
     /// halt, satisfies `is_end`.
     fn has_reached(&self, is_end: impl Fn(u32, Position) -> bool) -> bool {
-        let placed = &self.kafka.0.borrow().transactions.placed;
+        let positions = &self.kafka.0.borrow().transactions.positions;
         self.kafka.0.borrow().transactions.damage.is_none()
-            && self.stage.topic.partitions().all(|partition| {
-                placed.get(&partition).is_some_and(|&(position, relay, at_ms)| {
-                    let state = self.fleet.relays[usize::from(relay)].process.state.borrow();
+            && self.hosts.topic.partitions().all(|partition| {
+                positions.get(&partition).is_some_and(|&(position, relay, at_ms)| {
+                    let state = self.members.relays[usize::from(relay)].process.state.borrow();
                     // Ahead of a replay, the position may pass through the halted offset while it
                     // still belongs to the earlier log.
                     let setup = &self.plan.setup;
                     let may_move = setup.replay_rewinds
                         && !setup.until_caught_up
-                        && self.stage.history.now_ms() < at_ms + QUIET_MS;
+                        && self.hosts.history.now_ms() < at_ms + QUIET_MS;
                     let halt = state.incarnation.halts.get(&partition);
                     halt.map_or_else(
                         || is_end(partition, position),
@@ -70,28 +70,28 @@ impl<'a> Replicas<'a> {
     }
 
     fn is_at_rest(&self, since_ms: u64) -> bool {
-        let (first, scale) = (&self.fleet.relays[0], self.fleet.scale);
+        let (first, scale) = (&self.members.relays[0], self.members.scale);
         if self.plan.setup.until_caught_up {
-            return first.booted_ms > Some(since_ms) && self.fleet.running().next().is_none();
+            return first.booted_ms > Some(since_ms) && self.members.running().next().is_none();
         }
-        self.fleet.running().map(|relay| relay.stop_down_ms).eq(vec![None; scale])
-            && !self.fleet.group.look(|it| it.is_rebalancing || it.has_zombie())
-            && self.fleet.unready().is_empty()
+        self.members.running().map(|relay| relay.stop_down_ms).eq(vec![None; scale])
+            && !self.members.group.look(|it| it.is_rebalancing || it.has_zombie())
+            && self.members.unready().is_empty()
     }
 }
 
 impl World for Replicas<'_> {
     fn process(&self) -> &Process {
-        self.fleet.first()
+        self.members.first()
     }
 
     fn apply(&mut self, action: &Action) {
-        let now_ms = self.stage.history.now_ms();
-        self.fleet.apply(action);
+        let now_ms = self.hosts.history.now_ms();
+        self.members.apply(action);
         match *action {
             Action::Pause { relay, ms } => {
                 if let Some(process) = self.alive(relay) {
-                    self.stage.history.fired(Fault::Pause);
+                    self.hosts.history.fired(Fault::Pause);
                     process
                         .state
                         .borrow_mut()
@@ -110,24 +110,24 @@ impl World for Replicas<'_> {
             }
             // Without a start mark, the relay cannot tell an emptied topic from a first start.
             Action::DamageState { partition, emptied }
-                if !emptied || self.fleet.group.look(|it| it.is_marked) =>
+                if !emptied || self.members.group.look(|it| it.is_marked) =>
             {
-                self.fleet.kill_all();
+                self.members.kill_all();
                 let damage = if emptied {
                     StateDamage::Emptied
                 } else {
-                    StateDamage::Garbled(self.stage.topic.pick(partition))
+                    StateDamage::Garbled(self.hosts.topic.pick(partition))
                 };
                 self.kafka.0.borrow_mut().transactions.damage = Some(damage);
-                self.stage.history.fired(Fault::DamagedState);
-                self.stage.history.record(Fact::Damaged(true));
+                self.hosts.history.fired(Fault::DamagedState);
+                self.hosts.history.record(Fact::Damaged(true));
             }
-            _ => self.stage.apply_towards(&self.kafka, action),
+            _ => self.hosts.apply_from_booblik(&self.kafka, action),
         }
     }
 
     fn tick(&mut self) -> Result<()> {
-        let now_ms = self.stage.history.now_ms();
+        let now_ms = self.hosts.history.now_ms();
         for (relay, process) in
             (0..MAX_RELAYS).filter_map(|relay| Some((relay, self.alive(relay)?)))
         {
@@ -137,23 +137,23 @@ impl World for Replicas<'_> {
                 Some((since_ms, until_ms)) if since_ms + SESSION_MS <= now_ms => {
                     let unaware_ms =
                         (until_ms - now_ms + UNAWARE_MS).try_into().unwrap_or(u16::MAX);
-                    self.fleet.group.change(|it| it.expire(relay, unaware_ms));
+                    self.members.group.change(|it| it.expire(relay, unaware_ms));
                 }
                 _ => {}
             }
         }
         self.kafka.0.borrow_mut().tick();
-        self.fleet.tick(&mut self.stage)?;
+        self.members.tick(&mut self.hosts)?;
 
         // The simulated operator does what the relay asks for.
-        if self.fleet.has_refused()
+        if self.members.has_refused()
             && self.kafka.0.borrow_mut().transactions.damage.take().is_some()
         {
-            self.fleet.kill_all();
-            self.stage.history.record(Fact::Damaged(false));
+            self.members.kill_all();
+            self.hosts.history.record(Fact::Damaged(false));
         }
         if self
-            .fleet
+            .members
             .running()
             .any(|it| it.process.state.borrow().incarnation.status.is_degraded(Component::Hanging))
         {
@@ -166,27 +166,27 @@ impl World for Replicas<'_> {
     /// one more record in each partition.
     fn finish(&mut self) -> Result<()> {
         self.kafka.0.borrow_mut().heal();
-        self.stage.heal();
-        self.fleet.heal();
-        self.fleet.running().for_each(|relay| relay.process.resume());
-        let deadline_ms = self.catch_up_deadline_ms(&self.plan.setup, self.stage.topic.records);
+        self.hosts.heal();
+        self.members.heal();
+        self.members.running().for_each(|relay| relay.process.resume());
+        let deadline_ms = self.catch_up_deadline_ms(&self.plan.setup, self.hosts.topic.records);
         if self.tick_until(deadline_ms, |world| {
-            world.has_reached(|at, it| it.next == world.stage.topic.end(at))
+            world.has_reached(|at, it| it.next == world.hosts.topic.end(at))
         })? {
-            let (ends, appended_ms) = (self.stage.topic.append_last(), self.stage.history.now_ms());
+            let (ends, appended_ms) = (self.hosts.topic.append_last(), self.hosts.history.now_ms());
             self.tick_until(deadline_ms, |world| {
                 world.is_at_rest(appended_ms)
                     && world.has_reached(|at, it| ends.get(&at) == Some(&it))
             })?;
         }
-        let unready = self.fleet.unready();
-        self.fleet.set_scale(0);
-        self.tick_until(deadline_ms, |world| world.fleet.running().next().is_none())?;
-        self.tick_until(self.stage.history.now_ms() + 1000, |world| {
+        let unready = self.members.unready();
+        self.members.set_scale(0);
+        self.tick_until(deadline_ms, |world| world.members.running().next().is_none())?;
+        self.tick_until(self.hosts.history.now_ms() + 1000, |world| {
             world.kafka.0.borrow().is_idle()
         })?;
-        self.stage.history.record(Fact::Letters(self.fleet.durable_letters()));
-        self.stage.history.record(Fact::Ended { unready });
+        self.hosts.history.record(Fact::DeadLetters(self.members.dead_letters()));
+        self.hosts.history.record(Fact::Ended { unready });
         Ok(())
     }
 }

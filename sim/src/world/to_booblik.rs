@@ -5,9 +5,9 @@ use std::time::Duration;
 use anyhow::Result;
 use booblik_relay::core::position::{Position, Positions};
 
-use super::fleet::{Fleet, Relay};
+use super::hosts::Hosts;
+use super::members::{Members, Relay};
 use super::process::Process;
-use super::stage::Stage;
 use super::{NEVER, RECORD_BYTES, World};
 use crate::history::{Fact, Fault};
 use crate::models::booblik::Topic;
@@ -27,9 +27,9 @@ const MAX_PARTITIONS: usize = 8;
 
 pub(super) struct ToBooblik<'a> {
     plan: &'a Plan,
-    stage: Stage<'a>,
+    hosts: Hosts<'a>,
     group: SimGroup,
-    fleet: Fleet<'a>,
+    members: Members<'a>,
     /// The group's offsets as they were before they were deleted.
     backup: Offsets,
     /// Before this time, a halt may still belong to a topic that is gone.
@@ -42,7 +42,7 @@ impl<'a> ToBooblik<'a> {
         let (setup, mut seeds) = (&plan.setup, fastrand::Rng::with_seed(plan.seed));
         let topic = Topic::new(history.clone(), to_booblik.partitions, setup.segment_bytes);
         topic.broker.set_force_time(FORCE_TIME);
-        history.record(Fact::Listed(topic.partitions().end));
+        history.record(Fact::BooblikPartitions(topic.partitions().end));
         let mut source = Source::new(history.clone(), seeds.u64(..), to_booblik.keys);
         let partitions = 0..u32::from(setup.partitions);
         partitions.clone().for_each(|at| source.append(at, setup.backlog, RECORD_BYTES.into()));
@@ -55,19 +55,19 @@ impl<'a> ToBooblik<'a> {
             history.record(Fact::Inherited(positions));
         }
 
-        let marks = SimDisk::new(history.clone(), plan.seed, None);
-        let fleet = Fleet::new(plan, group.clone(), || Process {
-            marks: marks.clone(),
+        let mark_disk = SimDisk::new(history.clone(), plan.seed, None);
+        let members = Members::new(plan, group.clone(), || Process {
+            mark_disk: mark_disk.clone(),
             ..Process::new(plan, network.clone(), &mut seeds, None)
         });
-        let stage = Stage::new(topic, network, seeds.u64(..));
-        Self { plan, stage, group, fleet, backup: Offsets::new(), noticed_ms: 0 }
+        let hosts = Hosts::new(topic, network, seeds.u64(..));
+        Self { plan, hosts, group, members, backup: Offsets::new(), noticed_ms: 0 }
     }
 
     /// Whether a relay has left its start mark. Without the mark, a relay cannot tell lost offsets
     /// from a new group.
     fn is_marked(&self) -> bool {
-        self.fleet.first().marks.durable_files().keys().any(|name| name.ends_with("started"))
+        self.members.first().mark_disk.durable_files().keys().any(|name| name.ends_with("started"))
     }
 
     fn source(&self, partition: u8, change: impl FnOnce(&mut Source, u32)) {
@@ -82,10 +82,10 @@ impl<'a> ToBooblik<'a> {
             };
             // A relay that the group has dropped may stand at a halt that its successor has passed.
             let has_zombie = self.group.look(Coordinator::has_zombie);
-            self.fleet.relays[..self.fleet.scale]
+            self.members.relays[..self.members.scale]
                 .iter()
                 .find_map(halt)
-                .filter(|_| !has_zombie && self.stage.history.now_ms() >= self.noticed_ms)
+                .filter(|_| !has_zombie && self.hosts.history.now_ms() >= self.noticed_ms)
         };
         self.group.look(|it| {
             it.source.logs.iter().all(|(&partition, log)| {
@@ -101,18 +101,18 @@ impl<'a> ToBooblik<'a> {
 
 impl World for ToBooblik<'_> {
     fn process(&self) -> &Process {
-        self.fleet.first()
+        self.members.first()
     }
 
     fn apply(&mut self, action: &Action) {
         let usual = RECORD_BYTES.into();
-        self.fleet.apply(action);
+        self.members.apply(action);
         match *action {
             Action::Append { partition, count, bytes } => {
                 self.source(partition, |it, at| it.append(at, count, bytes.into()))
             }
             Action::Unserved { partition, count } => {
-                self.source(partition, |it, at| it.leave_out(at, count))
+                self.source(partition, |it, at| it.skip_offsets(at, count))
             }
             Action::BadRecord { partition, oversize } => self.source(partition, |it, at| {
                 it.append(at, 1, usual);
@@ -133,67 +133,69 @@ impl World for ToBooblik<'_> {
                 if let Some(next) =
                     it.source.logs.keys().last().filter(|_| it.source.logs.len() < MAX_PARTITIONS)
                 {
-                    self.stage.history.fired(Fault::AddedKafkaPartition);
+                    self.hosts.history.fired(Fault::AddedKafkaPartition);
                     it.source.append(next + 1, append, usual);
                     it.is_rebalancing = true;
                 }
             }),
             Action::SlowDisk { ms } => {
-                self.stage.history.fired(Fault::SlowDisk);
-                self.stage.topic.broker.set_force_time(Duration::from_millis(ms.into()));
+                self.hosts.history.fired(Fault::SlowDisk);
+                self.hosts.topic.broker.set_force_time(Duration::from_millis(ms.into()));
             }
             Action::CutBooblikPower { down_ms } => {
-                self.stage.restart_booblik(down_ms);
-                self.stage.topic.cut_power();
+                self.hosts.restart_booblik(down_ms);
+                self.hosts.topic.cut_power();
             }
             Action::AddPartition { .. } => {
-                self.stage.restart_booblik(0);
-                self.stage.history.record(Fact::Listed(self.stage.topic.add_partition() + 1));
+                self.hosts.restart_booblik(0);
+                self.hosts
+                    .history
+                    .record(Fact::BooblikPartitions(self.hosts.topic.add_partition() + 1));
             }
             Action::Leaderless { partition, ms } => self.source(partition, |it, at| {
-                self.stage.history.fired(Fault::Leaderless);
+                self.hosts.history.fired(Fault::Leaderless);
                 it.logs.entry(at).or_default().leaderless_until_ms =
-                    self.stage.history.now_ms() + u64::from(ms);
+                    self.hosts.history.now_ms() + u64::from(ms);
             }),
             Action::DamagedBatch { partition } => self.source(partition, Source::append_unreadable),
             Action::DeleteOffsets if self.is_marked() => {
-                self.fleet.kill_all();
+                self.members.kill_all();
                 self.backup.extend(self.group.change(Coordinator::delete_offsets));
             }
             Action::RemakeTopic { append } if self.is_marked() => {
-                self.stage.topic.note_writes();
+                self.hosts.topic.record_writes();
                 self.backup.clear();
-                self.noticed_ms = self.stage.history.now_ms() + NOTICE_MS;
+                self.noticed_ms = self.hosts.history.now_ms() + NOTICE_MS;
                 self.group.remake(append, usual);
             }
-            _ => self.stage.apply(action),
+            _ => self.hosts.apply(action),
         }
     }
 
     fn tick(&mut self) -> Result<()> {
-        self.fleet.tick(&mut self.stage)?;
-        self.stage.topic.note_writes();
-        if self.fleet.has_refused() {
-            self.fleet.kill_all();
+        self.members.tick(&mut self.hosts)?;
+        self.hosts.topic.record_writes();
+        if self.members.has_refused() {
+            self.members.kill_all();
             self.group.change(|it| it.store(None, std::mem::take(&mut self.backup)));
         }
         Ok(())
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.stage.topic.broker.set_force_time(FORCE_TIME);
-        self.stage.heal();
-        self.fleet.heal();
+        self.hosts.topic.broker.set_force_time(FORCE_TIME);
+        self.hosts.heal();
+        self.members.heal();
         let deadline_ms =
             self.catch_up_deadline_ms(&self.plan.setup, self.group.look(|it| it.source.records));
         self.tick_until(deadline_ms, |world| {
-            world.has_caught_up() && world.fleet.unready().is_empty()
+            world.has_caught_up() && world.members.unready().is_empty()
         })?;
-        let unready = self.fleet.unready();
-        self.fleet.set_scale(0);
-        self.tick_until(deadline_ms, |world| world.fleet.running().next().is_none())?;
-        self.stage.history.record(Fact::Letters(self.fleet.durable_letters()));
-        self.stage.history.record(Fact::Ended { unready });
+        let unready = self.members.unready();
+        self.members.set_scale(0);
+        self.tick_until(deadline_ms, |world| world.members.running().next().is_none())?;
+        self.hosts.history.record(Fact::DeadLetters(self.members.dead_letters()));
+        self.hosts.history.record(Fact::Ended { unready });
         Ok(())
     }
 }

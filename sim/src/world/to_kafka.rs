@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use booblik_relay::core::position::Position;
 
-use super::fleet::Relay;
-use super::forward::{QUIET_MS, source};
+use super::from_booblik::{QUIET_MS, source};
+use super::hosts::{Hosts, is_due};
+use super::members::Relay;
 use super::process::{End, Process};
-use super::stage::{Stage, is_due};
 use super::{NEVER, RERUN_MS, World};
 use crate::history::{Fact, Fault};
 use crate::models::booblik::topics;
@@ -20,7 +20,7 @@ const RELAY: &str = "relay";
 
 pub(super) struct ToKafka<'a> {
     plan: &'a Plan,
-    stage: Stage<'a>,
+    hosts: Hosts<'a>,
     relay: Relay,
     /// The checkpoint as it was before it was damaged.
     backup: Option<Vec<u8>>,
@@ -31,9 +31,9 @@ impl<'a> ToKafka<'a> {
         let mut seeds = fastrand::Rng::with_seed(plan.seed);
         let (topic, offset_files) = source(&plan.setup, &network.history);
         let process = Process::new(plan, network.clone(), &mut seeds, offset_files);
-        let mut stage = Stage::new(topic, network, seeds.u64(..));
-        stage.host(RELAY, process.clone(), plan);
-        Self { plan, stage, relay: Relay::new(process, None), backup: None }
+        let mut hosts = Hosts::new(topic, network, seeds.u64(..));
+        hosts.host(RELAY, process.clone(), plan);
+        Self { plan, hosts, relay: Relay::new(process, None), backup: None }
     }
 
     fn heal(&mut self) {
@@ -42,7 +42,7 @@ impl<'a> ToKafka<'a> {
         self.relay.process.fail_disks(None);
         disk.slow_down(None);
         kafka.0.borrow_mut().heal();
-        self.stage.heal();
+        self.hosts.heal();
     }
 
     fn is_steady(&self) -> bool {
@@ -51,7 +51,7 @@ impl<'a> ToKafka<'a> {
         // to the earlier log.
         let may_move = self.plan.setup.replay_rewinds
             && !state.incarnation.halts.is_empty()
-            && self.stage.history.now_ms() < state.saved_ms + QUIET_MS;
+            && self.hosts.history.now_ms() < state.saved_ms + QUIET_MS;
         self.relay.up_ms.is_none()
             && self.relay.stop_down_ms.is_none()
             && state.incarnation.has_started
@@ -62,7 +62,7 @@ impl<'a> ToKafka<'a> {
     /// `is_end`.
     fn has_reached(&self, is_end: impl Fn(u32, Position) -> bool) -> bool {
         let state = self.relay.process.state.borrow();
-        self.stage.topic.partitions().all(|partition| {
+        self.hosts.topic.partitions().all(|partition| {
             let saved = state.saved.get(&partition).copied().unwrap_or(Position::bare(0));
             state
                 .incarnation
@@ -76,21 +76,21 @@ impl<'a> ToKafka<'a> {
         let orderly = PowerCut { names: Names::Kept, data: Data::Kept };
         if self.relay.up_ms.is_none() {
             self.relay.process.crash(None, &Crash::default());
-            self.bury();
+            self.take_down_if_ended();
         }
         let disk = &self.relay.process.disk;
         disk.cut_power(orderly);
         if self.backup.is_none() {
             self.backup = disk.rewrite(&checkpoint(), |bytes| disk::damage(bytes, how, at));
             if self.backup.is_some() {
-                self.stage.history.fired(Fault::DamageAtRest);
-                self.stage.history.record(Fact::Damaged(true));
+                self.hosts.history.fired(Fault::DamageAtRest);
+                self.hosts.history.record(Fact::Damaged(true));
             }
         }
     }
 
     /// Takes the relay down if its incarnation has ended, and schedules the next start.
-    fn bury(&mut self) {
+    fn take_down_if_ended(&mut self) {
         let down_ms = match self.relay.process.state.borrow().incarnation.end {
             _ if self.relay.up_ms.is_some() => return,
             None => return,
@@ -99,13 +99,13 @@ impl<'a> ToKafka<'a> {
             // Without a backup to restore, the relay would refuse again, so it stays down.
             Some(End::Exited { is_refusal: true }) => self.backup.take().map_or(NEVER, |backup| {
                 self.relay.process.disk.rewrite(&checkpoint(), |bytes| *bytes = backup);
-                self.stage.history.record(Fact::Damaged(false));
+                self.hosts.history.record(Fact::Damaged(false));
                 RERUN_MS
             }),
         };
-        self.stage.sim.crash(RELAY);
+        self.hosts.sim.crash(RELAY);
         (self.relay.up_ms, self.relay.stop_down_ms) =
-            (Some(self.stage.history.now_ms().saturating_add(down_ms)), None);
+            (Some(self.hosts.history.now_ms().saturating_add(down_ms)), None);
     }
 }
 
@@ -119,20 +119,20 @@ impl World for ToKafka<'_> {
         match *action {
             Action::SlowDisk { ms } => self.relay.process.disk.slow_down(Some(ms)),
             Action::DamageCheckpoint { how, at } => self.damage_checkpoint(how, at),
-            _ => self.stage.apply_towards(&self.relay.process.kafka, action),
+            _ => self.hosts.apply_from_booblik(&self.relay.process.kafka, action),
         }
     }
 
     fn tick(&mut self) -> Result<()> {
-        self.stage.restore();
-        if is_due(&mut self.relay.up_ms, self.stage.history.now_ms()) {
-            self.relay.booted_ms = Some(self.stage.history.now_ms());
-            self.stage.sim.bounce(RELAY);
+        self.hosts.restore();
+        if is_due(&mut self.relay.up_ms, self.hosts.history.now_ms()) {
+            self.relay.booted_ms = Some(self.hosts.history.now_ms());
+            self.hosts.sim.bounce(RELAY);
         }
-        self.stage.topic.tick();
+        self.hosts.topic.tick();
         self.relay.process.kafka.0.borrow_mut().tick();
-        self.stage.step()?;
-        self.bury();
+        self.hosts.step()?;
+        self.take_down_if_ended();
         Ok(())
     }
 
@@ -140,14 +140,14 @@ impl World for ToKafka<'_> {
     /// more, which shows that the ends it stands at are those of the current logs.
     fn finish(&mut self) -> Result<()> {
         self.heal();
-        let deadline_ms = self.catch_up_deadline_ms(&self.plan.setup, self.stage.topic.records);
+        let deadline_ms = self.catch_up_deadline_ms(&self.plan.setup, self.hosts.topic.records);
         let mut is_done = self.tick_until(deadline_ms, |world| {
-            world.has_reached(|partition, saved| saved.next == world.stage.topic.end(partition))
+            world.has_reached(|partition, saved| saved.next == world.hosts.topic.end(partition))
         })?;
         let (until_caught_up, appended_ms) =
-            (self.plan.setup.until_caught_up, self.stage.history.now_ms());
+            (self.plan.setup.until_caught_up, self.hosts.history.now_ms());
         if is_done {
-            let ends = self.stage.topic.append_last();
+            let ends = self.hosts.topic.append_last();
             is_done = self.tick_until(deadline_ms, |world| {
                 let is_at_rest = if until_caught_up {
                     world.relay.booted_ms > Some(appended_ms) && world.relay.up_ms.is_some()
@@ -164,11 +164,11 @@ impl World for ToKafka<'_> {
             self.tick_until(deadline_ms, |world| world.relay.up_ms.is_some())?;
         }
         self.relay.up_ms = self.relay.up_ms.and(Some(NEVER));
-        self.tick_until(self.stage.history.now_ms() + 20_000, |world| {
+        self.tick_until(self.hosts.history.now_ms() + 20_000, |world| {
             world.relay.process.kafka.0.borrow().is_idle()
         })?;
-        self.stage.history.record(Fact::Letters(self.relay.process.durable_letters()));
-        self.stage.history.record(Fact::Ended { unready });
+        self.hosts.history.record(Fact::DeadLetters(self.relay.process.dead_letters()));
+        self.hosts.history.record(Fact::Ended { unready });
         Ok(())
     }
 }

@@ -8,7 +8,7 @@ use booblik_sim::plan::KafkaFault;
 use booblik_sim::plan::KafkaFault::{Fatal, NoOffset, Partial};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Upset {
+pub(super) enum Disruption {
     Nothing,
     /// The topic takes batches of at most [`LIMIT`] bytes.
     SizeLimit,
@@ -25,7 +25,7 @@ pub(super) const LIMIT: usize = 10_000;
 #[derive(Clone, Copy)]
 pub(super) struct Case {
     pub(super) name: &'static str,
-    pub(super) upset: Upset,
+    pub(super) disruption: Disruption,
     pub(super) mirror: bool,
     pub(super) batch_bytes: usize,
     /// Whether each partition has had a record acknowledged before the upset, as the relay sees to.
@@ -41,7 +41,7 @@ pub(super) struct Case {
 
 const PLAIN: Case = Case {
     name: "no fault",
-    upset: Upset::Nothing,
+    disruption: Disruption::Nothing,
     mirror: true,
     batch_bytes: 1_000_000,
     is_warm: true,
@@ -52,11 +52,11 @@ const PLAIN: Case = Case {
 };
 
 /// In gapless mode a refusal is fatal to the producer, and so reaches the other partitions.
-const LIMITED: Case = Case { upset: Upset::SizeLimit, faults: &[Fatal], ..PLAIN };
+const LIMITED: Case = Case { disruption: Disruption::SizeLimit, faults: &[Fatal], ..PLAIN };
 
 pub(super) const FALSE_REPORT: Case = Case {
     name: "a new producer's first batch is refused and its second is taken",
-    upset: Upset::ReplicasReturn,
+    disruption: Disruption::ReplicasReturn,
     batch_bytes: 1,
     is_warm: false,
     chunks: &[(0, &[50]), (0, &[50])],
@@ -68,7 +68,12 @@ pub(super) const FALSE_REPORT: Case = Case {
 pub(super) const CASES: &[Case] = &[
     PLAIN,
     Case { name: "no fault, unmirrored", mirror: false, seen: "aa a a a => 0 1 2 3 4", ..PLAIN },
-    Case { name: "a missing topic", upset: Upset::MissingTopic, seen: "no producer", ..PLAIN },
+    Case {
+        name: "a missing topic",
+        disruption: Disruption::MissingTopic,
+        seen: "no producer",
+        ..PLAIN
+    },
     Case {
         name: "a batch over the limit",
         chunks: &[(0, &[6000, 6000, 50])],
@@ -111,7 +116,7 @@ pub(super) const CASES: &[Case] = &[
     },
     Case {
         name: "a compacted topic",
-        upset: Upset::Compacted,
+        disruption: Disruption::Compacted,
         is_warm: false,
         chunks: &[(0, &[50, 50]), (0, &[50])],
         faults: &[Partial { at: 0 }],
@@ -120,19 +125,19 @@ pub(super) const CASES: &[Case] = &[
     },
     Case {
         name: "a frozen broker",
-        upset: Upset::Frozen,
+        disruption: Disruption::Frozen,
         seen: "wait aa a a a => 0 1 2 4 3",
         ..PLAIN
     },
     Case {
         name: "a restarted broker",
-        upset: Upset::Restarted,
+        disruption: Disruption::Restarted,
         seen: "wait aa a a a => 0 1 2 4 3",
         ..PLAIN
     },
     Case {
         name: "a producer dropped with requests on their way",
-        upset: Upset::Frozen,
+        disruption: Disruption::Frozen,
         batch_bytes: 1,
         chunks: &[(0, &[50, 50, 50]), (0, &[50, 50, 50, 50])],
         is_dropped: true,

@@ -17,7 +17,7 @@ use booblik_sim::brokers::booblik::stored_record;
 use futures_util::future::{join_all, maybe_done};
 use tokio::time::{sleep, timeout};
 
-use self::cases::{CASES, Case, FALSE_REPORT, Upset};
+use self::cases::{CASES, Case, Disruption, FALSE_REPORT};
 use self::sides::{Model, Real, Side};
 use crate::own_kafka;
 
@@ -70,7 +70,7 @@ fn play(case: &Case, side: &impl Side) -> String {
         Box::pin(maybe_done(producer.send(partition, batch(count - sizes.len(), sizes))))
     };
     let mut flushes: Vec<_> = case.chunks.iter().map(send).collect();
-    if matches!(case.upset, Upset::Frozen | Upset::Restarted) {
+    if matches!(case.disruption, Disruption::Frozen | Disruption::Restarted) {
         side.run(within(1, join_all(flushes.iter_mut())));
         if flushes.iter_mut().all(|flush| flush.as_mut().output_mut().is_none()) {
             words.push("wait".to_owned());
@@ -110,7 +110,7 @@ fn model_gives(case: &Case, outcome: &str) -> bool {
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn every_real_outcome_is_one_that_the_model_can_give() {
     let (kafka, mut impossible) = (own_kafka(1), Vec::new());
-    for case in CASES.iter().filter(|case| case.upset != Upset::ReplicasReturn) {
+    for case in CASES.iter().filter(|case| case.disruption != Disruption::ReplicasReturn) {
         let outcome = play(case, &Real::new(case, &kafka));
         println!("{}: {outcome}", case.name);
         if !model_gives(case, &outcome) {

@@ -13,7 +13,7 @@ use booblik_sim::real::cluster::{Cluster, Configs};
 use booblik_sim::real::read_back::read_topic;
 use tokio::runtime::{Builder, Runtime};
 
-use super::cases::{Case, LIMIT, Upset};
+use super::cases::{Case, Disruption, LIMIT};
 use crate::{new_topic_name, proxy};
 
 pub(super) trait Side {
@@ -37,9 +37,9 @@ impl Model {
     pub(super) fn new(case: &Case, seed: u64) -> Self {
         let history = Recorder::default();
         let kafka = SimKafka::new(history.clone(), seed, case.mirror);
-        match case.upset {
-            Upset::SizeLimit => kafka.0.borrow_mut().size_limit = LIMIT,
-            Upset::MissingTopic => kafka.0.borrow_mut().go_down(u16::MAX),
+        match case.disruption {
+            Disruption::SizeLimit => kafka.0.borrow_mut().size_limit = LIMIT,
+            Disruption::MissingTopic => kafka.0.borrow_mut().go_down(u16::MAX),
             _ => {}
         }
         let runtime =
@@ -69,7 +69,7 @@ impl Side for Model {
     fn begin_upset(&self) {
         let (mut kafka, mut rng) =
             (self.kafka.0.borrow_mut(), fastrand::Rng::with_seed(!self.seed));
-        if matches!(self.case.upset, Upset::Frozen | Upset::Restarted) {
+        if matches!(self.case.disruption, Disruption::Frozen | Disruption::Restarted) {
             kafka.go_down(u16::MAX);
         }
         for _ in self.case.chunks {
@@ -96,7 +96,7 @@ impl Side for Model {
 }
 
 pub(super) struct Real<'a> {
-    upset: Upset,
+    disruption: Disruption,
     kafka: &'a Cluster,
     topic: String,
     sink: KafkaSink,
@@ -107,17 +107,17 @@ pub(super) struct Real<'a> {
 impl<'a> Real<'a> {
     pub(super) fn new(case: &Case, kafka: &'a Cluster) -> Self {
         let (topic, limit) = (new_topic_name(), LIMIT.to_string());
-        let configs: Configs = match case.upset {
-            Upset::SizeLimit => &[("max.message.bytes", &limit)],
-            Upset::Compacted => &[("cleanup.policy", "compact")],
-            Upset::ReplicasReturn => &[("min.insync.replicas", "3")],
+        let configs: Configs = match case.disruption {
+            Disruption::SizeLimit => &[("max.message.bytes", &limit)],
+            Disruption::Compacted => &[("cleanup.policy", "compact")],
+            Disruption::ReplicasReturn => &[("min.insync.replicas", "3")],
             _ => &[],
         };
-        if case.upset != Upset::MissingTopic {
+        if case.disruption != Disruption::MissingTopic {
             kafka.create_topic(&topic, 2, configs).unwrap();
         }
         let (mut bootstrap, mut held) = (kafka.bootstrap.clone(), None);
-        if case.upset == Upset::ReplicasReturn {
+        if case.disruption == Disruption::ReplicasReturn {
             kafka.nodes[2].kill().unwrap();
             kafka.wait_in_sync(&topic, 2..=2).unwrap();
             let leader = kafka.leader(&topic, 0).unwrap();
@@ -130,7 +130,7 @@ impl<'a> Real<'a> {
         );
         let sink = command_line::read(flags.split(' ').map(Into::into)).1.kafka_sink();
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
-        Self { upset: case.upset, kafka, topic, sink, held, runtime }
+        Self { disruption: case.disruption, kafka, topic, sink, held, runtime }
     }
 }
 
@@ -144,17 +144,17 @@ impl Side for Real<'_> {
     }
 
     fn begin_upset(&self) {
-        match self.upset {
-            Upset::Frozen => self.kafka.nodes[0].freeze().unwrap(),
-            Upset::Restarted => self.kafka.nodes[0].kill().unwrap(),
+        match self.disruption {
+            Disruption::Frozen => self.kafka.nodes[0].freeze().unwrap(),
+            Disruption::Restarted => self.kafka.nodes[0].kill().unwrap(),
             _ => {}
         }
     }
 
     fn end_upset(&self) {
-        match self.upset {
-            Upset::Frozen => self.kafka.nodes[0].thaw().unwrap(),
-            Upset::Restarted => self.kafka.nodes[0].revive().unwrap(),
+        match self.disruption {
+            Disruption::Frozen => self.kafka.nodes[0].thaw().unwrap(),
+            Disruption::Restarted => self.kafka.nodes[0].revive().unwrap(),
             _ => {}
         }
         if let Some(held) = &self.held {

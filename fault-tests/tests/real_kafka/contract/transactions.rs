@@ -73,7 +73,7 @@ const CASES: &[(&str, &str, &str)] = &[
         "ok 2 ok no ok",
     ),
     (
-        "a share stands until its owner joins again",
+        "an assignment stands until its owner joins again",
         "a.join b.comes a.confirm b.confirm b.leave a.revoked a.confirm a.join",
         "2 Asked,ok,1+1 ok ok Asked ok 2",
     ),

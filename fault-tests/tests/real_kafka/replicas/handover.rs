@@ -11,7 +11,7 @@ use fault_tests::{Relay, meanwhile, until};
 use rustix::process::Signal;
 use tempfile::NamedTempFile;
 
-use super::{reach, share};
+use super::{assignment, reach};
 use crate::scene::Scene;
 use crate::shared_kafka;
 
@@ -52,16 +52,16 @@ fn three_replicas_killed_paused_and_rescaled_thirty_times_deliver_each_record_on
     .into_iter();
     let mut replicas = vec![start(), start(), start()];
     let work = || {
-        for upset in 0..30 {
+        for disruption in 0..30 {
             reach(&replicas, &scene.ends());
             sleep(Duration::from_millis(rng.u64(..100)));
             let chosen = replicas.swap_remove(rng.usize(..replicas.len()));
-            match upset % 6 {
+            match disruption % 6 {
                 0 | 3 => drop(chosen),
                 1 | 4 => {
                     // It wakes after the others have taken over, or while they do.
                     chosen.signal(Signal::STOP);
-                    if upset % 6 == 1 {
+                    if disruption % 6 == 1 {
                         reach(&replicas, &scene.ends())
                     } else {
                         sleep(Duration::from_millis(rng.u64(1800..2600)))
@@ -104,7 +104,7 @@ fn adding_and_stopping_replicas_aborts_nothing_and_needs_no_disk() {
                 };
                 let is_so = || {
                     (0..3)
-                        .all(|at| has_series(at) == share(replica).contains_key(&at))
+                        .all(|at| has_series(at) == assignment(replica).contains_key(&at))
                         .then_some(())
                 };
                 until(|| replica.get("/metrics").1, is_so);

@@ -101,7 +101,7 @@ impl Scene {
 }
 
 /// The partitions that a replica says it has, and their positions.
-fn share(replica: &Relay) -> BTreeMap<usize, u64> {
+fn assignment(replica: &Relay) -> BTreeMap<usize, u64> {
     let stats = replica.stats();
     let entry = |it: &serde_json::Value| {
         (
@@ -115,12 +115,15 @@ fn share(replica: &Relay) -> BTreeMap<usize, u64> {
 /// Waits until each has a share, each partition one owner, and its position has come this far.
 #[track_caller]
 fn reach(replicas: &[Relay], ends: &[u64]) {
-    let shares = || replicas.iter().map(share).collect::<Vec<_>>();
+    let assignments = || replicas.iter().map(assignment).collect::<Vec<_>>();
     let is_so = || {
-        let shares = shares();
-        let has_reached = |(at, end)| matches!(shares.iter().filter_map(|it| it.get(&at)).collect::<Vec<_>>()[..], [next] if next >= end);
-        shares.iter().all(|it| !it.is_empty()) && ends.iter().enumerate().all(has_reached)
+        let assignments = assignments();
+        let has_reached = |(at, end)| matches!(assignments.iter().filter_map(|it| it.get(&at)).collect::<Vec<_>>()[..], [next] if next >= end);
+        assignments.iter().all(|it| !it.is_empty()) && ends.iter().enumerate().all(has_reached)
     };
     let logs = || replicas.iter().map(Relay::log).collect::<Vec<_>>().join("\n");
-    until(|| format!("{ends:?} in {:?} after:\n{}", shares(), logs()), || is_so().then_some(()));
+    until(
+        || format!("{ends:?} in {:?} after:\n{}", assignments(), logs()),
+        || is_so().then_some(()),
+    );
 }

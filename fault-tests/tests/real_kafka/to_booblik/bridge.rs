@@ -51,7 +51,7 @@ pub(super) struct Bridge {
     numbers: AtomicU32,
     facts: Mutex<Vec<Fact>>,
     /// For each of booblik's partitions, how much of it is among the facts.
-    noted: Mutex<[u64; PARTITIONS as usize]>,
+    recorded: Mutex<[u64; PARTITIONS as usize]>,
 }
 
 impl Bridge {
@@ -74,8 +74,8 @@ impl Bridge {
             envelope: false,
             state: tempfile::tempdir().unwrap(),
             numbers: AtomicU32::new(0),
-            facts: Mutex::new(vec![Fact::Listed(PARTITIONS)]),
-            noted: Mutex::default(),
+            facts: Mutex::new(vec![Fact::BooblikPartitions(PARTITIONS)]),
+            recorded: Mutex::default(),
             kafka,
             topic,
             broker,
@@ -125,7 +125,7 @@ impl Bridge {
 
     /// What a fault may repeat depends on what was committed when it struck.
     pub(super) fn meets(&self, fault: Fault) {
-        self.note();
+        self.record_progress();
         self.record(Fact::Fault(fault));
     }
 
@@ -208,9 +208,9 @@ impl Bridge {
     }
 
     /// The offsets are asked for first, so booblik must already hold all that they cover.
-    pub(super) fn note(&self) {
+    pub(super) fn record_progress(&self) {
         let offsets = (0..).zip(self.committed()).collect();
-        for (partition, first) in (0..).zip(&mut *self.noted.lock().unwrap()) {
+        for (partition, first) in (0..).zip(&mut *self.recorded.lock().unwrap()) {
             let records =
                 Records { partition, first: *first, payloads: self.stored_from(partition, *first) };
             *first = records.offsets().end;
@@ -254,7 +254,7 @@ impl Bridge {
     #[track_caller]
     pub(super) fn catch_up(&self, flags: &str, status: i32) -> String {
         let log = self.start(&format!("--until-caught-up {flags}")).exits(status);
-        self.note();
+        self.record_progress();
         log
     }
 
@@ -269,14 +269,14 @@ impl Bridge {
 
     pub(super) fn kill(&self, relay: Relay) {
         drop(relay);
-        self.note();
+        self.record_progress();
         self.record(Fact::Crashed(None));
     }
 
     pub(super) fn stop(&self, relay: Relay) -> String {
         relay.signal(Signal::TERM);
         let log = relay.exits(0);
-        self.note();
+        self.record_progress();
         log
     }
 

@@ -13,10 +13,10 @@ use super::bridge::{Bridge, KEEP};
 use crate::{own_kafka, shared_kafka};
 
 /// Waits until the relays hold all three partitions between them, and each holds one at least.
-pub(super) fn share(relays: &[&Relay]) {
+pub(super) fn wait_for_assignments(relays: &[&Relay]) {
     let held = || relays.iter().map(|relay| relay.positions().len()).collect::<Vec<_>>();
-    let is_shared = |held: &Vec<_>| held.iter().sum::<usize>() == 3 && !held.contains(&0);
-    until(|| format!("shares in {:?}", held()), || Some(held()).filter(is_shared));
+    let is_assigned = |held: &Vec<_>| held.iter().sum::<usize>() == 3 && !held.contains(&0);
+    until(|| format!("assignments in {:?}", held()), || Some(held()).filter(is_assigned));
 }
 
 #[test]
@@ -74,16 +74,16 @@ fn relays_come_and_go_under_load_and_nothing_repeats() {
         for _ in 0..3 {
             oldest.relays(1000);
             let second = bridge.start("");
-            share(&[&oldest, &second]);
+            wait_for_assignments(&[&oldest, &second]);
             let third = bridge.start("");
-            share(&[&oldest, &second, &third]);
+            wait_for_assignments(&[&oldest, &second, &third]);
             third.relays(300);
             assert_says(
                 &bridge.stop(oldest),
                 &["INFO partitions released", "all that was sent is committed"],
             );
             bridge.stop(second);
-            share(&[&third]);
+            wait_for_assignments(&[&third]);
             oldest = third;
         }
         oldest
@@ -107,7 +107,7 @@ fn a_relay_that_is_paused_past_its_session_cannot_move_the_position_when_it_wake
 
     paused.signal(Signal::CONT);
     paused.logs("did not hear from this relay in time");
-    share(&[&paused]);
+    wait_for_assignments(&[&paused]);
     assert_eq!(bridge.committed(), [10_000; 3]);
     assert_eq!(paused.positions(), [10_000; 3]);
     bridge.produce(30);
@@ -116,7 +116,7 @@ fn a_relay_that_is_paused_past_its_session_cannot_move_the_position_when_it_wake
 
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
-fn booblik_is_away_for_longer_than_a_session_and_the_relay_keeps_its_share() {
+fn booblik_is_away_for_longer_than_a_session_and_the_relay_keeps_its_assignment() {
     let bridge = Bridge::new(shared_kafka(), &[]);
     let relay = bridge.start("");
     bridge.under_load(|| {
@@ -125,7 +125,7 @@ fn booblik_is_away_for_longer_than_a_session_and_the_relay_keeps_its_share() {
             relay.becomes_unready("booblik: cannot connect");
             bridge.produce(200_000);
             std::thread::sleep(Duration::from_secs(12));
-            bridge.note();
+            bridge.record_progress();
         });
     });
     relay.becomes_ready();

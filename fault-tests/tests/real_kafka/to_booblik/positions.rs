@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use fault_tests::{Relay, assert_says, until};
 
 use super::bridge::Bridge;
-use super::group::share;
+use super::group::wait_for_assignments;
 use crate::shared_kafka;
 
 /// A commit that was on its way into the old topic can land in the new one, and meet the rewind policy.
@@ -39,7 +39,7 @@ fn relays_that_started_at_latest_together_read_a_topic_that_is_made_again_from_i
     let bridge = Bridge::new(shared_kafka(), &[]);
     bridge.produce(300);
     let relays = [(); 2].map(|()| bridge.start(&format!("--start latest {REPLAY}")));
-    share(&relays.each_ref());
+    wait_for_assignments(&relays.each_ref());
     arrive(&bridge, &bridge.remake(900), &relays[0]);
 }
 

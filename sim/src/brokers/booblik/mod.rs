@@ -105,14 +105,17 @@ impl Broker {
                 // However a connection ends, the others go on.
                 Some(_) = connections.next() => {}
                 accepted = accept() => match accepted {
-                    Ok(stream) => connections.push(self.converse(stream)),
+                    Ok(stream) => connections.push(self.serve_connection(stream)),
                     Err(error) => return error,
                 },
             }
         }
     }
 
-    async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
+    async fn serve_connection(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin,
+    ) -> io::Result<()> {
         let mut stream = BufReader::with_capacity(4096, stream);
         while let length @ 1..=wire::MAX_FRAME_BYTES = stream.read_u32().await? as usize {
             let mut frame = vec![0; length];
@@ -123,7 +126,7 @@ impl Broker {
                 Ok(Request::Metadata { topics }) => {
                     self.lock().describe(topics.into_iter().collect())
                 }
-                Ok(Request::Fetch(fetch)) => self.hold(&fetch).await,
+                Ok(Request::Fetch(fetch)) => self.fetch_when_ready(&fetch).await,
                 Ok(Request::Produce { topic, partition, ack, records }) => {
                     let stored = self.lock().produce(topic, partition, &records);
                     self.changed.notify_waiters();
@@ -152,7 +155,7 @@ impl Broker {
 
     /// Answers a fetch once enough bytes are there or its wait is over. An offset that is out of
     /// range has no bytes, so its error also comes only after the whole wait.
-    async fn hold(&self, fetch: &Fetch<'_>) -> Result<Body, Code> {
+    async fn fetch_when_ready(&self, fetch: &Fetch<'_>) -> Result<Body, Code> {
         let deadline = Instant::now() + fetch.wait;
         while Instant::now() < deadline {
             let changed = self.changed.notified();

@@ -4,21 +4,21 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::Wrapping;
 
-use super::{Checker, Place};
+use super::{Checker, Location};
 use crate::checker::Judge;
 use crate::history::Records;
 use crate::plan::guarantee::Guarantee::{BoundedDuplicates, NoInvention, NoLoss, Order};
 
 pub(super) struct Arrival {
-    from: Place,
+    from: Location,
     /// The record's partition and offset in booblik.
-    to: Place,
+    to: Location,
     /// How many budgets existed when the record arrived. A later fault cannot excuse a repeat.
     budgets: usize,
 }
 
 /// The partition in which a key belongs, computed as booblik's protocol document describes.
-fn home(key: &[u8], java_hash: bool, partitions: u32) -> u32 {
+fn key_partition(key: &[u8], java_hash: bool, partitions: u32) -> u32 {
     let (mut fnv, mut java) = (Wrapping(2_166_136_261_u32), Wrapping(1_i32));
     for &byte in key {
         fnv = (fnv ^ Wrapping(byte.into())) * Wrapping(16_777_619);
@@ -29,7 +29,7 @@ fn home(key: &[u8], java_hash: bool, partitions: u32) -> u32 {
 }
 
 impl Checker {
-    pub(super) fn stored(&mut self, records: &Records) {
+    pub(super) fn on_stored(&mut self, records: &Records) {
         for (offset, payload) in records.offsets().zip(&records.payloads) {
             if self.deleted.contains(payload) {
                 continue;
@@ -53,11 +53,11 @@ impl Checker {
                 to: (records.partition, offset),
                 budgets: self.budgets.len(),
             });
-            let home = record
+            let key_partition = record
                 .key
                 .as_ref()
-                .map(|key| home(key, self.to_booblik.java_hash, self.booblik_partitions));
-            if home.is_some_and(|home| home != records.partition) {
+                .map(|key| key_partition(key, self.to_booblik.java_hash, self.booblik_partitions));
+            if key_partition.is_some_and(|key_partition| key_partition != records.partition) {
                 self.broken(
                     Order,
                     format!("p{} offset {} is not in its key's partition", from.0, from.1),
@@ -66,7 +66,7 @@ impl Checker {
         }
     }
 
-    pub(super) fn lost_tail(&mut self, partition: u32, end: u64) {
+    pub(super) fn on_lost_tail(&mut self, partition: u32, end: u64) {
         self.arrivals.retain(|Arrival { to, .. }| to.0 != partition || to.1 < end);
     }
 

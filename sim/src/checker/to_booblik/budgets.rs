@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::{Checker, Place};
+use super::{Checker, Location};
 
 #[derive(Default)]
 pub(super) struct Budget {
@@ -15,7 +15,7 @@ pub(super) struct Budget {
     committed: BTreeMap<u32, u64>,
     /// How many records the fault may repeat.
     size: usize,
-    used: BTreeSet<Place>,
+    used: BTreeSet<Location>,
 }
 
 impl Budget {
@@ -40,7 +40,7 @@ impl Checker {
     }
 
     /// Charges a repeat to the earliest of the first `known` budgets that covers it.
-    pub(super) fn charge(&mut self, place @ (partition, offset): Place, known: usize) -> bool {
+    pub(super) fn charge(&mut self, place @ (partition, offset): Location, known: usize) -> bool {
         let owed_in = |offsets: Range<u64>| {
             self.partitions[&partition]
                 .records

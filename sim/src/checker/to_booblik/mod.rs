@@ -23,7 +23,7 @@ use crate::plan::guarantee::Guarantee::{
 use crate::plan::{SHUTDOWN_MS, Setup, ToBooblik};
 
 /// A partition and an offset in it.
-type Place = (u32, u64);
+type Location = (u32, u64);
 
 struct Record {
     key: Option<Vec<u8>>,
@@ -44,7 +44,7 @@ struct Partition {
     log: Range<u64>,
     committed: Option<u64>,
     /// All records before this offset are known to be written or excused.
-    earned: u64,
+    settled: u64,
     /// An inherited offset that lay beyond the log.
     beyond: Option<u64>,
     /// The committed offset, for as long as that offset belongs to a deleted topic of the same
@@ -61,7 +61,7 @@ struct Incarnation {
     has_halted: bool,
     /// The relay's last assignment. The relay still answers for those partitions after it has left
     /// the group.
-    share: Vec<u32>,
+    assignment: Vec<u32>,
     /// The topic was deleted and created again, and the relay has not yet shown that it noticed.
     is_outdated: bool,
 }
@@ -72,11 +72,11 @@ pub(super) struct Checker {
     to_booblik: ToBooblik,
     verdict: Verdict,
     partitions: BTreeMap<u32, Partition>,
-    by_payload: BTreeMap<Vec<u8>, Place>,
+    by_payload: BTreeMap<Vec<u8>, Location>,
     booblik_partitions: u32,
     arrivals: Vec<Arrival>,
     incarnations: BTreeMap<u8, Incarnation>,
-    shares: BTreeMap<u8, Vec<u32>>,
+    assignments: BTreeMap<u8, Vec<u32>>,
     first_commit_entry: Option<usize>,
     /// There is one budget for each fault that can make records repeat.
     budgets: Vec<Budget>,
@@ -91,7 +91,7 @@ impl Judge for Checker {
     }
 
     fn read(&mut self, fact: &Fact) {
-        let ((fact, relay), (entry, now_ms)) = (fact.bare(), self.verdict.now);
+        let ((fact, relay), (entry, now_ms)) = (fact.untagged(), self.verdict.now);
         match fact {
             Fact::Produced { partition, messages, end } => {
                 let log = self.partitions.entry(*partition).or_default();
@@ -121,34 +121,36 @@ impl Judge for Checker {
                     partition.excuse(0..position.next, |_| true);
                 }
             }
-            Fact::Listed(count) => self.booblik_partitions = *count,
-            Fact::Stored(records) => self.stored(records),
-            Fact::Rewound { partition, end } => self.lost_tail(*partition, *end),
+            Fact::BooblikPartitions(count) => self.booblik_partitions = *count,
+            Fact::Stored(records) => self.on_stored(records),
+            Fact::Rewound { partition, end } => self.on_lost_tail(*partition, *end),
             Fact::Unreadable { partition, offset } => {
                 self.partition(*partition)
                     .records
                     .entry(*offset)
                     .and_modify(|it| it.is_unreadable = true);
             }
-            Fact::Remade => self.remade(),
-            Fact::OffsetsLost => self.lost_offsets(),
+            Fact::Remade => self.on_remade(),
+            Fact::OffsetsLost => self.on_lost_offsets(),
             Fact::CommittedStale(offsets) => {
                 for (&at, &next) in offsets {
                     self.partition(at).stale = Some(next);
                 }
             }
-            Fact::Assigned(shares) => {
-                self.shares.clone_from(shares);
-                for (&relay, share) in shares {
-                    self.incarnations.entry(relay).or_default().share.clone_from(share);
+            Fact::Assigned(assignments) => {
+                self.assignments.clone_from(assignments);
+                for (&relay, assignment) in assignments {
+                    self.incarnations.entry(relay).or_default().assignment.clone_from(assignment);
                 }
             }
             Fact::Committed { relay, offsets } => offsets
                 .iter()
-                .for_each(|(&partition, &next)| self.committed(*relay, partition, next)),
-            Fact::Skipped { partition, loss } => self.skipped(relay, *partition, loss),
-            Fact::Replaying { partition, position } => self.replaying(relay, *partition, *position),
-            Fact::Halted { partition, halt } => self.halted(relay, *partition, halt),
+                .for_each(|(&partition, &next)| self.on_committed(*relay, partition, next)),
+            Fact::Skipped { partition, loss } => self.on_skipped(relay, *partition, loss),
+            Fact::Replaying { partition, position } => {
+                self.on_replaying(relay, *partition, *position)
+            }
+            Fact::Halted { partition, halt } => self.on_halted(relay, *partition, halt),
             Fact::Booted => {
                 *self.incarnations.entry(relay).or_default() =
                     Incarnation { booted_entry: entry, ..Incarnation::default() };
@@ -162,10 +164,10 @@ impl Judge for Checker {
             {
                 self.allow_window()
             }
-            Fact::Exited(result) => self.exited(relay, result),
+            Fact::Exited(result) => self.on_exited(relay, result),
             Fact::Fault(fault) => self.fault(*fault),
             Fact::Panicked(message) => self.broken(Progress, format!("a task panicked: {message}")),
-            Fact::Ended { unready } => self.ended(unready),
+            Fact::Ended { unready } => self.on_ended(unready),
             _ => {}
         }
     }
@@ -202,7 +204,7 @@ impl Checker {
     }
 
     /// Checks that the old topic's committed records have arrived, and then forgets that topic.
-    fn remade(&mut self) {
+    fn on_remade(&mut self) {
         self.judge_arrivals();
         self.deleted.extend(std::mem::take(&mut self.by_payload).into_keys());
         (self.partitions, self.arrivals, self.has_lost_offsets) =
@@ -214,18 +216,20 @@ impl Checker {
 
     /// After the group has lost its offsets, a relay may repeat anything. It still must not pass a
     /// record that it has not written.
-    fn lost_offsets(&mut self) {
+    fn on_lost_offsets(&mut self) {
         self.allow_everything();
         self.has_lost_offsets = true;
         for partition in self.partitions.values_mut() {
-            (partition.committed, partition.stale, partition.earned, partition.halt) =
+            (partition.committed, partition.stale, partition.settled, partition.halt) =
                 (None, None, 0, None);
         }
         self.first_commit_entry = Some(0);
     }
 
-    fn committed(&mut self, relay: Option<u8>, number: u32, next: u64) {
-        let owns = |relay| self.shares.get(&relay).is_some_and(|share| share.contains(&number));
+    fn on_committed(&mut self, relay: Option<u8>, number: u32, next: u64) {
+        let owns = |relay| {
+            self.assignments.get(&relay).is_some_and(|assignment| assignment.contains(&number))
+        };
         if let Some(relay) = relay.filter(|&relay| !owns(relay)) {
             self.broken(
                 NoTruncatedReplay,
@@ -243,7 +247,7 @@ impl Checker {
                 partition.excuse(0..next, |record| start_latest && record.entry < first_entry);
             }
             Some(was) if next < was && partition.may_go_back => {
-                (partition.may_go_back, partition.beyond, partition.earned) = (false, None, 0);
+                (partition.may_go_back, partition.beyond, partition.settled) = (false, None, 0);
                 let owed = partition.log.start.max(next)..;
                 partition.records.range_mut(owed).for_each(|(_, it)| it.is_excused = false);
             }
@@ -255,9 +259,9 @@ impl Checker {
             }
             Some(_) => {}
         }
-        let (guarantee, why) = match partition.first_owed(partition.earned..next) {
+        let (guarantee, why) = match partition.first_owed(partition.settled..next) {
             None if next <= partition.log.end.max(partition.beyond.unwrap_or(0)) => {
-                return partition.earned = next;
+                return partition.settled = next;
             }
             None => (NoEarlyCheckpoint, "lies beyond the log".to_owned()),
             Some((offset, _)) if offset < partition.log.start => {
@@ -271,7 +275,7 @@ impl Checker {
         self.broken(guarantee, format!("committing p{number}={next} {why}"));
     }
 
-    fn ended(&mut self, unready: &[String]) {
+    fn on_ended(&mut self, unready: &[String]) {
         self.judge_arrivals();
         let stuck = self.partitions.iter().find(|(_, it)| {
             let has_reached = |halt| {

@@ -42,7 +42,7 @@ impl Checker {
         [partition.beyond, partition.stale].contains(&Some(position))
     }
 
-    pub(super) fn skipped(&mut self, relay: u8, partition: u32, loss: &Loss) {
+    pub(super) fn on_skipped(&mut self, relay: u8, partition: u32, loss: &Loss) {
         if self.has_cause(partition, loss) && self.skips(loss) {
             self.partition(partition).excuse(loss.offsets.clone(), |_| true);
         } else if !self.is_outdated(relay) {
@@ -50,7 +50,7 @@ impl Checker {
         }
     }
 
-    pub(super) fn replaying(&mut self, relay: u8, partition: u32, position: u64) {
+    pub(super) fn on_replaying(&mut self, relay: u8, partition: u32, position: u64) {
         if self.setup.replay_rewinds && self.was_rewound(partition, position) {
             self.partition(partition).may_go_back = true;
         } else if !self.is_outdated(relay) {
@@ -58,7 +58,7 @@ impl Checker {
         }
     }
 
-    pub(super) fn halted(&mut self, relay: u8, partition: u32, halt: &Halt) {
+    pub(super) fn on_halted(&mut self, relay: u8, partition: u32, halt: &Halt) {
         let has_cause = match halt {
             Halt::Loss(loss) => self.has_cause(partition, loss) && !self.skips(loss),
             Halt::Rewind(it) => {
@@ -74,18 +74,18 @@ impl Checker {
         }
     }
 
-    pub(super) fn exited(&mut self, relay: u8, result: &Result<(), RunError>) {
+    pub(super) fn on_exited(&mut self, relay: u8, result: &Result<(), RunError>) {
         self.incarnations.entry(relay).or_default();
-        let Incarnation { booted_entry, stopping_ms, has_halted, ref share, .. } =
+        let Incarnation { booted_entry, stopping_ms, has_halted, ref assignment, .. } =
             self.incarnations[&relay];
         let (is_stopping, until_caught_up) = (stopping_ms.is_some(), self.setup.until_caught_up);
         let is_behind = |number: &u32| {
             let owed =
-                self.partitions.get(number).and_then(|it| it.first_owed(it.earned..u64::MAX));
+                self.partitions.get(number).and_then(|it| it.first_owed(it.settled..u64::MAX));
             owed.is_some_and(|(_, record)| record.entry < booted_entry)
         };
         let has_cause = match result {
-            Ok(()) if until_caught_up => !share.iter().any(is_behind),
+            Ok(()) if until_caught_up => !assignment.iter().any(is_behind),
             Ok(()) => is_stopping,
             Err(RunError::Refused(_)) => self.has_lost_offsets && self.setup.start_latest,
             Err(RunError::Unfinished) => false,

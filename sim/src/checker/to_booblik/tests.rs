@@ -19,7 +19,7 @@ fn verdict(has_tombstone: bool, skips: bool, steps: &str) -> Vec<Guarantee> {
         ..Message::default()
     };
     let mut facts = vec![
-        Fact::Listed(3),
+        Fact::BooblikPartitions(3),
         Fact::Produced { partition: 0, messages: [0, 1, 3, 4].map(message).into(), end: 6 },
         Fact::Booted,
         Fact::Assigned([(0, vec![0]), (1, vec![])].into()),
@@ -49,10 +49,10 @@ fn verdict(has_tombstone: bool, skips: bool, steps: &str) -> Vec<Guarantee> {
             "crash" => Fact::Crashed(None),
             "expelled" => Fact::Fault(Fault::SessionExpired),
             "lost" => Fact::Released(Release::Lost),
-            "wait" => Fact::Said(numbers[0].to_string()),
+            "wait" => Fact::Logged(numbers[0].to_string()),
             "stop" => Fact::Stopping,
             "undrained" => Fact::Exited(Err(RunError::Undrained(1))),
-            "second" => Fact::Of(1, Box::new(Fact::Booted)),
+            "second" => Fact::OfRelay(1, Box::new(Fact::Booted)),
             "boot" => Fact::Booted,
             "assign" => Fact::Assigned([(0, vec![0])].into()),
             "exit" => Fact::Exited(Ok(())),
@@ -62,7 +62,7 @@ fn verdict(has_tombstone: bool, skips: bool, steps: &str) -> Vec<Guarantee> {
     facts.push(Fact::Ended { unready: Vec::new() });
     let mut at_ms = 0;
     let entry = |fact| {
-        at_ms += if let Fact::Said(ms) = &fact { ms.parse().unwrap() } else { 0 };
+        at_ms += if let Fact::Logged(ms) = &fact { ms.parse().unwrap() } else { 0 };
         Entry { at_ms, fact }
     };
     let history: Vec<_> = facts.into_iter().map(entry).collect();

@@ -15,7 +15,7 @@ use crate::plan::bug::Bug;
 
 type Offsets = BTreeMap<u32, u64>;
 
-pub struct LyingGroup<G> {
+pub struct BuggyGroup<G> {
     group: G,
     bug: Option<Bug>,
     starts: RefCell<Offsets>,
@@ -23,7 +23,7 @@ pub struct LyingGroup<G> {
     committed: RefCell<(Positions, Stamp)>,
 }
 
-impl<G> LyingGroup<G> {
+impl<G> BuggyGroup<G> {
     pub fn new(bug: Option<Bug>, group: G) -> Self {
         Self {
             group,
@@ -35,14 +35,14 @@ impl<G> LyingGroup<G> {
     }
 }
 
-impl<G: Group> Membership for LyingGroup<G> {
+impl<G: Group> Membership for BuggyGroup<G> {
     async fn join(&self) -> Result<Vec<u32>> {
-        let (share, (earlier, stamp)) = (self.group.join().await?, self.committed.take());
+        let (assignment, (earlier, stamp)) = (self.group.join().await?, self.committed.take());
         self.polled.take();
         if self.bug == Some(Bug::LateCommit) && !earlier.is_empty() {
             self.group.commit(&earlier, &stamp).await.ok();
         }
-        Ok(share)
+        Ok(assignment)
     }
 
     async fn revoked(&self) -> Revocation {
@@ -55,8 +55,8 @@ impl<G: Group> Membership for LyingGroup<G> {
     }
 }
 
-impl<G: Group> Group for LyingGroup<G> {
-    type Reader = Noting<G::Reader>;
+impl<G: Group> Group for BuggyGroup<G> {
+    type Reader = TrackingReader<G::Reader>;
 
     async fn describe(&self) -> Result<TopicDescription> {
         let found = self.group.describe().await?;
@@ -86,14 +86,14 @@ impl<G: Group> Group for LyingGroup<G> {
         {
             *next = self.starts.borrow().get(partition).copied().unwrap_or(0).max(*next);
         }
-        Noting(self.group.read(&from), self.polled.clone())
+        TrackingReader(self.group.read(&from), self.polled.clone())
     }
 }
 
 /// A reader that remembers how far it has read, so that `AutoCommit` can commit those offsets.
-pub struct Noting<R>(R, Rc<RefCell<Offsets>>);
+pub struct TrackingReader<R>(R, Rc<RefCell<Offsets>>);
 
-impl<R: Reader> Reader for Noting<R> {
+impl<R: Reader> Reader for TrackingReader<R> {
     async fn poll(&mut self) -> Result<Polled, ReadError> {
         let polled = self.0.poll().await?;
         self.1

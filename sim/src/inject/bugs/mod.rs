@@ -20,32 +20,32 @@ use booblik_relay::core::topics::Topics;
 use booblik_relay::pipeline::stores::checkpoint_file::CheckpointFile;
 use booblik_relay::ports::{Disk, OffsetStore, Producer, Sink, StartMark};
 
-pub use self::group::LyingGroup;
-pub use self::state::LyingTopic;
+pub use self::group::BuggyGroup;
+pub use self::state::BuggyTopic;
 use crate::brokers::booblik::stored_record;
 use crate::plan::bug::Bug;
 
 /// A port that may have a planted bug.
 #[derive(Clone)]
-pub struct Lying<P> {
+pub struct Buggy<P> {
     port: P,
     bug: Option<Bug>,
     unflushed: Cell<u32>,
 }
 
-pub fn plant<P>(bug: Option<Bug>, port: P) -> Lying<P> {
-    Lying { port, bug: bug.map(Bug::lie), unflushed: Cell::new(0) }
+pub fn plant<P>(bug: Option<Bug>, port: P) -> Buggy<P> {
+    Buggy { port, bug: bug.map(Bug::for_producer), unflushed: Cell::new(0) }
 }
 
-impl<K: Sink> Sink for Lying<K> {
-    type Producer = Lying<K::Producer>;
+impl<K: Sink> Sink for Buggy<K> {
+    type Producer = Buggy<K::Producer>;
 
     async fn connect(&self, batch_bytes: usize) -> Result<Self::Producer> {
         Ok(plant(self.bug, self.port.connect(batch_bytes).await?))
     }
 }
 
-impl<P: Producer> Producer for Lying<P> {
+impl<P: Producer> Producer for Buggy<P> {
     fn send(&self, partition: u32, mut batch: Batch) -> impl Future<Output = Report> {
         let extra = match self.bug {
             Some(Bug::SendTwice) => Some(batch.clone()),
@@ -90,7 +90,7 @@ impl<P: Producer> Producer for Lying<P> {
     }
 }
 
-impl<M: StartMark> StartMark for Lying<M> {
+impl<M: StartMark> StartMark for Buggy<M> {
     async fn read(&self) -> Option<TopicId> {
         let is_blind =
             matches!(self.bug, Some(Bug::LostOffsetsAsFirstStart | Bug::UnmarkedStateTopic));
@@ -103,7 +103,7 @@ impl<M: StartMark> StartMark for Lying<M> {
 }
 
 /// Wraps the disk for dead letters, on which only `UnsyncedDeadLetter` has an effect.
-pub fn letters_disk<D>(bug: Option<Bug>, disk: D) -> Lying<D> {
+pub fn dead_letter_disk<D>(bug: Option<Bug>, disk: D) -> Buggy<D> {
     plant((bug == Some(Bug::UnsyncedDeadLetter)).then_some(Bug::NoFileFsync), disk)
 }
 
@@ -112,7 +112,7 @@ fn truncated(batch: &Batch) -> Option<Batch> {
     frames::parse(batch.first(), &batch.records().flat_map(frame).collect()).0
 }
 
-impl<D: Disk> Disk for Lying<D> {
+impl<D: Disk> Disk for Buggy<D> {
     type File = D::File;
     type Lock = D::Lock;
 
@@ -162,15 +162,15 @@ impl<D: Disk> Disk for Lying<D> {
 }
 
 /// The relay's own checkpoint store, which may have a planted bug in itself or in its disk.
-pub struct LyingStore<D: Disk> {
-    store: CheckpointFile<Lying<D>>,
+pub struct BuggyStore<D: Disk> {
+    store: CheckpointFile<Buggy<D>>,
     bug: Option<Bug>,
     disk: D,
     dir: PathBuf,
     topic: String,
 }
 
-impl<D: Disk + Clone> LyingStore<D> {
+impl<D: Disk + Clone> BuggyStore<D> {
     pub fn new(bug: Option<Bug>, disk: D, dir: PathBuf, topics: Topics) -> Self {
         let topic = topics.booblik_topic.clone();
         Self {
@@ -196,7 +196,7 @@ impl<D: Disk + Clone> LyingStore<D> {
     }
 }
 
-impl<D: Disk + Clone> OffsetStore for LyingStore<D> {
+impl<D: Disk + Clone> OffsetStore for BuggyStore<D> {
     async fn load(&mut self) -> Result<(Positions, Origin)> {
         let (mut positions, origin) = match self.store.load().await {
             Err(Error { kind: ErrorKind::Damaged, .. })

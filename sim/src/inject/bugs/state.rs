@@ -12,17 +12,17 @@ use booblik_relay::ports::{
     Transactor,
 };
 
-use super::{Lying, plant};
+use super::{Buggy, plant};
 use crate::plan::bug::Bug;
 
-pub struct LyingTopic<T> {
+pub struct BuggyTopic<T> {
     topic: T,
     bug: Option<Bug>,
     ids: RefCell<fastrand::Rng>,
     read_early: RefCell<BTreeMap<u32, Found>>,
 }
 
-impl<T> LyingTopic<T> {
+impl<T> BuggyTopic<T> {
     /// `seed` must differ between processes, so that `NoFencing` gives each its own transactional
     /// ids.
     pub fn new(bug: Option<Bug>, topic: T, seed: u64) -> Self {
@@ -39,7 +39,7 @@ impl<T> LyingTopic<T> {
     }
 }
 
-impl<T: Membership> Membership for LyingTopic<T> {
+impl<T: Membership> Membership for BuggyTopic<T> {
     async fn join(&self) -> Result<Vec<u32>> {
         self.topic.join().await
     }
@@ -53,8 +53,8 @@ impl<T: Membership> Membership for LyingTopic<T> {
     }
 }
 
-impl<T: StateTopic> StateTopic for LyingTopic<T> {
-    type Producer = Lying<T::Producer>;
+impl<T: StateTopic> StateTopic for BuggyTopic<T> {
+    type Producer = Buggy<T::Producer>;
 
     fn name(&self) -> &str {
         self.topic.name()
@@ -142,7 +142,7 @@ impl<T: StateTopic> StateTopic for LyingTopic<T> {
     }
 }
 
-impl<P: Transactor> Transactor for Lying<P> {
+impl<P: Transactor> Transactor for Buggy<P> {
     async fn write(&self, partition: u32, key: &str, value: &str) -> Result<()> {
         if self.bug == Some(Bug::PositionOutsideTransaction) {
             self.port.commit().await?;

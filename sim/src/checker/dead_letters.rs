@@ -8,11 +8,11 @@ use booblik_relay::core::halt::Cause;
 use crate::history::{Entry, Fact};
 
 /// Describes the first dead letter that is missing or changed, if there is one.
-pub(super) fn lost_letter(history: &[Entry]) -> Option<String> {
+pub(super) fn find_lost(history: &[Entry]) -> Option<String> {
     let (mut values, mut owed) = (BTreeMap::<_, Vec<&[u8]>>::new(), BTreeSet::new());
     let mut kept = &Vec::new();
     for entry in history {
-        match entry.fact.bare().0 {
+        match entry.fact.untagged().0 {
             Fact::Appended(records) => {
                 for (offset, payload) in records.offsets().zip(&records.payloads) {
                     values.entry((records.partition, offset)).or_default().push(payload);
@@ -34,14 +34,14 @@ pub(super) fn lost_letter(history: &[Entry]) -> Option<String> {
                 let from = usize::from(loss.cause == Cause::Corrupt);
                 owed.extend(loss.offsets.clone().map(|offset| ((*partition, offset), from)));
             }
-            Fact::Letters(letters) => kept = letters,
+            Fact::DeadLetters(dead_letters) => kept = dead_letters,
             _ => {}
         }
     }
     let is_kept = |&(place, from): &(_, usize)| {
-        let mut letters =
+        let mut dead_letters =
             kept.iter().filter(|(partition, offset, _)| (*partition, *offset) == place);
-        letters.any(|(.., value)| {
+        dead_letters.any(|(.., value)| {
             values.get(&place).into_iter().flatten().any(|it| it.get(from..) == value.get(from..))
         })
     };

@@ -18,7 +18,7 @@ use crate::plan::{Action, Plan};
 
 const TICK_MS: u64 = 10;
 
-pub(super) struct Stage<'a> {
+pub(super) struct Hosts<'a> {
     pub(super) sim: turmoil::Sim<'a>,
     pub(super) topic: Topic,
     pub(super) history: Recorder,
@@ -35,7 +35,7 @@ pub(super) fn is_due(due_ms: &mut Option<u64>, now_ms: u64) -> bool {
     due_ms.take_if(|due_ms| *due_ms <= now_ms).is_some()
 }
 
-impl<'a> Stage<'a> {
+impl<'a> Hosts<'a> {
     pub(super) fn new(topic: Topic, network: Network, seed: u64) -> Self {
         let mut sim = turmoil::Builder::new()
             .rng_seed(seed)

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use booblik_relay::core::position::{Fingerprint, Position};
 
 use super::RECORD_BYTES;
-use super::stage::Stage;
+use super::hosts::Hosts;
 use crate::history::message::REFUSED_TIMESTAMP_MS;
 use crate::history::{Fact, Recorder};
 use crate::models::booblik::{TOPIC, Topic};
@@ -36,8 +36,8 @@ pub(super) fn source(
     (topic, offset_files)
 }
 
-impl Stage<'_> {
-    pub(super) fn apply_towards(&mut self, kafka: &SimKafka, action: &Action) {
+impl Hosts<'_> {
+    pub(super) fn apply_from_booblik(&mut self, kafka: &SimKafka, action: &Action) {
         match *action {
             Action::Append { partition, count, bytes } => {
                 self.topic.append(self.topic.pick(partition), count, bytes);

@@ -4,14 +4,14 @@
 use anyhow::Result;
 
 use super::RERUN_MS;
+use super::hosts::{Hosts, is_due};
 use super::process::{End, Process};
-use super::stage::{Stage, is_due};
 use crate::history::Fault;
 use crate::models::disk::Failing;
 use crate::models::group::SimGroup;
 use crate::plan::{Action, Crash, MAX_RELAYS, Plan};
 
-const HOSTS: [&str; MAX_RELAYS as usize] = ["relay-0", "relay-1", "relay-2"];
+const HOST_NAMES: [&str; MAX_RELAYS as usize] = ["relay-0", "relay-1", "relay-2"];
 
 /// A relay's process, and the times at which it stops and starts.
 pub(super) struct Relay {
@@ -52,7 +52,7 @@ impl Relay {
     }
 }
 
-pub(super) struct Fleet<'a> {
+pub(super) struct Members<'a> {
     plan: &'a Plan,
     pub(super) group: SimGroup,
     pub(super) relays: Vec<Relay>,
@@ -60,7 +60,7 @@ pub(super) struct Fleet<'a> {
     pub(super) scale: usize,
 }
 
-impl<'a> Fleet<'a> {
+impl<'a> Members<'a> {
     pub(super) fn new(
         plan: &'a Plan,
         group: SimGroup,
@@ -111,8 +111,8 @@ impl<'a> Fleet<'a> {
         lasting.flat_map(|relay| relay.process.unready()).collect()
     }
 
-    pub(super) fn durable_letters(&self) -> Vec<(u32, u64, Vec<u8>)> {
-        self.relays.iter().flat_map(|it| it.process.durable_letters()).collect()
+    pub(super) fn dead_letters(&self) -> Vec<(u32, u64, Vec<u8>)> {
+        self.relays.iter().flat_map(|it| it.process.dead_letters()).collect()
     }
 
     /// Applies a step that concerns the relays or their group, and ignores any other step.
@@ -140,28 +140,29 @@ impl<'a> Fleet<'a> {
 
     /// Starts the relays that are due, advances the group and the hosts by one tick, and takes down
     /// the relays that have ended.
-    pub(super) fn tick(&mut self, stage: &mut Stage<'a>) -> Result<()> {
+    pub(super) fn tick(&mut self, hosts: &mut Hosts<'a>) -> Result<()> {
         let now_ms = self.first().history.now_ms();
-        stage.restore();
-        for (relay, host) in self.relays.iter_mut().zip(HOSTS).take(self.scale) {
+        hosts.restore();
+        for (relay, host) in self.relays.iter_mut().zip(HOST_NAMES).take(self.scale) {
             if is_due(&mut relay.up_ms, now_ms) {
                 match relay.booted_ms.replace(now_ms) {
-                    Some(_) => stage.sim.bounce(host),
-                    None => stage.host(host, relay.process.clone(), self.plan),
+                    Some(_) => hosts.sim.bounce(host),
+                    None => hosts.host(host, relay.process.clone(), self.plan),
                 }
             }
         }
         self.group.tick();
-        stage.step()?;
-        stage.topic.tick();
-        for (relay, host) in self.relays.iter_mut().zip(HOSTS).filter(|(it, _)| it.up_ms.is_none())
+        hosts.step()?;
+        hosts.topic.tick();
+        for (relay, host) in
+            self.relays.iter_mut().zip(HOST_NAMES).filter(|(it, _)| it.up_ms.is_none())
         {
             let down_ms = match relay.process.state.borrow().incarnation.end {
                 None => continue,
                 Some(End::Crashed { down_ms }) => down_ms.into(),
                 Some(End::Exited { .. }) => relay.stop_down_ms.unwrap_or(RERUN_MS),
             };
-            stage.sim.crash(host);
+            hosts.sim.crash(host);
             relay.ended_ms = relay.process.history.now_ms();
             (relay.up_ms, relay.stop_down_ms) = (Some(now_ms + down_ms), None);
         }
