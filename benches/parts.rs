@@ -1,4 +1,5 @@
-//! The parts of a batch's way, under criterion. `docs/performance.md` has the figures.
+//! Criterion benchmarks of each step that a batch goes through. `docs/performance.md` has the
+//! figures.
 #![allow(clippy::unwrap_used, clippy::panic, clippy::disallowed_types)]
 
 use std::cell::Cell;
@@ -44,7 +45,7 @@ fn settings(flags: &str) -> (Cli, TempDir) {
     (command_line::read(flags.split(' ').map(Into::into).chain([state.path().into()])).1, state)
 }
 
-/// A fetch reply of 1 MiB: framing and checksums.
+/// Times the framing and checksums of a fetch reply of 1 MiB.
 fn decode(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("decode");
     for (name, bytes) in SIZES {
@@ -71,8 +72,9 @@ impl Observer for Saved {
     }
 }
 
-/// From records being there to fetch until a save covers them, on an otherwise idle relay: the real
-/// pipeline and adapters, over loopback, between the simulated broker and the mock cluster.
+/// Times a batch from when its records can be fetched until a save covers them, on an otherwise
+/// idle relay. The real pipeline and adapters run over loopback, between the simulated broker and
+/// the mock cluster.
 fn batch(criterion: &mut Criterion) {
     let (broker, kafka) = (Broker::new(16 << 20, None), MockCluster::new(1).unwrap());
     broker.set_partitions("in", 1);
@@ -118,7 +120,7 @@ fn batch(criterion: &mut Criterion) {
     }
 }
 
-/// Temporary file, fsync, rename and directory fsync.
+/// Times one save: the temporary file, its fsync, the rename and the directory's fsync.
 fn save(criterion: &mut Criterion) {
     let (runtime, (cli, _state)) = (runtime(), settings("--kafka-bootstrap 127.0.0.1:1"));
     let mut store = cli.checkpoint();

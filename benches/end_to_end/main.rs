@@ -93,7 +93,8 @@ fn workloads(quick: bool) -> Vec<Workload> {
     // The mock cluster holds a backlog only if it is spread thin.
     let back = |workload| wide(Workload { is_to_booblik: true, ..workload });
     vec![
-        // First, since the machine is busy for a while after a large backlog is freed.
+        // This workload comes first, because the machine is busy for a while after a large backlog
+        // is freed.
         Workload { is_compared: true, ..steady("100 B at 10,000/s") },
         Workload { is_compared: true, ..far(steady("100 B at 10,000/s, Kafka 10 ms away")) },
         Workload { is_compared: true, ..small("100 B") },

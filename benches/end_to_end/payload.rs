@@ -14,12 +14,12 @@ pub(crate) fn stamp(payload: &mut [u8], number: u64, micros: u64) {
     payload[8..16].copy_from_slice(&micros.to_be_bytes());
 }
 
-/// One of 10,000.
+/// A record's key, which is one of 10,000.
 pub(crate) fn key(number: u64) -> Vec<u8> {
     format!("user-{}", number % 10_000).into_bytes()
 }
 
-/// The number and the time, if the payload is whole.
+/// Returns a payload's number and time, if the payload is whole.
 pub(crate) fn read(payload: &[u8], bytes: usize) -> Option<(u64, u64)> {
     if payload.len() != bytes || payload[16..].iter().any(|&byte| byte != b'.') {
         return None;

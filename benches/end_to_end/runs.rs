@@ -1,5 +1,5 @@
-//! One subject through one workload. A run in which a record is seen to be missing, repeated or
-//! changed has no figures. All are counted, and all that Kafka still holds are read.
+//! Runs one subject through one workload. A run has no figures if a record is seen to be missing,
+//! repeated or changed. Every record is counted, and every record that Kafka still holds is read.
 
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
@@ -15,7 +15,7 @@ use crate::workload::{Destination, Kind, TOPIC, Workload};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(5);
 const STALL: Duration = Duration::from_secs(2);
-/// For a start, or for the last save.
+/// How long a subject gets to start, or to make its last save.
 const SETTLE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Default)]
@@ -97,7 +97,8 @@ pub(crate) fn run(
     })
 }
 
-/// A repeat could have made up the count, so the rest gets time to show.
+/// Counts the records again. A repeat could have made up the first count, so the remaining records
+/// get time to arrive.
 pub(crate) fn recount(workload: &Workload, destination: &dyn Destination) -> anyhow::Result<()> {
     // A reader can see a commit before the relay has counted it.
     let began = Instant::now();
@@ -148,7 +149,8 @@ pub(crate) fn drain(
     })
 }
 
-/// Kafka shows a record to a reader when it acknowledges it, so a reader times any subject alike.
+/// Measures latency under a steady load. Kafka shows a record to readers when it acknowledges the
+/// record, so a reader times every subject alike.
 fn steady(
     workload: &Workload,
     source: &Backlog,
@@ -187,7 +189,7 @@ fn idle(workload: &Workload, running: &Running) -> anyhow::Result<Figures> {
     waiting(running, Duration::from_secs_f64(workload.records as f64 / 300.0))
 }
 
-/// What it uses while it has nothing to do.
+/// Measures what a subject uses while it has nothing to do.
 fn waiting(running: &Running, time: Duration) -> anyhow::Result<Figures> {
     let before = running.usage()?;
     sleep(time);
@@ -197,7 +199,7 @@ fn waiting(running: &Running, time: Duration) -> anyhow::Result<Figures> {
         waiting_cpu_percent: Some(
             (after.cpu_seconds - before.cpu_seconds) / time.as_secs_f64() * 100.0,
         ),
-        // Where not even the first save was counted, as on tmpfs, nothing is.
+        // If not even the first save was counted, as on tmpfs, the system counts no disk writes.
         waiting_disk_bytes: (before.disk_bytes > 0.0)
             .then_some(after.disk_bytes - before.disk_bytes),
         ..Figures::default()

@@ -1,4 +1,5 @@
-//! What is measured, as a process, and what Linux says it has used.
+//! Runs a subject, the program under measurement, as a process, and reads from Linux what it has
+//! used.
 
 use std::fs;
 use std::io::{self, Read};
@@ -18,10 +19,10 @@ use crate::workload::{Kind, TOPIC, Workload};
 
 pub(crate) enum Subject {
     Relay(PathBuf),
-    /// The same with `RELAY_STATE=kafka`, which the mock cluster cannot serve.
+    /// The relay with `RELAY_STATE=kafka`, which the mock cluster cannot serve.
     ExactlyOnce(PathBuf),
     Bare,
-    /// Its number, and its command.
+    /// Another relay to compare with, given by its number and its command.
     Peer(usize, String),
 }
 
@@ -32,7 +33,7 @@ pub(crate) struct Running {
     _state: TempDir,
 }
 
-/// Since the process started.
+/// What a process has used since it started.
 pub(crate) struct Usage {
     pub(crate) cpu_seconds: f64,
     pub(crate) peak_mib: f64,
@@ -55,7 +56,8 @@ impl Subject {
         booblik: &Server,
         kafka: &Kafka,
     ) -> anyhow::Result<Running> {
-        // It has a process group to be ended by, and so needs another way to end with the benchmark.
+        // A peer runs in its own process group, so it needs another way to end when the benchmark
+        // does.
         let mut command = Command::new("setpriv");
         command.args(["--pdeathsig", "KILL"]).process_group(0);
         // The user's own settings reach only a peer.
@@ -79,7 +81,7 @@ impl Subject {
             Self::Peer(_, line) => command.args(["sh", "-c", &format!("exec env {line}")]),
         };
         let http_port = free_port()?;
-        // Under `target`, since `/tmp` is often not a disk.
+        // The state directory is under `target`, because `/tmp` is often not a disk.
         let (state, log) =
             (tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?, NamedTempFile::new()?);
         command.env("STATE_DIR", state.path()).envs(workload.variables.iter().copied()).envs([
@@ -118,7 +120,7 @@ impl Running {
         }
     }
 
-    /// Measures it, and adds the end of its output to any error.
+    /// Runs a measurement, and adds the end of the subject's output to any error.
     pub(crate) fn explain<T>(
         mut self,
         measure: impl FnOnce(&mut Self) -> anyhow::Result<T>,

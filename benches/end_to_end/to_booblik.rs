@@ -21,7 +21,7 @@ impl Destination for Broker {
         Ok((0..PARTITIONS).filter_map(|at| self.with_log(TOPIC, at, |log| log.end())).sum())
     }
 
-    /// One fsync that outlasts the measurement.
+    /// Freezes booblik by giving it an fsync that outlasts the measurement.
     fn freeze(&self, is_frozen: bool) -> anyhow::Result<()> {
         self.set_force_time(Duration::from_secs(if is_frozen { 5 } else { 0 }));
         Ok(())
@@ -58,7 +58,7 @@ pub(crate) fn run(
     kafka: &Kafka,
 ) -> anyhow::Result<Figures> {
     fill(workload, kafka)?;
-    // Small segments, so that growing one copies little.
+    // The segments are small, so that growing one copies little.
     let broker = Broker::new(16 << 20, None);
     broker.set_partitions(TOPIC, PARTITIONS as usize);
     let server = Server::start(broker.clone(), "127.0.0.1:0")?;

@@ -4,13 +4,14 @@ pub(crate) const TOPIC: &str = "in";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
-    /// A backlog, as fast as it goes.
+    /// The subject drains a backlog as fast as it can.
     Drain,
-    /// The same, with the destination frozen for a while after its first record.
+    /// The subject drains a backlog, and the destination freezes for a while after its first
+    /// record.
     Stalled,
-    /// No backlog, and 10,000 records a second.
+    /// There is no backlog, and 10,000 records a second arrive.
     Steady,
-    /// A backlog, and then a second of nothing for every 300 records of it.
+    /// The subject drains a backlog, and then idles for a second for every 300 records of it.
     Idle,
 }
 
@@ -24,9 +25,9 @@ pub(crate) struct Workload {
     /// How long the mock cluster holds each answer back.
     pub(crate) round_trip_ms: u64,
     pub(crate) variables: &'static [(&'static str, &'static str)],
-    /// Whether the other subjects and real Kafka get it too.
+    /// Whether the other subjects and real Kafka also run this workload.
     pub(crate) is_compared: bool,
-    /// `partitions` are then Kafka's.
+    /// Whether the relay runs from Kafka to booblik. `partitions` then counts Kafka's partitions.
     pub(crate) is_to_booblik: bool,
 }
 

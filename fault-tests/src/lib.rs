@@ -20,7 +20,7 @@ use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 
-/// Sixteen bytes with their header.
+/// Payloads that name their own partition and offset. Each takes sixteen bytes with its header.
 pub fn payloads(partition: u32, offsets: Range<u64>) -> Vec<String> {
     offsets.map(|offset| format!("{partition}:{offset:06}")).collect()
 }
@@ -37,7 +37,7 @@ pub fn until<T>(what: impl Fn() -> String, mut poll: impl FnMut() -> Option<T>) 
     }
 }
 
-/// Takes a step every 6 ms while `work` runs, and 50,000 at most.
+/// Calls `step` every 6 ms while `work` runs, and 50,000 times at most.
 pub fn meanwhile<T>(step: impl Fn() + Sync, work: impl FnOnce() -> T) -> T {
     let (working, done) = mpsc::channel::<()>();
     let (step, pause) = (&step, Duration::from_millis(6));
@@ -52,7 +52,7 @@ pub fn meanwhile<T>(step: impl Fn() + Sync, work: impl FnOnce() -> T) -> T {
     })
 }
 
-/// Writes each to its partition, and waits for Kafka.
+/// Writes each message to its partition, and waits until Kafka has them all.
 pub fn produce(producer: &BaseProducer, topic: &str, messages: &[Message]) {
     for messages in messages.chunks(20_000) {
         for Message { partition, timestamp_ms, key, headers, value, .. } in messages {
@@ -74,7 +74,7 @@ pub fn produce(producer: &BaseProducer, topic: &str, messages: &[Message]) {
     }
 }
 
-/// The variables that carry the topic `in` into Kafka.
+/// The environment variables that make a relay copy booblik's topic `in` into Kafka.
 pub fn topics(booblik_port: u16, bootstrap: &str, topic: &str) -> [(&'static str, String); 6] {
     [
         ("RELAY_DIRECTION", "booblik-to-kafka"),
@@ -104,14 +104,15 @@ pub fn shared_file() -> Arc<NamedTempFile> {
     Arc::new(tempfile::Builder::new().append(true).tempfile().unwrap())
 }
 
-/// Dropping it sends SIGKILL.
+/// A running relay, which gets SIGKILL when it is dropped.
 pub struct Relay {
     child: KillOnDrop,
     log: Log,
     address: OnceCell<String>,
 }
 
-/// One process's part of a file, without the facts that a witness wrote between its lines.
+/// One process's part of a log file, without the facts that a port recorder wrote between its
+/// lines.
 #[derive(Clone)]
 pub struct Log(Arc<NamedTempFile>, u64);
 
@@ -130,7 +131,8 @@ impl Relay {
         Self::spawn_onto(command, &shared_file()).0
     }
 
-    /// Its log is appended to `file`, and can still be read after its death.
+    /// Starts a relay whose log is appended to `file`, so that the log can still be read after the
+    /// relay has died.
     pub fn spawn_onto(command: &mut Command, file: &Arc<NamedTempFile>) -> (Self, Log) {
         let log = Log(file.clone(), file.as_file().metadata().unwrap().len());
         let child =
@@ -142,14 +144,14 @@ impl Relay {
         self.child.0.id()
     }
 
-    /// The most memory that it has had, in MiB.
+    /// The most memory that the relay has used, in MiB.
     pub fn peak_memory(&self) -> u64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
         let kib = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
         kib.parse::<u64>().unwrap() >> 10
     }
 
-    /// The processor time that it has used, in hundredths of a second.
+    /// The processor time that the relay has used, in hundredths of a second.
     pub fn processor_ticks(&self) -> u64 {
         let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.id())).unwrap();
         stat.rsplit_once(") ")

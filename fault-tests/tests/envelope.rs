@@ -1,4 +1,4 @@
-//! The formats of the envelope and of a commit's note. The seeds are fixed.
+//! The formats of the envelope and of the commit metadata. The seeds are fixed.
 
 use booblik_relay::format::commit_metadata;
 use booblik_relay::format::envelope::Envelope;

@@ -267,7 +267,8 @@ fn the_sample_of_state_topic_version_2_opens_whole_and_no_part_of_it_does() {
             .all(|cut| StateRecord::decode(&text.as_bytes()[..cut], &topics(), 0).is_err())
     );
     assert!(StateRecord::decode(text.as_bytes(), &topics(), 1).is_err());
-    // The first release must refuse it, since it would not read the records back.
+    // The first release must refuse this format, because that release would not read the records
+    // back.
     assert_eq!(decode(text.as_bytes(), &topics()), Err(FormatError::Newer(2)));
 }
 

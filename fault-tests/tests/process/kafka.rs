@@ -121,7 +121,8 @@ fn a_missing_topic_is_waited_for_and_no_record_is_called_bad() {
     assert_eq!(rig.arrived(), payloads(0, 0..5));
 }
 
-/// The first two are what makes librdkafka report a lost first batch as delivered. The last is fatal to a producer.
+/// The first two errors make librdkafka report a lost first batch as delivered. The last error is
+/// fatal to a producer.
 #[test]
 fn errors_at_any_of_the_first_requests_lose_nothing_and_keep_the_order() {
     for error in [NOT_LEADER, NOT_ENOUGH_REPLICAS, OUT_OF_ORDER] {

@@ -107,7 +107,8 @@ fn idle_connections_make_way_for_a_probe() {
     let relay = rig.start("");
     let idle: Vec<_> = (0..300).map(|_| relay.http()).collect();
     assert_eq!(relay.get("/health").0, 200);
-    // Had the probe waited for their deadline, this one would be closed too.
+    // If the probe had waited for the idle connections' deadline, this connection would be closed
+    // too.
     let mut later = &idle[100];
     later.set_nonblocking(true).unwrap();
     assert_eq!(

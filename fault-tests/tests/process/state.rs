@@ -108,7 +108,8 @@ fn a_directory_that_refuses_writes_is_named_with_the_user_before_anything_is_sen
     // The checkpoint can be read and the lock taken, so only a save shows the problem.
     fs::set_permissions(rig.file("in.lock"), fs::Permissions::from_mode(0o666)).unwrap();
     fs::set_permissions(rig.file("in.checkpoint"), fs::Permissions::from_mode(0o644)).unwrap();
-    // Root may write anywhere, so it runs the relay as nobody, from a place that nobody can reach.
+    // Root may write anywhere, so under root the test runs the relay as the user `nobody`, from a
+    // directory which that user can reach.
     let uid = if geteuid().is_root() { 65534 } else { geteuid().as_raw() };
     assert!(Command::new("cp").arg(RELAY).arg(rig.file("relay")).status().unwrap().success());
     fs::set_permissions(rig.state.path(), fs::Permissions::from_mode(0o555)).unwrap();

@@ -37,7 +37,8 @@ fn a_kill_at_each_crash_point_loses_nothing() {
         {
             scene.crash_at(point, 0, |_| {});
         }
-        // And again in full flow. A reply takes several reads, and a start takes many replies.
+        // Crash again while records flow. A reply takes several reads, and a start takes many
+        // replies.
         for point in points().filter(is_recurring) {
             scene.crash_at(point, if point == CrashPoint::AfterFetch { 400 } else { 8 }, |_| {});
         }
@@ -149,7 +150,8 @@ fn a_full_state_disk_stops_the_sending_at_the_window_until_it_has_space() {
     assert_eq!(incarnation.finish(), []);
 }
 
-/// Nothing here is the relay's own word: the checker sees the checkpoint file and Kafka.
+/// This test relies on nothing that the relay reports: the checker sees only the checkpoint file
+/// and Kafka.
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn a_planted_checkpoint_before_flush_really_loses_records_and_is_caught() {

@@ -1,17 +1,20 @@
-//! Turns a scene's journal, and what Kafka holds at its end, into a history for the checker.
+//! Turns a scene's journal, and what Kafka holds at the end, into a history for the checker.
 //!
-//! The journal has the test's facts and a witness's facts, in the order they were written. The relay's
-//! log lines stand between them for a reader, and nothing is taken from them. The shipped binary has
-//! no witness, so its facts come from its checkpoint before and after, and from Kafka's timestamps.
+//! The journal holds the facts of the test and of the port recorder, in the order in which they
+//! were written. The relay's log lines stand between them for a reader, and nothing is taken from
+//! those. The shipped binary has no recorder, so its facts come from its checkpoint before and
+//! after the run, and from Kafka's timestamps.
 
 use booblik_relay::core::position::{Position, Positions};
 use booblik_sim::history::{Entry, Fact, Records};
 use booblik_sim::real::read_back::Arrival;
 
-/// Stands for whatever Kafka got from the current life, which is known only at the end.
+/// A placeholder for whatever Kafka got from the current incarnation, which is known only at the
+/// end.
 const UNSEEN_SENDS: &str = "sent without a recorder";
 
-/// The facts of a life that had no witness, but for its end. One that left no checkpoint never started.
+/// The facts of an incarnation that had no recorder, except for how it ended. An incarnation that
+/// left no checkpoint counts as never started.
 pub(crate) fn from_outside(before: Option<Positions>, after: Option<Positions>) -> Vec<Fact> {
     let save = |to: Positions| [Fact::SaveBegan(to.clone()), Fact::SaveCompleted(to)];
     let mut facts = Vec::new();
@@ -26,7 +29,8 @@ pub(crate) fn from_outside(before: Option<Positions>, after: Option<Positions>) 
     facts
 }
 
-/// Nobody sees when Kafka writes a record, so every landing comes last, in Kafka's order.
+/// Builds the history. Nobody sees when Kafka writes a record, so all those writes come last, in
+/// Kafka's order.
 pub(crate) fn history(journal: &str, arrivals: &[Arrival]) -> Vec<Entry> {
     let mut history: Vec<Entry> = Vec::new();
     let (mut at_ms, mut booted_ms, mut is_torn) = (0, 0, false);
@@ -46,7 +50,8 @@ pub(crate) fn history(journal: &str, arrivals: &[Arrival]) -> Vec<Entry> {
             Fact::Crashed(_) => is_torn = false,
             Fact::Exited(_) => assert!(!is_torn, "a fact is garbled, and no SIGKILL explains it"),
             Fact::Logged(text) if text == UNSEEN_SENDS => {
-                // No relay sends in the millisecond of its start, in which the one before may have died.
+                // No relay sends in the millisecond of its start, in which the previous relay may
+                // have died.
                 let is_its =
                     |arrival: &&Arrival| (booted_ms + 1..=at_ms).contains(&arrival.sent_ms);
                 let sends = arrivals.iter().filter(is_its).map(source);

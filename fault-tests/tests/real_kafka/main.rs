@@ -20,7 +20,8 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use booblik_sim::real::cluster::{Cluster, ExtraConfig, Shape};
 
-/// For a test that harms its brokers, whose death is therefore noticed soon.
+/// Starts a cluster for a test that harms its brokers. The session timeout is short, so that Kafka
+/// soon notices a dead broker.
 fn own_kafka(brokers: usize) -> Arc<Cluster> {
     let extra = ExtraConfig {
         properties: "broker.session.timeout.ms=4000".to_owned(),
@@ -29,7 +30,7 @@ fn own_kafka(brokers: usize) -> Arc<Cluster> {
     Arc::new(Cluster::start(Shape { brokers, is_short_lived: true }, &extra).unwrap())
 }
 
-/// One broker, for as long as any test holds it.
+/// A cluster of one broker, which lives for as long as any test holds it.
 fn shared_kafka() -> Arc<Cluster> {
     static SHARED: Mutex<Weak<Cluster>> = Mutex::new(Weak::new());
     let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
@@ -44,7 +45,7 @@ fn shared_kafka() -> Arc<Cluster> {
     cluster
 }
 
-/// The release build, under `ci/kafka-tests`.
+/// The shipped binary, which is the release build when `ci/kafka-tests` runs the tests.
 fn shipped() -> Command {
     Command::new(
         std::env::var_os("RELAY_BINARY").unwrap_or(env!("CARGO_BIN_EXE_relay-under-test").into()),

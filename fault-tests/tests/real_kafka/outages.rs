@@ -5,7 +5,7 @@ use booblik_sim::history::Fault;
 use crate::scene::{Scene, WINDOW_RECORDS};
 use crate::{own_kafka, shared_kafka};
 
-/// The idempotent producer rides both out, so nothing repeats either.
+/// The idempotent producer survives both outages, so no record repeats either.
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn kafka_is_killed_and_restarted_and_then_frozen_and_thawed() {

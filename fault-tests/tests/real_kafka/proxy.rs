@@ -1,4 +1,4 @@
-//! Stands before one broker, so that a test can hold a request up, or send it again later.
+//! A proxy in front of one broker, with which a test can delay a request or send it again later.
 
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -15,14 +15,15 @@ const END_TXN: [u8; 2] = [0, 26];
 const CONCURRENT_TRANSACTIONS: [u8; 2] = [0, 51];
 const MAX_CONNECTIONS: usize = 10_000;
 
-/// Each connection's second produce request waits until the value that it puts here is dropped.
+/// Delays each connection's second produce request. The proxy puts a value into the returned
+/// channel, and the request waits until the test drops that value.
 pub(crate) fn hold_second_produce(node: &Node) -> Receiver<Sender<()>> {
     let ((sender, held), mut count) = (channel(), 0);
     serve(node, move |request| {
         count += u32::from(request[4..6] == PRODUCE);
         match count {
             _ if request[4..6] != PRODUCE => {}
-            // Time for the client to send its second, before it hears of the first.
+            // This gives the client time to send its second request before the first is answered.
             1 => thread::sleep(Duration::from_millis(500)),
             2 => {
                 let (token, released) = channel();
@@ -35,8 +36,8 @@ pub(crate) fn hold_second_produce(node: &Node) -> Receiver<Sender<()>> {
     held
 }
 
-/// Keeps a copy of the latest commit or abort. The function that it returns delivers that, and waits
-/// until the coordinator has carried it out.
+/// Keeps a copy of the latest commit or abort request. The returned function sends that copy, and
+/// waits until the coordinator has carried it out.
 pub(crate) fn copy_ends(node: &Node) -> impl Fn() + use<> {
     let (latest, broker) = (Arc::new(Mutex::new(Vec::new())), node.proxied_port);
     let copy = latest.clone();
@@ -58,8 +59,8 @@ pub(crate) fn copy_ends(node: &Node) -> impl Fn() + use<> {
     }
 }
 
-/// Stands before every broker. Once the function that it returns is called, the next commit or abort
-/// waits until the value that this gives is dropped.
+/// Puts a proxy in front of every broker. Once the returned function is called, the next commit or
+/// abort waits until that function's result is dropped.
 pub(crate) fn hold_next_end(nodes: &[Node]) -> impl Fn(&dyn Fn()) -> Sender<()> + use<> {
     let armed = Arc::new(Mutex::new(None::<Sender<Sender<()>>>));
     for node in nodes {

@@ -1,4 +1,4 @@
-//! One route under test, from its first record to the checker's verdict.
+//! The fixture for one route from booblik to Kafka, from its first record to the checker's verdict.
 
 use std::collections::BTreeSet;
 use std::ops::Deref;
@@ -73,7 +73,8 @@ impl Scene {
         self.kafka.create_topic(&self.topic, PARTITIONS as usize, configs).unwrap();
     }
 
-    /// Call it only while the relay has nothing to send: what a deleted topic took is gone unseen.
+    /// Deletes the Kafka topic. Call this only while the relay has nothing to send, because records
+    /// that arrive during the deletion would vanish unseen.
     pub(crate) fn delete_topic(&self) {
         let arrivals = self.arrivals();
         *self.deleted.lock().unwrap() = arrivals;
@@ -147,7 +148,8 @@ impl Scene {
         command
     }
 
-    /// The release build, under `ci/kafka-tests`. It cannot have a bug, so the victim stands in for that.
+    /// The command for the shipped binary. No bug can be planted in that, so a test with a bug gets
+    /// the victim instead.
     pub(crate) fn shipped_command(&self) -> Command {
         if self.bug.is_some() {
             return self.victim(None, 0, false);
@@ -174,7 +176,7 @@ impl Scene {
         self.boot(&mut self.shipped_command(), false)
     }
 
-    /// The relay's own `main` and adapters, with a witness at its ports.
+    /// Starts the relay's own `main` and adapters, with a recorder at its ports.
     pub(crate) fn recorded(&self) -> Incarnation<'_> {
         self.boot(&mut self.recorded_command(), true)
     }
@@ -247,7 +249,7 @@ pub(crate) struct Incarnation<'a> {
     scene: &'a Scene,
     relay: Relay,
     has_recorder: bool,
-    /// Without one, the checkpoint that it found.
+    /// Without a recorder, the checkpoint that the relay found at its start.
     before: Option<Positions>,
 }
 
@@ -260,7 +262,7 @@ impl Deref for Incarnation<'_> {
 }
 
 impl Incarnation<'_> {
-    /// From now on, a record whose delivery this life doubts may repeat.
+    /// Records a fault. From now on, a record whose delivery this incarnation doubts may repeat.
     pub(crate) fn meets(&self, fault: Fault) {
         self.scene.record(Fact::Fault(fault));
     }
@@ -280,7 +282,7 @@ impl Incarnation<'_> {
         self.end(|relay| drop(relay.exits(0)), Fact::Exited(Ok(())));
     }
 
-    /// Lets it catch up, stops it, and has the scene judged.
+    /// Lets the relay catch up, stops it, and judges the scene.
     #[track_caller]
     pub(crate) fn finish(self) -> Vec<(u32, u64)> {
         let scene = self.scene;

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 use crate::shipped;
 
-/// Every password has this in it, and no output may.
+/// Every password contains this text, and no output may contain it.
 const SECRET: &str = "s3cret";
 const CERTIFICATES: &str = "
 new() { name=$1; shift; openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=$name -keyout $name.key -out $name.crt \"$@\"; }

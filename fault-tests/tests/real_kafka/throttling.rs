@@ -52,7 +52,7 @@ fn a_throttled_relay_has_little_enough_on_its_way_to_stop_cleanly() {
     assert_eq!(scene.shipped().finish(), []);
 }
 
-/// Processor time is counted, which a busy machine does not add to.
+/// The test counts processor time, because a busy machine does not add to that.
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn a_relay_is_nearly_idle_while_kafka_is_frozen_under_load() {

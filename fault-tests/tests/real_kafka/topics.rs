@@ -114,8 +114,8 @@ fn a_compacted_topic_is_named_as_the_cause_and_takes_the_records_once_it_is_chan
     incarnation.finish();
 }
 
-/// A broker that does not know a producer takes any batch of its as the first. So it would take the
-/// one behind a refused batch, if the relay let the two travel together.
+/// A broker that does not know a producer accepts any batch as that producer's first. So the broker
+/// would accept the batch behind a refused one, if the relay let the two travel together.
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn nothing_overtakes_a_refused_record_of_a_producer_that_is_new_or_forgotten() {
@@ -136,7 +136,7 @@ fn nothing_overtakes_a_refused_record_of_a_producer_that_is_new_or_forgotten() {
     scene.delete_topic();
     scene.create_topic(SMALL);
     sleep(Duration::from_secs(10));
-    // Frozen, it cannot refuse the first batch before the second has left.
+    // A frozen broker cannot refuse the first batch before the second has left.
     scene.kafka.nodes[0].freeze().unwrap();
     refuse(1, &scene);
     sleep(Duration::from_secs(1));

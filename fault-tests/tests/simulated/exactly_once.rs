@@ -85,7 +85,7 @@ fn a_late_abort_does_not_reach_the_next_transaction() {
     }
 }
 
-/// The flaw that the manual admits.
+/// This is an exception to exactly-once delivery that the manual states.
 #[test]
 fn a_commit_that_the_client_repeats_can_repeat_records_and_loses_none() {
     let repeats = |seed| {

@@ -65,7 +65,7 @@ fn a_crash_between_flush_and_checkpoint_delivers_at_least_once() {
     }
 }
 
-/// The position goes from 12 to 13. Cut short, either would read as 1.
+/// The position goes from 12 to 13. Either number would read as 1 if it were cut short.
 #[test]
 fn no_truncated_offset_is_replayed_whenever_the_power_fails_in_a_save() {
     let mut seen = BTreeSet::new();
@@ -180,7 +180,8 @@ fn every_guarantee_holds_in_random_plans_which_reach_every_fault_and_crash_point
     if let Some(failure) = failure {
         panic!("{}\n{}", failure.violation, failure.plan.to_json());
     }
-    // It takes a dropped marker and a long outage together, so it has a test of its own.
+    // A hanging transaction needs a dropped marker and a long outage together, so it has a test of
+    // its own.
     let mut faults = coverage.faults;
     faults.insert(Fault::HangingTransaction, 1);
     assert_eq!(faults.into_keys().collect::<Vec<_>>(), Fault::VARIANTS);

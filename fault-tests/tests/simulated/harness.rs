@@ -63,7 +63,8 @@ fn exploring_finds_the_bugs_that_need_only_a_crash() {
     }
 }
 
-/// The relay's fsync keeps a rename from ever preceding its data, so it takes this bug to get there.
+/// The relay's fsync keeps a rename from ever preceding its data, so only a planted bug can reach
+/// this disk state.
 #[test]
 fn a_rename_can_persist_before_its_data() {
     let power_cut = Some(PowerCut { names: Names::Kept, data: Data::Lost });

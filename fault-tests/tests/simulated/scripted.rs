@@ -31,7 +31,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
-/// A fetch that is no probe: a quarter of the window.
+/// The size of a fetch that is not a probe, which is a quarter of the window.
 const FULL: u32 = 1024;
 
 #[derive(Clone, Copy, Debug)]
@@ -45,7 +45,7 @@ struct Fetch {
 
 /// A watermark and stored records, or an error code.
 type Answer = Result<(u64, Vec<u8>), u8>;
-/// In place of an error code: the broker closes the connection.
+/// A code that makes the broker close the connection instead of answering.
 const CLOSE: u8 = 255;
 
 struct Peers {
@@ -324,7 +324,7 @@ fn a_size_that_is_impossible_or_reaches_beyond_the_log_halts_after_three_reads()
     }
 }
 
-/// As booblik does after a negative size.
+/// booblik closes the connection in this way after a negative size.
 #[test]
 fn offsets_at_which_the_broker_closes_the_connection_belong_to_the_damage() {
     let script = |fetch: Fetch| match fetch.offset {

@@ -93,7 +93,7 @@ fn a_relay_that_the_group_has_dropped_has_its_commits_refused() {
     assert!((401..=416).contains(&written(&history).0));
 }
 
-/// booblik acknowledges after the drain has given up, and the share has gone to another relay.
+/// booblik acknowledges after the drain has given up and the partitions have gone to another relay.
 #[test]
 fn a_late_acknowledgement_or_commit_moves_no_position() {
     let slow_commit = Action::Group(GroupFault::SlowCommit { ms: 12_000 });

@@ -1,8 +1,10 @@
-//! What a producer is put through, and what Kafka 4.3.1 was seen to make of it.
+//! The cases that a producer is put through, each with the outcome that Kafka 4.3.1 was seen to
+//! give.
 //!
-//! An outcome has a letter for each record's report, chunk by chunk: `a` acknowledged, `T` too large,
-//! `R` refused, `-` abandoned, `U` a success without an offset, and `?` no report. `wait` means that
-//! there was none while the upset lasted. After `=>` come the numbers of the records that landed.
+//! An outcome has a character for each record's report, chunk by chunk: `a` acknowledged, `T` too
+//! large, `R` refused, `-` abandoned, `U` a success without an offset, and `?` no report. `wait`
+//! means that no report came while the disruption lasted. After `=>` come the numbers of the
+//! records that landed.
 
 use booblik_sim::plan::KafkaFault;
 use booblik_sim::plan::KafkaFault::{Fatal, NoOffset, Partial};
@@ -28,11 +30,13 @@ pub(super) struct Case {
     pub(super) disruption: Disruption,
     pub(super) mirror: bool,
     pub(super) batch_bytes: usize,
-    /// Whether each partition has had a record acknowledged before the upset, as the relay sees to.
+    /// Whether each partition has had a record acknowledged before the disruption, which the relay
+    /// makes sure of.
     pub(super) is_warm: bool,
-    /// Sent at once: each a partition, and the sizes of its records.
+    /// The chunks that are sent at once. Each is a partition and the sizes of its records.
     pub(super) chunks: &'static [(u32, &'static [usize])],
-    /// Whether the producer is dropped during the upset. If not, it gets one more record at the end.
+    /// Whether the producer is dropped during the disruption. If not, it sends one more record at
+    /// the end.
     pub(super) is_dropped: bool,
     /// The model may give each chunk one of these faults. Outages and size limits need none.
     pub(super) faults: &'static [KafkaFault],

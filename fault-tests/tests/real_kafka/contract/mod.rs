@@ -120,7 +120,7 @@ fn every_real_outcome_is_one_that_the_model_can_give() {
     assert_eq!(impossible, []);
 }
 
-/// If this fails after an upgrade, librdkafka or Kafka may have mended it.
+/// If this test fails after an upgrade, librdkafka or Kafka may have fixed the flaw that it shows.
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn real_kafka_reports_a_lost_first_batch_as_delivered_without_an_offset() {
@@ -133,7 +133,8 @@ fn the_model_gives_each_outcome_seen_on_real_kafka() {
     assert_eq!(missed.map(|case| case.name).collect::<Vec<_>>(), [""; 0]);
 }
 
-/// The order guarantee rests on this, so the contract must be able to refuse it.
+/// The order guarantee rests on this. If the model allowed such a write, the contract could not
+/// catch real Kafka making one.
 #[test]
 fn the_model_never_writes_a_mirrored_record_behind_a_refused_one() {
     let case = CASES.iter().find(|case| case.name.contains("batches behind it")).unwrap();

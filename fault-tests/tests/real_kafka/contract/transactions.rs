@@ -79,7 +79,7 @@ const CASES: &[(&str, &str, &str)] = &[
     ),
 ];
 
-/// An end counts as hidden only if it stays so, since markers take their time.
+/// The log's end counts as hidden only if it stays hidden, because markers take time to arrive.
 async fn read(client: &impl StateTopic) -> String {
     let mut word = String::new();
     for pause_ms in [0, 100, 400, 1500, 4000] {
@@ -153,7 +153,7 @@ async fn play<T: StateTopic>(
         words.extend(within(20, word).await.unwrap_or(Some("?".to_owned())));
         count += usize::from(matches!(verb, "send" | "write"));
     }
-    // It returns only once the last transaction's markers are written.
+    // A fence returns only once the last transaction's markers are written.
     a.fence(0, 1000).await.unwrap();
     words
 }
@@ -243,7 +243,7 @@ fn the_model_gives_each_outcome_of_a_transaction_seen_on_real_kafka() {
     );
 }
 
-/// Exactly-once rests on these, so the model must have no other outcome for them.
+/// Exactly-once delivery rests on these cases, so the model must have no other outcome for them.
 #[test]
 fn the_model_always_fences() {
     for (name, script, seen) in CASES

@@ -15,7 +15,7 @@ use super::{assignment, reach};
 use crate::scene::Scene;
 use crate::shared_kafka;
 
-/// A short session, or thirty takeovers would take minutes.
+/// Shortens the session, because thirty takeovers would otherwise take minutes.
 fn hasty(mut command: Command) -> Command {
     command.args(["-X", "session.timeout.ms=2000", "-X", "heartbeat.interval.ms=200"]);
     command
@@ -59,7 +59,7 @@ fn three_replicas_killed_paused_and_rescaled_thirty_times_deliver_each_record_on
             match disruption % 6 {
                 0 | 3 => drop(chosen),
                 1 | 4 => {
-                    // It wakes after the others have taken over, or while they do.
+                    // The stopped replica wakes after the others have taken over, or while they do.
                     chosen.signal(Signal::STOP);
                     if disruption % 6 == 1 {
                         reach(&replicas, &scene.ends())

@@ -35,8 +35,9 @@ fn a_commit_whose_marker_kafka_drops_loses_nothing() {
     }
 }
 
-/// Three routes each have a commit on its way when their replica is killed, and then a broker. That
-/// has the only copy of the first two's destination, and of the third's state topic.
+/// Three routes each have a commit on its way when their replica is killed, and then a broker is
+/// killed. That broker has the only copy of the first two routes' destinations, and of the third
+/// route's state topic.
 fn drop_markers(kafka: &Arc<Cluster>, hold: Permit) -> [Scene; 3] {
     let coordinator = kafka.leader("__transaction_state", 0).unwrap().port;
     let safe = kafka.nodes.iter().position(|it| it.port == coordinator).unwrap();
@@ -93,7 +94,8 @@ fn drop_markers(kafka: &Arc<Cluster>, hold: Permit) -> [Scene; 3] {
     scenes
 }
 
-/// As that of a replica that is killed would be. Its marker aborts the committed records too.
+/// Aborts the next transaction, as happens when a replica is killed. The abort marker also aborts
+/// the earlier, committed records.
 fn the_next_transaction_is_aborted(scene: &Scene) {
     let next = scene.transactor(&format!("{}.0", scene.state_topic()));
     produce(&next, &scene.topic, &[Message::default()]);

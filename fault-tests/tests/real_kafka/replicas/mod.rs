@@ -24,7 +24,8 @@ const COMPACT: Configs = &[("cleanup.policy", "compact")];
 const DEADLINE: Duration = Duration::from_secs(60);
 
 impl Scene {
-    /// Its state directory does not exist, unless a test sets another.
+    /// Makes a command run as a replica. The state directory does not exist, unless a test sets
+    /// another.
     fn replica_of(&self, mut command: Command) -> Command {
         command.env("RELAY_STATE", "kafka").env("STATE_DIR", self.state.path().join("none"));
         command
@@ -67,7 +68,8 @@ impl Scene {
         offsets
     }
 
-    /// Lets them catch up, and stops them. Every record must then be there once. Returns how many were aborted.
+    /// Lets the replicas catch up, and stops them. Every record must then be in Kafka once. Returns
+    /// how many records were aborted.
     #[track_caller]
     pub(crate) fn finish(&self, replicas: impl IntoIterator<Item = Relay>) -> usize {
         let (replicas, ends) = (Vec::from_iter(replicas), self.ends());
@@ -78,7 +80,8 @@ impl Scene {
         for replica in replicas {
             replica.exits(0);
         }
-        // It reads past every open transaction, so the consumer after it sees all there is.
+        // `verify` reads past every open transaction, so a consumer that comes after it sees every
+        // record.
         let verified = self.tool("verify --json", 0);
         let (mut offsets, total) = (self.offsets(), ends.iter().sum::<u64>());
         for (partition, end) in (0..).zip(ends) {
@@ -112,7 +115,8 @@ fn assignment(replica: &Relay) -> BTreeMap<usize, u64> {
     stats["partitions"].as_array().unwrap().iter().map(entry).collect()
 }
 
-/// Waits until each has a share, each partition one owner, and its position has come this far.
+/// Waits until each replica has an assignment, each partition has one owner, and each position has
+/// reached its entry in `ends`.
 #[track_caller]
 fn reach(replicas: &[Relay], ends: &[u64]) {
     let assignments = || replicas.iter().map(assignment).collect::<Vec<_>>();

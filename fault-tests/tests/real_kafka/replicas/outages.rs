@@ -39,7 +39,7 @@ fn replicas_ride_out_the_death_of_the_only_broker_and_a_restart_of_booblik() {
     scene.finish(replicas);
 }
 
-/// One test, since three brokers are slow to start.
+/// These cases are one test, because three brokers are slow to start.
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn of_three_brokers_the_coordinator_is_killed_and_then_a_partitions_only_leader() {
@@ -66,8 +66,9 @@ fn the_coordinator_is_killed_under_load(kafka: &Arc<Cluster>) {
     scene.finish(replicas);
 }
 
-/// KAFKA-20734: a partition that has no leader when a transaction ends never hears of that. This one
-/// is aborted, and its position covers records that never arrived. A Kafka without the bug fails this.
+/// Under KAFKA-20734, a partition that has no leader when a transaction ends never gets the marker.
+/// This transaction is aborted, and its position covers records that never arrived. The test fails
+/// against a Kafka without that bug.
 fn kafka_fails_to_end_a_transaction(kafka: &Arc<Cluster>) {
     let scene = Scene::new(kafka.clone(), true, &[]);
     let topic = scene.state_topic();

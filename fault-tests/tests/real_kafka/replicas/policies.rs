@@ -20,7 +20,8 @@ fn oversize_records_halt_a_partition_or_become_dead_letters_and_their_neighbours
     replica.checkpoints(&[7, 300, 0]);
     replica.becomes_ready();
     let count = |name| replica.metric(&format!("{name}_total{{partition=\"0\",topic=\"in\"}}"));
-    // A letter is stored and counted again if its transaction fails, so `verify` says which there are.
+    // A dead letter is stored and counted again if its transaction fails, so the test asks `verify`
+    // which dead letters there are.
     let files = fs::read_dir(scene.state.path().join("none/dead-letters")).unwrap().count();
     let files = f64::from(u8::try_from(files).unwrap());
     assert_eq!([count("records"), count("dead_letters")], [Some(2.0), Some(files)]);

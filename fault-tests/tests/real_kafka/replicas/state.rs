@@ -121,10 +121,10 @@ fn the_sample_of_each_state_topic_version_opens_whole() {
     let scene = Scene::without_topic(shared_kafka(), true);
     let samples = SAMPLES.map(|it| serde_json::from_str::<(String, Vec<_>)>(it).unwrap());
     scene.kafka.create_topic(&samples[0].0, 3, COMPACT).unwrap();
-    // The second goes on where the first ends, as after an upgrade.
+    // The second sample goes on where the first ends, as after an upgrade.
     for ((name, records), expected) in samples.into_iter().zip([[1200, 0, 12], [1300, 5, 12]]) {
         put(&scene, &name, &records);
-        // booblik has no such topic, which leaves out the ends and sets the status.
+        // booblik has no such topic, so the output lacks the end offsets and the command exits 1.
         let shown =
             scene.tool("offsets show --json --booblik-topic orders --kafka-topic orders-copy", 1);
         let shown: serde_json::Value = serde_json::from_str(shown.lines().next().unwrap()).unwrap();
@@ -191,7 +191,8 @@ fn a_position_behind_an_open_transaction_is_waited_for() {
     first.checkpoints(&[10; 3]);
     first.signal(Signal::TERM);
     first.exits(0);
-    // In format 1, as the first release wrote it. Format 2 counts without its commit, and is never hidden.
+    // The position is in format 1, as the first release wrote it. A position in format 2 counts
+    // without its commit, and is never hidden.
     let position = checkpoint::encode(
         &scene.topics(),
         &[(1, Position { next: 10, before: Fingerprint::Unknown })].into(),
@@ -265,7 +266,8 @@ fn a_state_topic_that_is_deleted_while_no_replica_runs_is_refused_until_every_po
     scene.finish([scene.replica()]);
 }
 
-/// The proxy misspells the setting, so that the broker refuses it as such a service does.
+/// The proxy misspells the setting, so that the broker refuses it as a service that forbids the
+/// setting would.
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn the_state_topic_is_made_without_a_setting_that_the_service_forbids_and_no_request_is_too_large()

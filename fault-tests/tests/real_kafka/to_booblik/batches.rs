@@ -36,7 +36,8 @@ fn a_damaged_batch_halts_its_partition_alone_or_is_skipped_exactly() {
     assert_says(&bridge.ask("verify", 0), &["5 unreadable in the source: offsets 17 to 21"]);
 }
 
-/// Neither is under the batch's checksum, and the broker itself is misled by them.
+/// A batch's checksum covers neither its offset nor its length, so damage to those misleads the
+/// broker too.
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn a_changed_offset_or_length_halts_too() {

@@ -1,7 +1,7 @@
-//! One route from Kafka to booblik, from its first record to the checker's verdict.
+//! The fixture for one route from Kafka to booblik, from its first record to the checker's verdict.
 //!
-//! Everything is seen from outside: Kafka is read back, and the group's offsets are noted, together
-//! with what booblik holds, whenever a relay ends.
+//! The fixture sees everything from outside. It reads Kafka back, and whenever a relay ends it
+//! records the group's offsets together with what booblik holds.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::process::Command;
@@ -32,7 +32,7 @@ use crate::new_topic_name;
 use crate::scene::{PARTITIONS, WINDOW_RECORDS};
 
 pub(super) const SEGMENT_BYTES: u16 = 60_000;
-/// The records' timestamps are years old.
+/// Turns retention off, because the records' timestamps are years old.
 pub(super) const KEEP: Configs = &[("retention.ms", "-1")];
 pub(super) const WAIT: Duration = Duration::from_secs(30);
 
@@ -44,13 +44,13 @@ pub(super) struct Bridge {
     pub(super) producer: BaseProducer,
     pub(super) bug: Option<Bug>,
     pub(super) envelope: bool,
-    /// In the relays' group, and never a member.
+    /// A consumer that reads and sets the group's offsets, but never joins the group.
     observer: BaseConsumer,
     server: Mutex<Option<Server>>,
     state: TempDir,
     numbers: AtomicU32,
     facts: Mutex<Vec<Fact>>,
-    /// For each of booblik's partitions, how much of it is among the facts.
+    /// For each of booblik's partitions, the offset up to which its records are among the facts.
     recorded: Mutex<[u64; PARTITIONS as usize]>,
 }
 
@@ -83,7 +83,7 @@ impl Bridge {
         }
     }
 
-    /// Records with values of their own, and twenty keys to a partition.
+    /// Makes records with unique values, and with twenty keys for each partition.
     pub(super) fn messages(&self, count: u32) -> Vec<Message> {
         let first = self.numbers.fetch_add(count, Ordering::Relaxed);
         let message = |number: u32| Message {
@@ -123,7 +123,8 @@ impl Bridge {
         *server = Some(Server::start(self.broker.clone(), ("127.0.0.1", self.port)).unwrap());
     }
 
-    /// What a fault may repeat depends on what was committed when it struck.
+    /// Records a fault. The progress is recorded first, because what a fault may repeat depends on
+    /// what was committed when it struck.
     pub(super) fn meets(&self, fault: Fault) {
         self.record_progress();
         self.record(Fact::Fault(fault));
@@ -141,7 +142,7 @@ impl Bridge {
         list
     }
 
-    /// As an earlier consumer of the group left them.
+    /// Commits offsets, as if an earlier consumer of the group had left them.
     pub(super) fn inherit(&self, offsets: [u32; PARTITIONS as usize]) {
         let list = self.list(offsets.map(|next| Offset::Offset(next.into())));
         until(|| "a commit".to_owned(), || self.observer.commit(&list, CommitMode::Sync).ok());
@@ -159,7 +160,7 @@ impl Bridge {
         messages.into_iter().filter_map(|it| it.value).collect()
     }
 
-    /// The same, and gives the group its old offsets.
+    /// Replaces the topic as `remake` does, and then gives the group its old offsets back.
     pub(super) fn replace_log(&self, count: u32) {
         let offsets =
             self.observer.committed_offsets(self.list([Offset::Invalid; _]), WAIT).unwrap();
@@ -167,7 +168,7 @@ impl Bridge {
         until(|| "a commit".to_owned(), || self.observer.commit(&offsets, CommitMode::Sync).ok());
     }
 
-    /// Those that the group has.
+    /// The offsets that the group has committed.
     pub(super) fn committed(&self) -> Vec<u64> {
         let ask = || self.observer.committed_offsets(self.list([Offset::Invalid; _]), WAIT).ok();
         let answer = until(|| "the group's offsets".to_owned(), ask);
@@ -207,7 +208,8 @@ impl Bridge {
         all
     }
 
-    /// The offsets are asked for first, so booblik must already hold all that they cover.
+    /// Records the group's offsets and what booblik holds. The offsets are read first, so booblik
+    /// must already hold all that they cover.
     pub(super) fn record_progress(&self) {
         let offsets = (0..).zip(self.committed()).collect();
         for (partition, first) in (0..).zip(&mut *self.recorded.lock().unwrap()) {
@@ -245,7 +247,8 @@ impl Bridge {
         command.env("STATE_DIR", self.state.path()).args(flags.split_whitespace())
     }
 
-    /// The shipped binary. It cannot have a bug, so the victim stands in for that.
+    /// Starts the shipped binary. No bug can be planted in that, so a test with a bug starts the
+    /// victim instead.
     pub(super) fn start(&self, flags: &str) -> Relay {
         self.boot(&mut self.bug.map_or_else(crate::shipped, |_| self.victim(None, 0)), flags)
     }

@@ -67,7 +67,7 @@ fn a_planted_commit_before_the_acknowledgement_really_loses_records_and_is_caugh
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn relays_come_and_go_under_load_and_nothing_repeats() {
     let bridge = Bridge::new(shared_kafka(), &[]);
-    // So that every revocation finds records on their way.
+    // A slow fsync makes sure that every revocation finds records on their way.
     bridge.broker.set_force_time(Duration::from_millis(30));
     let last = bridge.under_load(|| {
         let mut oldest = bridge.start("");
@@ -91,7 +91,7 @@ fn relays_come_and_go_under_load_and_nothing_repeats() {
     assert_eq!(bridge.finish(last), 0);
 }
 
-/// The group is empty when it wakes, which is when Kafka is least strict about commits.
+/// The group is empty when the relay wakes, which is when Kafka is least strict about commits.
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn a_relay_that_is_paused_past_its_session_cannot_move_the_position_when_it_wakes() {
@@ -175,7 +175,7 @@ fn latest_is_committed_at_once_and_used_only_for_a_new_group() {
     assert_eq!((bridge.committed(), bridge.stored().len()), (vec![12; 3], 6));
 }
 
-/// The second time it is refilled past the position while the relay stands still.
+/// The second time, the topic is refilled past the position while the relay stands still.
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn a_topic_that_is_deleted_and_made_again_is_read_from_its_start() {

@@ -69,7 +69,7 @@ fn a_group_that_has_lost_its_offsets_is_no_first_start() {
             &["has run before", "offsets set"],
         );
     }
-    // Where no mark can be kept, it says what it passes over.
+    // Where the relay cannot keep a start mark, it says which offsets it passes over.
     let unmarked = bridge.ask("--until-caught-up --start latest --state-dir /proc/none", 0);
     assert_says(&unmarked, &["latest passes over 100 offsets"]);
     assert_says(&unmarked, &["cannot keep its start mark"]);
@@ -92,7 +92,7 @@ fn a_second_route_through_the_same_group_is_refused_whenever_it_starts() {
     bridge.produce(300);
     assert_eq!((bridge.finish(first), bridge.stored().len()), (0, 300));
 
-    // Started together, each may get some partitions before one has to go.
+    // The two relays start together, so each may get some partitions before one has to exit.
     let topics = ["one", "two"];
     let relays = topics.map(|topic| {
         bridge.broker.set_partitions(topic, 1);
