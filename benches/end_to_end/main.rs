@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
-use booblik_sim::real::cluster::{Cluster, ExtraConfig, Shape};
+use booblik_sim::real::cluster::{Cluster, Extra, Shape};
 use clap::{Args, Parser, Subcommand};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
@@ -179,10 +179,8 @@ fn measure(options: &Options, report: &mut Report) -> anyhow::Result<()> {
     }
     workloads.retain(|it| it.is_compared && it.round_trip_ms == 0 && !options.mock_only);
     if !workloads.is_empty() {
-        let cluster = Cluster::start(
-            Shape { brokers: 1, is_short_lived: options.quick },
-            &ExtraConfig::default(),
-        )?;
+        let cluster =
+            Cluster::start(Shape { brokers: 1, is_short_lived: options.quick }, &Extra::default())?;
         for workload in &workloads {
             report.0.extend(compare(workload, &subjects, Some(&cluster), rounds));
         }

@@ -18,15 +18,13 @@ mod topics;
 use std::process::Command;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use booblik_sim::real::cluster::{Cluster, ExtraConfig, Shape};
+use booblik_sim::real::cluster::{Cluster, Extra, Shape};
 
 /// Starts a cluster for a test that harms its brokers. The session timeout is short, so that Kafka
 /// soon notices a dead broker.
 fn own_kafka(brokers: usize) -> Arc<Cluster> {
-    let extra = ExtraConfig {
-        properties: "broker.session.timeout.ms=4000".to_owned(),
-        ..ExtraConfig::default()
-    };
+    let extra =
+        Extra { properties: "broker.session.timeout.ms=4000".to_owned(), ..Extra::default() };
     Arc::new(Cluster::start(Shape { brokers, is_short_lived: true }, &extra).unwrap())
 }
 
@@ -36,8 +34,7 @@ fn shared_kafka() -> Arc<Cluster> {
     let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
     let cluster = shared.upgrade().unwrap_or_else(|| {
         let cluster =
-            Cluster::start(Shape { brokers: 1, is_short_lived: true }, &ExtraConfig::default())
-                .unwrap();
+            Cluster::start(Shape { brokers: 1, is_short_lived: true }, &Extra::default()).unwrap();
         cluster.start_coordinators().unwrap();
         Arc::new(cluster)
     });

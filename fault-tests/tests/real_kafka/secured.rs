@@ -7,7 +7,7 @@ use std::time::Duration;
 use booblik_relay::app::command_line;
 use booblik_relay::ports::{Adapters, Membership};
 use booblik_sim::brokers::booblik::{Broker, DEFAULT_SEGMENT_BYTES, Server};
-use booblik_sim::real::cluster::{Cluster, ExtraConfig, Shape, free_port};
+use booblik_sim::real::cluster::{Cluster, Extra, Shape, free_port};
 use booblik_sim::real::read_back::read_topic;
 use fault_tests::{Relay, assert_says, output, payloads, topics, until};
 use rustix::process::Signal;
@@ -63,7 +63,7 @@ impl Secured {
             &login("scram-sha-256", "scram.Scram", ""),
             &login("scram-sha-512", "scram.Scram", ""),
         ];
-        let extra = ExtraConfig {
+        let extra = Extra {
             listeners: format!(",LOGIN://{sasl},MUTUAL://{mutual}"),
             protocols: ",LOGIN:SASL_SSL,MUTUAL:SSL".to_owned(),
             properties: properties.join("\n"),

@@ -30,9 +30,7 @@ impl Checker {
                 let is_owed = |record: &Record| {
                     record.appended_ms + PUBLISHED_MS <= *booted_ms
                         && !record.is_destroyed
-                        && assignment
-                            .as_ref()
-                            .is_none_or(|assignment| assignment.contains(&record.partition))
+                        && assignment.as_ref().is_none_or(|it| it.contains(&record.partition))
                 };
                 halts.is_empty()
                     && self

@@ -72,11 +72,6 @@ impl Partition {
     fn logs(&self) -> impl Iterator<Item = &Log> {
         self.earlier.iter().chain([&self.current])
     }
-
-    /// The highest end offset of the earlier logs.
-    fn reach(&self) -> u64 {
-        self.earlier.iter().map(|log| log.numbers.len() as u64).max().unwrap_or(0)
-    }
 }
 
 #[derive(Default)]
@@ -102,7 +97,7 @@ impl Ledger {
                 offset,
                 appended_ms: at_ms,
                 fingerprint: (payload.len(), crc32c::crc32c(payload)),
-                is_reuse: offset < partition.reach(),
+                is_reuse: partition.earlier.iter().any(|log| index(offset) < log.numbers.len()),
                 is_excused: offset < partition.blind_below,
                 allowed_landings: 1,
                 is_no_envelope: !payload.starts_with(b"\xB0KE"),

@@ -79,7 +79,7 @@ impl Replicas {
     }
 
     fn on_moved(&mut self, relay: u8, partition: u32, next: u64) {
-        let Checker { stored, .. } = &self.checker;
+        let stored = &self.checker.stored;
         let before =
             stored.iter().find_map(|stored| stored.get(&partition)).map_or(0, |it| it.next);
         let setbacks = self.setbacks.entry(partition).or_default();
@@ -127,10 +127,9 @@ impl Judge for Replicas {
             Fact::OfRelay(relay, fact) => self.read_own(*relay, fact),
             Fact::Assigned(assignments) => {
                 self.generation += 1;
-                for (&relay, assignment) in assignments {
-                    self.given.extend(assignment.iter().map(|&at| ((relay, at), self.generation)));
-                    self.incarnations.entry(relay).or_default().assignment =
-                        Some(assignment.clone());
+                for (&relay, owned) in assignments {
+                    self.given.extend(owned.iter().map(|&at| ((relay, at), self.generation)));
+                    self.incarnations.entry(relay).or_default().assignment = Some(owned.clone());
                 }
             }
             Fact::StateStored { relay, is_start, positions } => {

@@ -93,9 +93,7 @@ impl Fact {
             ),
             Self::Released(release) => ("relay", format!("released its share: {release}")),
             Self::OfRelay(relay, fact) => ("relay", format!("#{relay} {}", fact.describe().1)),
-            Self::DeadLetters(dead_letters) => {
-                ("disk", format!("holds {} dead letters", dead_letters.len()))
-            }
+            Self::DeadLetters(all) => ("disk", format!("holds {} dead letters", all.len())),
             Self::Inherited(positions) => {
                 ("disk", format!("the original relay left {}", show(positions)))
             }

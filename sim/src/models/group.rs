@@ -128,9 +128,9 @@ impl Coordinator {
     }
 
     pub(crate) fn expire(&mut self, relay: u8, ms: u16) {
-        let is_it =
+        let is_expiring =
             |it: &&mut Member| it.relay == relay && it.is_in_group && it.assignment.is_some();
-        for member in self.members.iter_mut().filter(is_it) {
+        for member in self.members.iter_mut().filter(is_expiring) {
             member.revocation_due = Some((self.history.now_ms() + u64::from(ms), Revocation::Lost));
             (member.is_in_group, self.is_rebalancing) = (false, true);
             self.history.fired(Fault::SessionExpired);
@@ -177,16 +177,13 @@ impl Coordinator {
         self.rng.shuffle(&mut members);
         let (count, mut assignments) = (members.len(), BTreeMap::<_, Vec<_>>::new());
         for (index, member) in members.into_iter().enumerate() {
-            let assignment: Vec<_> =
+            let owned: Vec<_> =
                 self.source.logs.keys().copied().skip(index).step_by(count).collect();
             // A member that died while joining gets partitions too. The history must not credit
             // those to the next incarnation of the same relay.
             let is_alive = member.expires_ms.is_none();
-            assignments
-                .entry(member.relay)
-                .or_default()
-                .extend(assignment.iter().filter(|_| is_alive));
-            member.assignment = Some((self.generation, assignment));
+            assignments.entry(member.relay).or_default().extend(owned.iter().filter(|_| is_alive));
+            member.assignment = Some((self.generation, owned));
         }
         self.history.record(Fact::Assigned(assignments));
         (self.is_rebalancing, self.has_changed) = (false, true);

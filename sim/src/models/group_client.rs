@@ -17,7 +17,7 @@ use crate::history::Fault;
 use crate::plan::GroupFault;
 
 pub struct Client {
-    group: SimGroup,
+    pub(super) group: SimGroup,
     member: usize,
     with_headers: bool,
 }
@@ -25,14 +25,6 @@ pub struct Client {
 impl Client {
     pub(super) fn relay(&self) -> u8 {
         self.group.look(|it| it.members[self.member].relay)
-    }
-
-    pub(super) fn mark(&self) {
-        self.group.change(|it| it.is_marked = true);
-    }
-
-    pub(super) fn is_marked(&self) -> bool {
-        self.group.look(|it| it.is_marked)
     }
 
     /// Gives the group's topic this many partitions, and starts a rebalance.

@@ -99,7 +99,7 @@ impl Client {
 }
 
 pub struct Cluster {
-    history: Recorder,
+    pub(super) history: Recorder,
     rng: fastrand::Rng,
     mirror: bool,
     clients: Vec<Client>,

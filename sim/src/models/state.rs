@@ -21,7 +21,7 @@ use super::kafka::{SimKafka, SimProducer};
 use super::marked_log::MarkedLog;
 use super::take_fault;
 use super::transactions::{Place, StateDamage, Transactions, Writer};
-use crate::history::{Fault, Recorder};
+use crate::history::Fault;
 use crate::plan::TransactionFault;
 
 const TRAVEL: Duration = Duration::from_millis(10);
@@ -29,7 +29,6 @@ const TRAVEL: Duration = Duration::from_millis(10);
 pub struct SimState {
     pub kafka: SimKafka,
     pub member: Client,
-    pub history: Recorder,
     pub may_read: bool,
     /// Whether the process still lives. A killed process must not ask for an abort, although the
     /// simulator runs its destructors.
@@ -56,7 +55,7 @@ impl SimState {
     fn fails(&self, fits: fn(&TransactionFault) -> bool, fault: Fault) -> Result<()> {
         let found = take_fault(&mut self.kafka.0.borrow_mut().transactions.faults, fits);
         found.map_or(Ok(()), |_| {
-            self.history.fired(fault);
+            self.kafka.0.borrow().history.fired(fault);
             Err(Error::retry(fault))
         })
     }
@@ -142,11 +141,11 @@ impl StateTopic for SimState {
 
     async fn mark(&self) -> Result<()> {
         self.may_read.then_some(()).ok_or(Error::retry("not authorised"))?;
-        self.confirm(0).await.map(|()| self.member.mark())
+        self.confirm(0).await.map(|()| self.member.group.change(|it| it.is_marked = true))
     }
 
     async fn is_marked(&self) -> Result<bool> {
-        self.kafka.ask().await.map(|()| self.member.is_marked())
+        self.kafka.ask().await.map(|()| self.member.group.look(|it| it.is_marked))
     }
 
     async fn read_back(

@@ -50,7 +50,7 @@ pub struct Shape {
 
 /// Additions to each broker's settings. `listeners` and `protocols` must start with a comma.
 #[derive(Default)]
-pub struct ExtraConfig {
+pub struct Extra {
     pub listeners: String,
     pub protocols: String,
     pub properties: String,
@@ -87,12 +87,7 @@ pub fn free_port() -> anyhow::Result<u16> {
 }
 
 impl Node {
-    fn start(
-        shape: Shape,
-        id: usize,
-        controllers: &[u16],
-        extra: &ExtraConfig,
-    ) -> anyhow::Result<Self> {
+    fn start(shape: Shape, id: usize, controllers: &[u16], extra: &Extra) -> anyhow::Result<Self> {
         let image = std::env::var("KAFKA_IMAGE")
             .context("KAFKA_IMAGE is not set; run this through ci/with-kafka")?;
         let (name, tag) = match image.rsplit_once(':') {
@@ -102,7 +97,7 @@ impl Node {
         let (port, proxied_port, proxy_port) = (free_port()?, free_port()?, free_port()?);
         let voters: Vec<_> =
             (0..).zip(controllers).map(|(id, port)| format!("{id}@127.0.0.1:{port}")).collect();
-        let ExtraConfig { listeners, protocols, properties, format } = extra;
+        let Extra { listeners, protocols, properties, format } = extra;
         let properties = format!(
             "process.roles=broker,controller
              node.id={id}
@@ -146,11 +141,7 @@ impl Node {
         Ok(Self { container, port, proxied_port, proxy_port })
     }
 
-    fn shell(&self, script: &str) -> anyhow::Result<()> {
-        self.output(script).map(drop)
-    }
-
-    fn output(&self, script: &str) -> anyhow::Result<String> {
+    fn shell(&self, script: &str) -> anyhow::Result<String> {
         let mut run =
             self.container.exec(ExecCommand::new(["sh", "-c", &format!("{script} 2>&1")]))?;
         // Podman gives an exit code of 0 while a command still runs, so its output is read to the end first.
@@ -160,7 +151,7 @@ impl Node {
     }
 
     fn signal(&self, signal: &str) -> anyhow::Result<()> {
-        self.shell(&format!("kill -{signal} $(cat /tmp/kafka.pid)"))
+        self.shell(&format!("kill -{signal} $(cat /tmp/kafka.pid)")).map(drop)
     }
 
     /// Runs one of Kafka's own tools, such as `AclCommand`, against this broker.
@@ -175,12 +166,13 @@ impl Node {
             "{java} {class} --bootstrap-server 127.0.0.1:{} {arguments}",
             self.port
         ))
+        .map(drop)
     }
 
     /// The size of a partition's first segment.
     pub fn segment_bytes(&self, topic: &str, partition: u32) -> anyhow::Result<u64> {
         Ok(self
-            .output(&format!("busybox stat -c %s {}", first_segment(topic, partition)))?
+            .shell(&format!("busybox stat -c %s {}", first_segment(topic, partition)))?
             .trim()
             .parse()?)
     }
@@ -191,6 +183,7 @@ impl Node {
         self.shell(&format!(
             "busybox printf '\\{byte:03o}' | busybox dd of={file} bs=1 seek={at} conv=notrunc"
         ))
+        .map(drop)
     }
 
     /// Stops the broker with SIGSTOP, so that its connections stay open and silent. The container
@@ -221,7 +214,7 @@ impl Node {
 }
 
 impl Cluster {
-    pub fn start(shape: Shape, extra: &ExtraConfig) -> anyhow::Result<Self> {
+    pub fn start(shape: Shape, extra: &Extra) -> anyhow::Result<Self> {
         let controllers = (0..shape.brokers).map(|_| free_port()).collect::<Result<Vec<_>, _>>()?;
         let nodes = (0..shape.brokers).map(|id| Node::start(shape, id, &controllers, extra));
         let nodes = nodes.collect::<Result<Vec<_>, _>>()?;

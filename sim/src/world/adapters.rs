@@ -94,7 +94,6 @@ impl Adapters for SimAdapters {
         let topic = SimState {
             kafka: self.process.kafka.clone(),
             member: group.client(relay, false),
-            history: self.process.history.clone(),
             may_read: !self.setup.write_only,
             is_alive: Rc::new(is_alive),
         };
@@ -120,7 +119,7 @@ impl Adapters for SimAdapters {
 
     fn dead_letters(&self) -> impl DeadLetters {
         let disk =
-            bugs::dead_letter_disk(self.bug, self.gate.wrap(self.process.dead_letter_disk.clone()));
+            bugs::dead_letter_disk(self.bug, self.gate.wrap(self.process.dead_letters.clone()));
         DeadLetterFiles::new(disk, DIR.into(), &self.settings)
     }
 

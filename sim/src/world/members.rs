@@ -11,7 +11,7 @@ use crate::models::disk::Failing;
 use crate::models::group::SimGroup;
 use crate::plan::{Action, Crash, MAX_RELAYS, Plan};
 
-const HOST_NAMES: [&str; MAX_RELAYS as usize] = ["relay-0", "relay-1", "relay-2"];
+const HOSTS: [&str; MAX_RELAYS as usize] = ["relay-0", "relay-1", "relay-2"];
 
 /// A relay's process, and the times at which it stops and starts.
 pub(super) struct Relay {
@@ -111,8 +111,8 @@ impl<'a> Members<'a> {
         lasting.flat_map(|relay| relay.process.unready()).collect()
     }
 
-    pub(super) fn dead_letters(&self) -> Vec<(u32, u64, Vec<u8>)> {
-        self.relays.iter().flat_map(|it| it.process.dead_letters()).collect()
+    pub(super) fn durable_dead_letters(&self) -> Vec<(u32, u64, Vec<u8>)> {
+        self.relays.iter().flat_map(|it| it.process.durable_dead_letters()).collect()
     }
 
     /// Applies a step that concerns the relays or their group, and ignores any other step.
@@ -129,8 +129,7 @@ impl<'a> Members<'a> {
     }
 
     pub(super) fn heal(&mut self) {
-        self.first().state.borrow_mut().crashes.clear();
-        self.first().fail_disks(None);
+        self.first().heal();
         self.group.change(|it| (it.faults.clear(), it.go_down(0)));
         // Relays that come and go by themselves would keep the group from ever settling.
         if self.plan.setup.until_caught_up {
@@ -143,7 +142,7 @@ impl<'a> Members<'a> {
     pub(super) fn tick(&mut self, hosts: &mut Hosts<'a>) -> Result<()> {
         let now_ms = self.first().history.now_ms();
         hosts.restore();
-        for (relay, host) in self.relays.iter_mut().zip(HOST_NAMES).take(self.scale) {
+        for (relay, host) in self.relays.iter_mut().zip(HOSTS).take(self.scale) {
             if is_due(&mut relay.up_ms, now_ms) {
                 match relay.booted_ms.replace(now_ms) {
                     Some(_) => hosts.sim.bounce(host),
@@ -154,8 +153,7 @@ impl<'a> Members<'a> {
         self.group.tick();
         hosts.step()?;
         hosts.topic.tick();
-        for (relay, host) in
-            self.relays.iter_mut().zip(HOST_NAMES).filter(|(it, _)| it.up_ms.is_none())
+        for (relay, host) in self.relays.iter_mut().zip(HOSTS).filter(|(it, _)| it.up_ms.is_none())
         {
             let down_ms = match relay.process.state.borrow().incarnation.end {
                 None => continue,

@@ -51,12 +51,11 @@ fn run(plan: &Plan, lists_points: bool) -> (Vec<Entry>, Vec<PassedPoint>) {
         None => to_kafka::ToKafka::new(plan, network).play(plan, lists_points),
         Some(setup) => to_booblik::ToBooblik::new(plan, setup, network).play(plan, lists_points),
     }));
-    let passed_points =
-        played.unwrap_or_else(|panic| Err(panic_error(panic))).unwrap_or_else(|error| {
-            history.record(Fact::Panicked(error.to_string()));
-            Vec::new()
-        });
-    (history.take(), passed_points)
+    let points = played.unwrap_or_else(|panic| Err(panic_error(panic))).unwrap_or_else(|error| {
+        history.record(Fact::Panicked(error.to_string()));
+        Vec::new()
+    });
+    (history.take(), points)
 }
 
 fn panic_error(panic: Box<dyn std::any::Any + Send>) -> anyhow::Error {

@@ -70,7 +70,7 @@ pub(crate) struct Process {
     pub(crate) history: Recorder,
     pub(crate) disk: SimDisk,
     /// The dead letters' directory. Disk errors and power cuts strike it together with `disk`.
-    pub(crate) dead_letter_disk: SimDisk,
+    pub(crate) dead_letters: SimDisk,
     /// The start mark's directory. It has no faults, because the relay goes on without a mark.
     pub(crate) mark_disk: SimDisk,
     pub(crate) kafka: SimKafka,
@@ -90,7 +90,7 @@ impl Process {
         Self {
             state: Rc::default(),
             disk: SimDisk::new(history.clone(), seeds.u64(..), offset_files),
-            dead_letter_disk: SimDisk::new(history.clone(), plan.seed, None),
+            dead_letters: SimDisk::new(history.clone(), plan.seed, None),
             mark_disk: SimDisk::new(history.clone(), plan.seed, None),
             kafka: SimKafka::new(history.clone(), seeds.u64(..), plan.setup.mirror),
             network,
@@ -147,7 +147,14 @@ impl Process {
     }
 
     fn disks(&self) -> impl Iterator<Item = &SimDisk> {
-        [&self.disk, &self.dead_letter_disk].into_iter()
+        [&self.disk, &self.dead_letters].into_iter()
+    }
+
+    /// Disarms every planned crash and disk fault.
+    pub(crate) fn heal(&self) {
+        self.state.borrow_mut().crashes.clear();
+        self.fail_disks(None);
+        self.disk.slow_down(None);
     }
 
     pub(crate) fn fail_disks(&self, failing: Option<Failing>) {
@@ -156,18 +163,15 @@ impl Process {
 
     /// Returns the dead letters that would survive a power cut. They are parsed as the manual
     /// describes, without the relay's code, and a line that does not parse is left out.
-    pub(crate) fn dead_letters(&self) -> Vec<(u32, u64, Vec<u8>)> {
-        let dead_letter = |line: &[u8]| {
+    pub(crate) fn durable_dead_letters(&self) -> Vec<(u32, u64, Vec<u8>)> {
+        let parse = |line: &[u8]| {
             let line: serde_json::Value = serde_json::from_slice(line).ok()?;
             let value = BASE64_STANDARD.decode(line["value"].as_str().unwrap_or_default()).ok()?;
             Some((line["partition"].as_u64()?.try_into().ok()?, line["offset"].as_u64()?, value))
         };
-        let files = self.dead_letter_disk.durable_files();
+        let files = self.dead_letters.durable_files();
         let whole = files.iter().filter(|(name, _)| name.rsplit('.').next() == Some("jsonl"));
-        whole
-            .flat_map(|(_, bytes)| bytes.split(|&byte| byte == b'\n'))
-            .filter_map(dead_letter)
-            .collect()
+        whole.flat_map(|(_, bytes)| bytes.split(|&byte| byte == b'\n')).filter_map(parse).collect()
     }
 
     pub(crate) fn stop(&self) {
@@ -199,7 +203,7 @@ impl Process {
         }
         if let Some(passed_points) = &mut state.passed_points {
             // If a cut can leave only one disk state, that state is the one that a kill leaves.
-            let mut cuts = Some(self.dead_letter_disk.distinct_cuts())
+            let mut cuts = Some(self.dead_letters.distinct_cuts())
                 .filter(|it| it.len() > 1)
                 .unwrap_or_default();
             let more = if self.member.is_some() { Vec::new() } else { self.disk.distinct_cuts() };

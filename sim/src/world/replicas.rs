@@ -185,7 +185,7 @@ impl World for Replicas<'_> {
         self.tick_until(self.hosts.history.now_ms() + 1000, |world| {
             world.kafka.0.borrow().is_idle()
         })?;
-        self.hosts.history.record(Fact::DeadLetters(self.members.dead_letters()));
+        self.hosts.history.record(Fact::DeadLetters(self.members.durable_dead_letters()));
         self.hosts.history.record(Fact::Ended { unready });
         Ok(())
     }

@@ -148,9 +148,8 @@ impl World for ToBooblik<'_> {
             }
             Action::AddPartition { .. } => {
                 self.hosts.restart_booblik(0);
-                self.hosts
-                    .history
-                    .record(Fact::BooblikPartitions(self.hosts.topic.add_partition() + 1));
+                let count = self.hosts.topic.add_partition() + 1;
+                self.hosts.history.record(Fact::BooblikPartitions(count));
             }
             Action::Leaderless { partition, ms } => self.source(partition, |it, at| {
                 self.hosts.history.fired(Fault::Leaderless);
@@ -194,7 +193,7 @@ impl World for ToBooblik<'_> {
         let unready = self.members.unready();
         self.members.set_scale(0);
         self.tick_until(deadline_ms, |world| world.members.running().next().is_none())?;
-        self.hosts.history.record(Fact::DeadLetters(self.members.dead_letters()));
+        self.hosts.history.record(Fact::DeadLetters(self.members.durable_dead_letters()));
         self.hosts.history.record(Fact::Ended { unready });
         Ok(())
     }

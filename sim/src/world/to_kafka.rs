@@ -36,15 +36,6 @@ impl<'a> ToKafka<'a> {
         Self { plan, hosts, relay: Relay::new(process, None), backup: None }
     }
 
-    fn heal(&mut self) {
-        let Process { state, disk, kafka, .. } = &self.relay.process;
-        state.borrow_mut().crashes.clear();
-        self.relay.process.fail_disks(None);
-        disk.slow_down(None);
-        kafka.0.borrow_mut().heal();
-        self.hosts.heal();
-    }
-
     fn is_steady(&self) -> bool {
         let state = self.relay.process.state.borrow();
         // Ahead of a replay, the position may pass through the halted offset while it still belongs
@@ -139,7 +130,9 @@ impl World for ToKafka<'_> {
     /// The relay must reach the logs' ends with no new record to wake it. Then it must relay one
     /// more, which shows that the ends it stands at are those of the current logs.
     fn finish(&mut self) -> Result<()> {
-        self.heal();
+        self.relay.process.heal();
+        self.relay.process.kafka.0.borrow_mut().heal();
+        self.hosts.heal();
         let deadline_ms = self.catch_up_deadline_ms(&self.plan.setup, self.hosts.topic.records);
         let mut is_done = self.tick_until(deadline_ms, |world| {
             world.has_reached(|partition, saved| saved.next == world.hosts.topic.end(partition))
@@ -167,7 +160,7 @@ impl World for ToKafka<'_> {
         self.tick_until(self.hosts.history.now_ms() + 20_000, |world| {
             world.relay.process.kafka.0.borrow().is_idle()
         })?;
-        self.hosts.history.record(Fact::DeadLetters(self.relay.process.dead_letters()));
+        self.hosts.history.record(Fact::DeadLetters(self.relay.process.durable_dead_letters()));
         self.hosts.history.record(Fact::Ended { unready });
         Ok(())
     }

@@ -173,7 +173,6 @@ fn on_model(script: &str, seed: u64) -> String {
     let clients = [0, 1].map(|relay| SimState {
         kafka: kafka.clone(),
         member: group.client(relay, false),
-        history: history.clone(),
         may_read: true,
         is_alive: Rc::new(|| true),
     });

@@ -105,17 +105,14 @@ impl Broker {
                 // However a connection ends, the others go on.
                 Some(_) = connections.next() => {}
                 accepted = accept() => match accepted {
-                    Ok(stream) => connections.push(self.serve_connection(stream)),
+                    Ok(stream) => connections.push(self.serve_client(stream)),
                     Err(error) => return error,
                 },
             }
         }
     }
 
-    async fn serve_connection(
-        &self,
-        stream: impl AsyncRead + AsyncWrite + Unpin,
-    ) -> io::Result<()> {
+    async fn serve_client(&self, stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
         let mut stream = BufReader::with_capacity(4096, stream);
         while let length @ 1..=wire::MAX_FRAME_BYTES = stream.read_u32().await? as usize {
             let mut frame = vec![0; length];

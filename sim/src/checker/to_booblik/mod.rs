@@ -227,9 +227,7 @@ impl Checker {
     }
 
     fn on_committed(&mut self, relay: Option<u8>, number: u32, next: u64) {
-        let owns = |relay| {
-            self.assignments.get(&relay).is_some_and(|assignment| assignment.contains(&number))
-        };
+        let owns = |relay| self.assignments.get(&relay).is_some_and(|it| it.contains(&number));
         if let Some(relay) = relay.filter(|&relay| !owns(relay)) {
             self.broken(
                 NoTruncatedReplay,
