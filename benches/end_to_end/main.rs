@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
-use booblik_sim::real::cluster::{Cluster, Shape};
+use booblik_sim::real::cluster::{Cluster, Extra, Shape};
 use clap::{Args, Parser, Subcommand};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
@@ -93,7 +93,8 @@ fn workloads(quick: bool) -> Vec<Workload> {
     // The mock cluster holds a backlog only if it is spread thin.
     let back = |workload| wide(Workload { is_to_booblik: true, ..workload });
     vec![
-        // First, since the machine is busy for a while after a large backlog is freed.
+        // This workload comes first, because the machine is busy for a while after a large backlog
+        // is freed.
         Workload { is_compared: true, ..steady("100 B at 10,000/s") },
         Workload { is_compared: true, ..far(steady("100 B at 10,000/s, Kafka 10 ms away")) },
         Workload { is_compared: true, ..small("100 B") },
@@ -178,7 +179,8 @@ fn measure(options: &Options, report: &mut Report) -> anyhow::Result<()> {
     }
     workloads.retain(|it| it.is_compared && it.round_trip_ms == 0 && !options.mock_only);
     if !workloads.is_empty() {
-        let cluster = Cluster::start(Shape { brokers: 1, is_short_lived: options.quick })?;
+        let cluster =
+            Cluster::start(Shape { brokers: 1, is_short_lived: options.quick }, &Extra::default())?;
         for workload in &workloads {
             report.0.extend(compare(workload, &subjects, Some(&cluster), rounds));
         }

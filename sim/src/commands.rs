@@ -1,4 +1,5 @@
-//! What the simulator's commands print. Each returns whether every guarantee held.
+//! Runs the simulator's commands and prints their results. Each command returns whether every
+//! guarantee held.
 
 use std::io::{self, ErrorKind, Write};
 use std::ops::Range;
@@ -16,13 +17,13 @@ use booblik_sim::world;
 use indicatif::{ProgressBar, ProgressStyle};
 use strum::VariantArray;
 
-/// A reader that has seen enough, such as `head`, is no error.
+/// Prints a line. A closed pipe is no error, because a reader such as `head` may have seen enough.
 pub(crate) fn print(text: impl std::fmt::Display) -> io::Result<()> {
     writeln!(io::stdout(), "{text}")
         .or_else(|error| if error.kind() == ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
 }
 
-/// Drawn only on a terminal.
+/// A progress bar, which is drawn only on a terminal.
 fn progress(length: u64) -> anyhow::Result<ProgressBar> {
     Ok(ProgressBar::new(length)
         .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len}, {eta} left {msg}")?))
@@ -87,20 +88,18 @@ pub(crate) fn explore(bug: Option<Bug>, with_pairs: bool) -> anyhow::Result<bool
         (singles, pairs) = (singles + explored.singles, pairs + explored.pairs);
     }
     print(format!("\nEvery guarantee held in {singles} single crashes and {pairs} pairs."))?;
-    uncaught(bug).map(|()| true)
+    uncaught(bug)?;
+    Ok(true)
 }
 
 /// A run that passes with a bug planted has not shown that the bug is harmless.
-fn uncaught(bug: Option<Bug>) -> anyhow::Result<()> {
-    let say = |bug| {
-        print(format!(
-            "The planted bug {bug} was NOT caught: nothing that was played brings it out."
-        ))
-    };
-    Ok(bug.map_or(Ok(()), say)?)
+fn uncaught(bug: Option<Bug>) -> io::Result<()> {
+    let Some(bug) = bug else { return Ok(()) };
+    print(format!("The planted bug {bug} was NOT caught: nothing that was played brings it out."))
 }
 
-/// Saves the plan in the current directory, beside any other plan of that name and not over it.
+/// Prints a failure, and saves its plan in the current directory. If a different plan already has
+/// that name, this one gets a numbered name.
 fn report(Failure { plan, violation, .. }: &Failure, name: &str) -> anyhow::Result<()> {
     let json = plan.to_json();
     print(format!("\n{json}\n{violation}\n"))?;
@@ -116,8 +115,8 @@ fn report(Failure { plan, violation, .. }: &Failure, name: &str) -> anyhow::Resu
 }
 
 pub(crate) fn replay(plan: &Plan, html: Option<&Path>) -> anyhow::Result<bool> {
-    if let Some(misfit) = plan.bug.and_then(|bug| bug.misfit(plan.setup.mode())) {
-        eprintln!("warning: {misfit}");
+    if let Some(mismatch) = plan.bug.and_then(|bug| bug.mode_mismatch(plan.setup.mode())) {
+        eprintln!("warning: {mismatch}");
     }
     let history = world::play(plan);
     let violations = check(&plan.setup, &history);

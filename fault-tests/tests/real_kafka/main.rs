@@ -20,19 +20,21 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use booblik_sim::real::cluster::{Cluster, Extra, Shape};
 
-/// For a test that harms its brokers, whose death is therefore noticed soon.
+/// Starts a cluster for a test that harms its brokers. The session timeout is short, so that Kafka
+/// soon notices a dead broker.
 fn own_kafka(brokers: usize) -> Arc<Cluster> {
     let extra =
         Extra { properties: "broker.session.timeout.ms=4000".to_owned(), ..Extra::default() };
-    Arc::new(Cluster::start_with(Shape { brokers, is_short_lived: true }, &extra).unwrap())
+    Arc::new(Cluster::start(Shape { brokers, is_short_lived: true }, &extra).unwrap())
 }
 
-/// One broker, for as long as any test holds it.
+/// A cluster of one broker, which lives for as long as any test holds it.
 fn shared_kafka() -> Arc<Cluster> {
     static SHARED: Mutex<Weak<Cluster>> = Mutex::new(Weak::new());
     let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
     let cluster = shared.upgrade().unwrap_or_else(|| {
-        let cluster = Cluster::start(Shape { brokers: 1, is_short_lived: true }).unwrap();
+        let cluster =
+            Cluster::start(Shape { brokers: 1, is_short_lived: true }, &Extra::default()).unwrap();
         cluster.start_coordinators().unwrap();
         Arc::new(cluster)
     });
@@ -40,7 +42,7 @@ fn shared_kafka() -> Arc<Cluster> {
     cluster
 }
 
-/// The release build, under `ci/kafka-tests`.
+/// The shipped binary, which is the release build when `ci/kafka-tests` runs the tests.
 fn shipped() -> Command {
     Command::new(
         std::env::var_os("RELAY_BINARY").unwrap_or(env!("CARGO_BIN_EXE_relay-under-test").into()),

@@ -1,4 +1,4 @@
-//! One route under test, from its first record to the checker's verdict.
+//! The fixture for one route from booblik to Kafka, from its first record to the checker's verdict.
 
 use std::collections::BTreeSet;
 use std::ops::Deref;
@@ -73,7 +73,8 @@ impl Scene {
         self.kafka.create_topic(&self.topic, PARTITIONS as usize, configs).unwrap();
     }
 
-    /// Call it only while the relay has nothing to send: what a deleted topic took is gone unseen.
+    /// Deletes the Kafka topic. Call this only while the relay has nothing to send, because records
+    /// that arrive during the deletion would vanish unseen.
     pub(crate) fn delete_topic(&self) {
         let arrivals = self.arrivals();
         *self.deleted.lock().unwrap() = arrivals;
@@ -147,7 +148,8 @@ impl Scene {
         command
     }
 
-    /// The release build, under `ci/kafka-tests`. It cannot have a bug, so the victim stands in for that.
+    /// The command for the shipped binary. No bug can be planted in that, so a test with a bug gets
+    /// the victim instead.
     pub(crate) fn shipped_command(&self) -> Command {
         if self.bug.is_some() {
             return self.victim(None, 0, false);
@@ -155,17 +157,17 @@ impl Scene {
         self.configured(crate::shipped())
     }
 
-    pub(crate) fn witnessed_command(&self) -> Command {
+    pub(crate) fn recorded_command(&self) -> Command {
         self.victim(None, 0, true)
     }
 
-    pub(crate) fn boot(&self, command: &mut Command, has_witness: bool) -> Incarnation<'_> {
+    pub(crate) fn boot(&self, command: &mut Command, has_recorder: bool) -> Incarnation<'_> {
         self.record(Fact::Booted);
-        let before = if has_witness { None } else { self.checkpoint() };
+        let before = if has_recorder { None } else { self.checkpoint() };
         Incarnation {
             scene: self,
             relay: Relay::spawn_onto(command, &self.journal).0,
-            has_witness,
+            has_recorder,
             before,
         }
     }
@@ -174,9 +176,9 @@ impl Scene {
         self.boot(&mut self.shipped_command(), false)
     }
 
-    /// The relay's own `main` and adapters, with a witness at its ports.
-    pub(crate) fn witnessed(&self) -> Incarnation<'_> {
-        self.boot(&mut self.witnessed_command(), true)
+    /// Starts the relay's own `main` and adapters, with a recorder at its ports.
+    pub(crate) fn recorded(&self) -> Incarnation<'_> {
+        self.boot(&mut self.recorded_command(), true)
     }
 
     /// Starts a relay, lets it pass a crash point `skip` times, and kills it there the next time.
@@ -187,12 +189,12 @@ impl Scene {
         meanwhile: impl FnOnce(&Incarnation),
     ) {
         let output = NamedTempFile::new().unwrap();
-        let life =
+        let incarnation =
             self.boot(self.victim(Some(point), skip, true).stdout(output.reopen().unwrap()), true);
-        meanwhile(&life);
+        meanwhile(&incarnation);
         let is_parked = || fs::read_to_string(&output).unwrap().contains(PARKED).then_some(());
-        until(|| format!("{point} after:\n{}", life.log()), is_parked);
-        life.end(drop, Fact::Crashed(Some(point)));
+        until(|| format!("{point} after:\n{}", incarnation.log()), is_parked);
+        incarnation.end(drop, Fact::Crashed(Some(point)));
     }
 
     pub(crate) fn topics(&self) -> Topics {
@@ -246,8 +248,8 @@ impl Scene {
 pub(crate) struct Incarnation<'a> {
     scene: &'a Scene,
     relay: Relay,
-    has_witness: bool,
-    /// Without one, the checkpoint that it found.
+    has_recorder: bool,
+    /// Without a recorder, the checkpoint that the relay found at its start.
     before: Option<Positions>,
 }
 
@@ -260,7 +262,7 @@ impl Deref for Incarnation<'_> {
 }
 
 impl Incarnation<'_> {
-    /// From now on, a record whose delivery this life doubts may repeat.
+    /// Records a fault. From now on, a record whose delivery this incarnation doubts may repeat.
     pub(crate) fn meets(&self, fault: Fault) {
         self.scene.record(Fact::Fault(fault));
     }
@@ -280,7 +282,7 @@ impl Incarnation<'_> {
         self.end(|relay| drop(relay.exits(0)), Fact::Exited(Ok(())));
     }
 
-    /// Lets it catch up, stops it, and has the scene judged.
+    /// Lets the relay catch up, stops it, and judges the scene.
     #[track_caller]
     pub(crate) fn finish(self) -> Vec<(u32, u64)> {
         let scene = self.scene;
@@ -290,9 +292,9 @@ impl Incarnation<'_> {
     }
 
     fn end(self, wait: impl FnOnce(Relay), how: Fact) {
-        let Self { scene, relay, has_witness, before } = self;
+        let Self { scene, relay, has_recorder, before } = self;
         wait(relay);
-        let facts = (!has_witness).then(|| journal::from_outside(before, scene.checkpoint()));
+        let facts = (!has_recorder).then(|| journal::from_outside(before, scene.checkpoint()));
         facts.into_iter().flatten().chain([how]).for_each(|fact| scene.record(fact));
     }
 }

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 use crate::shipped;
 
-/// Every password has this in it, and no output may.
+/// Every password contains this text, and no output may contain it.
 const SECRET: &str = "s3cret";
 const CERTIFICATES: &str = "
 new() { name=$1; shift; openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=$name -keyout $name.key -out $name.crt \"$@\"; }
@@ -71,8 +71,7 @@ impl Secured {
                 .map(|bits| format!("--add-scram SCRAM-SHA-{bits}=[name=relay,password={SECRET}]"))
                 .join(" "),
         };
-        let kafka =
-            Cluster::start_with(Shape { brokers: 1, is_short_lived: true }, &extra).unwrap();
+        let kafka = Cluster::start(Shape { brokers: 1, is_short_lived: true }, &extra).unwrap();
         kafka.create_topic("out", 1, &[]).unwrap();
         let broker = Broker::new(DEFAULT_SEGMENT_BYTES, None);
         broker.set_partitions("in", 1);

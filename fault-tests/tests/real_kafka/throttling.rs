@@ -45,14 +45,14 @@ fn a_throttled_relay_has_little_enough_on_its_way_to_stop_cleanly() {
     let scene = Scene::new(shared_kafka(), true, &[]);
     scene.append_to_all(5000, 1000);
     let mut command = scene.shipped_command();
-    let life = scene
+    let incarnation = scene
         .boot(command.env("RELAY_WINDOW_RECORDS", "50000").envs([quota(&scene, 200_000)]), false);
-    is_throttled(&life);
-    life.stop();
+    is_throttled(&incarnation);
+    incarnation.stop();
     assert_eq!(scene.shipped().finish(), []);
 }
 
-/// Processor time is counted, which a busy machine does not add to.
+/// The test counts processor time, because a busy machine does not add to that.
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn a_relay_is_nearly_idle_while_kafka_is_frozen_under_load() {

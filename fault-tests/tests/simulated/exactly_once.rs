@@ -85,7 +85,7 @@ fn a_late_abort_does_not_reach_the_next_transaction() {
     }
 }
 
-/// The flaw that the manual admits.
+/// This is an exception to exactly-once delivery that the manual states.
 #[test]
 fn a_commit_that_the_client_repeats_can_repeat_records_and_loses_none() {
     let repeats = |seed| {
@@ -107,11 +107,9 @@ fn rescaling_aborts_nothing_and_spreads_the_partitions() {
     for seed in 0..20 {
         let scale = |relays| [(0, Action::Scale { relays })].into_iter().chain(load(12));
         let history = play(seed, setup(2, 0), [1, 2, 3, 1].into_iter().flat_map(scale));
-        let writers =
-            pick(
-                &history,
-                |fact| if let Fact::Placed { relay, .. } = fact { Some(*relay) } else { None },
-            );
+        let writers = pick(&history, |fact| {
+            if let Fact::StateStored { relay, .. } = fact { Some(*relay) } else { None }
+        });
         assert!(BTreeSet::from_iter(writers).len() > 1);
         assert_eq!(
             (landed(&history, 0), landed(&history, 1), aborted(&history)),
@@ -204,7 +202,11 @@ fn transactions_grow_only_while_they_are_quick() {
         };
         let history = play(0, setup, [(0, quota), (0, backlog), (65_000, Action::Wait)]);
         let placed = pick(&history, |fact| {
-            if let Fact::Placed { positions, .. } = fact { Some(positions[&0].next) } else { None }
+            if let Fact::StateStored { positions, .. } = fact {
+                Some(positions[&0].next)
+            } else {
+                None
+            }
         });
         placed.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap()
     };

@@ -63,7 +63,8 @@ fn exploring_finds_the_bugs_that_need_only_a_crash() {
     }
 }
 
-/// The relay's fsync keeps a rename from ever preceding its data, so it takes this bug to get there.
+/// The relay's fsync keeps a rename from ever preceding its data, so only a planted bug can reach
+/// this disk state.
 #[test]
 fn a_rename_can_persist_before_its_data() {
     let power_cut = Some(PowerCut { names: Names::Kept, data: Data::Lost });
@@ -129,7 +130,7 @@ fn the_page_shows_each_partition_its_repeats_and_the_violation_and_keeps_text_as
     };
     let mut history = world::play(&plan);
     let violations = check(&plan.setup, &history);
-    history.push(Entry { at_ms: 9000, fact: Fact::Said("<script>".into()) });
+    history.push(Entry { at_ms: 9000, fact: Fact::Logged("<script>".into()) });
     let page = timeline::page(&plan, &history, &violations);
     let count = |text: &str| page.matches(text).count();
     assert_eq!(

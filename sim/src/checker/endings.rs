@@ -1,42 +1,36 @@
-//! How each life of the relay ends, and where the whole run does.
+//! Checks how each incarnation ends, and where the relay stands when the run ends. An exit needs a
+//! cause, and each partition must finally have caught up or halted.
 
 use booblik_relay::core::error::RunError;
 use booblik_relay::core::position::Position;
 
 use super::ledger::Record;
 use super::{Checker, Incarnation, Judge};
-use crate::plan::SHUTDOWN_MS;
+
 use crate::plan::guarantee::Guarantee::{NoLoss, Progress};
 
-/// A record this old is below the watermark, however that trails.
+/// A record of this age is below booblik's watermark, even if the watermark trails.
 const PUBLISHED_MS: u64 = 300;
-/// The history's clock is coarser than the relay's.
-pub(super) const SLACK_MS: u64 = 100;
 
 impl Checker {
-    pub(super) fn ended_incarnation(&mut self, is_drained: bool) {
+    pub(super) fn on_incarnation_end(&mut self, is_drained: bool) {
         self.sent.windows += u64::from(self.incarnation.has_saved && !is_drained);
         self.incarnation.has_kafka_fault = false;
-        if self
-            .incarnation
-            .stopping_ms
-            .take()
-            .is_some_and(|since_ms| self.verdict.now.1 > since_ms + SHUTDOWN_MS + SLACK_MS)
-        {
+        if self.verdict.is_overdue(self.incarnation.stopping_ms.take()) {
             self.broken(Progress, "the relay outlasted its shutdown deadline".to_owned());
         }
     }
 
-    pub(super) fn exited(&mut self, result: &Result<(), RunError>) {
+    pub(super) fn on_exited(&mut self, result: &Result<(), RunError>) {
         let (is_stopping, until_caught_up) =
             (self.incarnation.stopping_ms.is_some(), self.setup.until_caught_up);
         let has_cause = match result {
             Ok(()) if until_caught_up => {
-                let Incarnation { booted_ms, share, halts, .. } = &self.incarnation;
+                let Incarnation { booted_ms, assignment, halts, .. } = &self.incarnation;
                 let is_owed = |record: &Record| {
                     record.appended_ms + PUBLISHED_MS <= *booted_ms
                         && !record.is_destroyed
-                        && share.as_ref().is_none_or(|share| share.contains(&record.partition))
+                        && assignment.as_ref().is_none_or(|it| it.contains(&record.partition))
                 };
                 halts.is_empty()
                     && self
@@ -59,11 +53,11 @@ impl Checker {
                 result.as_ref().map_or_else(RunError::to_string, |()| "with success".to_owned());
             self.broken(Progress, format!("the relay exited without cause: {how}"));
         }
-        self.ended_incarnation(!matches!(result, Err(RunError::Undrained(_))));
+        self.on_incarnation_end(!matches!(result, Err(RunError::Undrained(_))));
     }
 
-    pub(super) fn ended(&mut self, unready: &[String]) {
-        self.ended_incarnation(true);
+    pub(super) fn on_ended(&mut self, unready: &[String]) {
+        self.on_incarnation_end(true);
         for partition in self.ledger.partitions() {
             let stored = self
                 .stored
@@ -72,7 +66,8 @@ impl Checker {
                 .copied()
                 .unwrap_or(Position::bare(0));
             let halt = self.incarnation.halts.get(&partition).copied();
-            // A halted position may lie in an earlier log, and then says nothing of reused offsets.
+            // A halted position may belong to the log from before a rewind. It then says nothing
+            // about the new records at reused offsets.
             let is_lost = |record: &&Record| {
                 record.offset < stored.next
                     && record.landings == 0

@@ -1,9 +1,14 @@
-//! Judges a history against every guarantee. It shares no logic with the relay.
+//! Judges a history against every guarantee.
+//!
+//! The checker reads only the history and the plan's setup. It shares no logic with the relay, so
+//! that one mistake cannot hide in both. This module holds the checker for one relay into Kafka.
+//! `replicas` extends that checker to exactly-once delivery, and `to_booblik` judges the other
+//! direction.
 
+mod dead_letters;
 mod deliveries;
 mod endings;
 mod ledger;
-mod letters;
 mod policies;
 mod positions;
 mod replicas;
@@ -20,13 +25,13 @@ use booblik_relay::core::position::Positions;
 use self::ledger::{Ledger, Record};
 use self::stalls::Stalls;
 use crate::history::{Entry, Fact, Records, seconds};
-use crate::plan::Setup;
 use crate::plan::guarantee::Guarantee::{self, NoLoss, Progress};
+use crate::plan::{SHUTDOWN_MS, Setup};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Violation {
     pub guarantee: Guarantee,
-    /// The place in the history of the entry that shows it.
+    /// The index of the history entry that shows the violation.
     pub entry: usize,
     pub at_ms: u64,
     pub detail: String,
@@ -38,7 +43,8 @@ impl fmt::Display for Violation {
     }
 }
 
-/// The first violation of each broken guarantee, earliest first. `setup` is what the operator chose.
+/// Returns the first violation of each broken guarantee, earliest first. `setup` is what the
+/// operator chose.
 pub fn check(setup: &Setup, history: &[Entry]) -> Vec<Violation> {
     if let Some(to_booblik) = setup.to_booblik {
         judge(to_booblik::Checker::new(setup, to_booblik), setup, history)
@@ -58,7 +64,7 @@ fn judge(mut checker: impl Judge, setup: &Setup, history: &[Entry]) -> Vec<Viola
         checker.verdict().stalls.read(&entry.fact, entry.at_ms);
         checker.read(&entry.fact);
     }
-    if let Some(detail) = setup.dead_letters.then(|| letters::lost_letter(history)).flatten() {
+    if let Some(detail) = setup.dead_letters.then(|| dead_letters::find_lost(history)).flatten() {
         checker.broken(NoLoss, detail);
     }
     if !matches!(history.last(), Some(Entry { fact: Fact::Ended { .. }, .. })) {
@@ -69,13 +75,22 @@ fn judge(mut checker: impl Judge, setup: &Setup, history: &[Entry]) -> Vec<Viola
 
 #[derive(Default)]
 struct Verdict {
-    /// The place and the time of the entry that is being read.
+    /// The index and the time of the entry that is being read.
     now: (usize, u64),
     stalls: Stalls,
     violations: Vec<Violation>,
 }
 
-/// There is one for each mode.
+impl Verdict {
+    /// Whether a relay that was told to stop at `stopping_ms` has outlasted its shutdown deadline.
+    fn is_overdue(&self, stopping_ms: Option<u64>) -> bool {
+        // The slack is there because the history's clock is coarser than the relay's.
+        const SLACK_MS: u64 = 100;
+        stopping_ms.is_some_and(|since_ms| self.now.1 > since_ms + SHUTDOWN_MS + SLACK_MS)
+    }
+}
+
+/// A checker that reads a history fact by fact. Each mode has its own.
 trait Judge {
     fn read(&mut self, fact: &Fact);
     fn verdict(&mut self) -> &mut Verdict;
@@ -88,27 +103,29 @@ trait Judge {
     }
 }
 
-/// One run of the relay's process.
+/// One run of the relay's process, from a start to the next crash or exit.
 #[derive(Default)]
 struct Incarnation {
     booted_ms: u64,
     stopping_ms: Option<u64>,
     is_first_start: bool,
     has_saved: bool,
-    /// Without one, a producer that is dropped with records outstanding is no cause for a repeat.
-    /// A fault excuses one producer: it is used up when the next sends a doubted record again.
+    /// Whether a Kafka fault has struck. Without such a fault, the relay has no cause to drop a
+    /// producer and repeat its outstanding records. A fault excuses only one producer, so this is
+    /// cleared when the relay sends a doubted record again.
     has_kafka_fault: bool,
     doubted: BTreeSet<usize>,
     halts: BTreeMap<u32, u64>,
-    /// A replica's partitions. A relay with a file has them all.
-    share: Option<Vec<u32>>,
+    /// A replica's partitions. This is `None` for a relay with a checkpoint file, which owns them
+    /// all.
+    assignment: Option<Vec<u32>>,
 }
 
-/// What was sent since a life last made its first save.
+/// The records that were sent since the latest first save of an incarnation.
 #[derive(Default)]
 struct Sent {
     numbers: BTreeSet<usize>,
-    /// How many windows of it may be left unsaved: none after a clean stop.
+    /// How many windows of these records may be left unsaved. A clean stop allows none.
     windows: u64,
     replays: BTreeMap<u32, usize>,
 }
@@ -121,13 +138,14 @@ struct Checker {
     incarnation: Incarnation,
     /// The last completed save.
     stored: Option<Positions>,
-    /// Saves begun since then. A crash may leave any of them.
+    /// The saves that have begun since the last completed one. A crash may leave any of them on
+    /// disk.
     begun: Vec<Positions>,
     is_damaged: bool,
     /// Imported positions that have not been saved with a fingerprint yet.
     imported: Positions,
     sent: Sent,
-    /// For each partition, the latest record that has landed.
+    /// For each partition, the highest record number that has reached Kafka.
     newest: BTreeMap<u32, usize>,
 }
 
@@ -150,12 +168,10 @@ impl Judge for Checker {
                 *end,
                 self.imported.get(partition).map(|position| position.next),
             ),
-            Fact::Landed(records) => self.landed(records),
-            Fact::Sent(records) => self.sending(records),
+            Fact::Landed(records) => self.on_landed(records),
+            Fact::Sent(records) => self.on_sent(records),
             Fact::Doubted(records) if self.incarnation.has_kafka_fault => {
-                self.incarnation
-                    .doubted
-                    .extend(records.payloads.iter().filter_map(|it| self.ledger.find(it)));
+                self.incarnation.doubted.extend(self.ledger.numbers(records));
                 self.mark(records, |record| record.allowed_landings += 1)
             }
             Fact::Acknowledged(records) => {
@@ -167,25 +183,27 @@ impl Judge for Checker {
                 (self.stored, self.imported) = (Some(positions.clone()), positions.clone());
             }
             Fact::Damaged(is_damaged) => self.is_damaged = *is_damaged,
-            Fact::Loaded(positions) => self.loaded(positions),
-            Fact::SaveBegan(positions) => self.saving(positions),
-            Fact::SaveCompleted(positions) => self.saved(positions),
+            Fact::Loaded(positions) => self.on_loaded(positions),
+            Fact::SaveBegan(positions) => self.on_save_began(positions),
+            Fact::SaveCompleted(positions) => self.on_saved(positions),
             Fact::Booted => {
                 self.incarnation =
                     Incarnation { booted_ms: self.verdict.now.1, ..Incarnation::default() }
             }
-            Fact::Crashed(_) => self.ended_incarnation(false),
+            Fact::Crashed(_) => self.on_incarnation_end(false),
             Fact::Stopping => self.incarnation.stopping_ms = Some(self.verdict.now.1),
-            Fact::Exited(result) => self.exited(result),
-            Fact::Skipped { partition, loss } => self.skipped(*partition, loss),
-            Fact::Replaying { partition, position } => self.replaying(*partition, *position, true),
+            Fact::Exited(result) => self.on_exited(result),
+            Fact::Skipped { partition, loss } => self.on_skipped(*partition, loss),
+            Fact::Replaying { partition, position } => {
+                self.on_replaying(*partition, *position, true)
+            }
             Fact::Unverified { partition, position } => {
                 self.ledger.excuse_hidden(*partition, *position)
             }
-            Fact::Halted { partition, halt } => self.halted(*partition, halt),
-            Fact::Fault(fault) => self.incarnation.has_kafka_fault |= fault.is_kafkas(),
+            Fact::Halted { partition, halt } => self.on_halted(*partition, halt),
+            Fact::Fault(fault) => self.incarnation.has_kafka_fault |= fault.is_kafka_fault(),
             Fact::Panicked(message) => self.broken(Progress, format!("a task panicked: {message}")),
-            Fact::Ended { unready } => self.ended(unready),
+            Fact::Ended { unready } => self.on_ended(unready),
             _ => {}
         }
     }
@@ -193,16 +211,13 @@ impl Judge for Checker {
 
 impl Checker {
     fn mark(&mut self, records: &Records, mark: fn(&mut Record)) {
-        for payload in &records.payloads {
-            if let Some(number) = self.ledger.find(payload) {
-                mark(&mut self.ledger.records[number]);
-            }
+        for number in self.ledger.numbers(records) {
+            mark(&mut self.ledger.records[number]);
         }
     }
 
-    fn sending(&mut self, records: &Records) {
-        for payload in &records.payloads {
-            let Some(number) = self.ledger.find(payload) else { continue };
+    fn on_sent(&mut self, records: &Records) {
+        for number in self.ledger.numbers(records) {
             self.sent.numbers.insert(number);
             if self.incarnation.doubted.contains(&number) {
                 (self.incarnation.has_kafka_fault, self.incarnation.doubted) =

@@ -1,4 +1,5 @@
-//! Skips, replays and halts. Each needs the operator's choice, and a cause in what really happened.
+//! Checks skips, replays and halts. Each needs both the operator's policy and a cause in what
+//! really happened.
 
 use booblik_relay::core::halt::{Cause, Halt, Loss, Rewind};
 
@@ -7,7 +8,7 @@ use super::{Checker, Judge};
 use crate::plan::guarantee::Guarantee::{BoundedDuplicates, NoLoss, Progress};
 
 impl Checker {
-    /// The records that give cause for a loss, if there is one for each of its offsets.
+    /// The numbers of the records that explain a loss, or `None` if some offset has no such record.
     fn causes(&self, partition: u32, loss: &Loss) -> Option<Vec<usize>> {
         let has_cause = |&number: &usize| match (&self.ledger.records[number], loss.cause) {
             (record, Cause::Trimmed | Cause::Hole) => record.is_removed,
@@ -34,7 +35,7 @@ impl Checker {
         }
     }
 
-    pub(super) fn skipped(&mut self, partition: u32, loss: &Loss) {
+    pub(super) fn on_skipped(&mut self, partition: u32, loss: &Loss) {
         let Some(numbers) = self.causes(partition, loss).filter(|_| self.skips(loss)) else {
             return self
                 .broken(NoLoss, format!("p{partition} skipped without cause or policy: {loss}"));
@@ -51,8 +52,9 @@ impl Checker {
         self.ledger.cuts(partition).iter().any(|&end| end < position)
     }
 
-    /// A replay repeats the log, and cannot name the new records that retention has taken from its start.
-    pub(super) fn replaying(&mut self, partition: u32, position: u64, is_new: bool) {
+    /// A replay may repeat each record of the partition once. The relay cannot report the new
+    /// records that retention has already removed from the log's start, so those are excused.
+    pub(super) fn on_replaying(&mut self, partition: u32, position: u64, is_new: bool) {
         let replays =
             *self.sent.replays.entry(partition).and_modify(|count| *count += 1).or_insert(1);
         if !self.setup.replay_rewinds
@@ -68,7 +70,7 @@ impl Checker {
         }
     }
 
-    pub(super) fn halted(&mut self, partition: u32, halt: &Halt) {
+    pub(super) fn on_halted(&mut self, partition: u32, halt: &Halt) {
         let (offset, has_cause) = match halt {
             Halt::Loss(loss) => {
                 (loss.offsets.start, !self.skips(loss) && self.causes(partition, loss).is_some())
@@ -91,7 +93,8 @@ impl Checker {
             }
         };
         self.incarnation.halts.insert(partition, offset);
-        // What was sent behind a refused record is given up, and sent again by the next life.
+        // The relay abandons what it sent behind a refused record, and the next incarnation sends
+        // that again.
         self.sent.windows += u64::from(
             matches!(halt, Halt::Loss(loss) | Halt::AllRefused(loss) if matches!(loss.cause, Cause::TooLarge { .. } | Cause::Timestamp { .. })),
         );

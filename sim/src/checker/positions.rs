@@ -1,4 +1,5 @@
-//! The positions that the relay saves, and those it resumes from.
+//! Checks the positions that the relay saves and loads. A saved position may cover only settled
+//! records, and a loaded position must be one that was saved.
 
 use booblik_relay::core::position::Positions;
 
@@ -7,16 +8,11 @@ use crate::history::show;
 use crate::plan::guarantee::Guarantee::{NoEarlyCheckpoint, NoSilentSkip, NoTruncatedReplay};
 
 impl Checker {
-    pub(super) fn loaded(&mut self, positions: &Positions) {
-        let offsets = |positions: &Positions| {
-            positions
-                .iter()
-                .map(|(&partition, position)| (partition, position.next))
-                .collect::<Vec<_>>()
-        };
+    pub(super) fn on_loaded(&mut self, positions: &Positions) {
         self.incarnation.is_first_start = positions.is_empty();
+        // Only the offsets are compared, because `show` leaves the fingerprints out.
         let was_saved =
-            self.stored.iter().chain(&self.begun).any(|saved| offsets(saved) == offsets(positions));
+            self.stored.iter().chain(&self.begun).any(|saved| show(saved) == show(positions));
         if self.is_damaged {
             self.broken(
                 NoTruncatedReplay,
@@ -34,7 +30,8 @@ impl Checker {
         }
     }
 
-    /// Records before the start are not owed. From `earliest`, only removed ones may be before it.
+    /// Excuses the records before the relay's start. A start from `earliest` may pass only records
+    /// that were removed.
     pub(super) fn start_at(&mut self, positions: &Positions, may_pass_records: bool) {
         for (&partition, position) in positions {
             for number in (0..position.next)
@@ -49,13 +46,13 @@ impl Checker {
         }
     }
 
-    /// A save may reach the disk at any instant after it begins, so it is judged then.
-    pub(super) fn saving(&mut self, positions: &Positions) {
+    /// A save may reach the disk at any instant after it begins, so it is judged when it begins.
+    pub(super) fn on_save_began(&mut self, positions: &Positions) {
         if std::mem::take(&mut self.incarnation.is_first_start) {
             self.start_at(positions, self.setup.start_latest);
         }
         for (&partition, &position) in positions {
-            let (guarantee, why) = match self.ledger.is_earned(partition, position) {
+            let (guarantee, why) = match self.ledger.check_position(partition, position) {
                 Ok(()) => continue,
                 Err(None) => (NoEarlyCheckpoint, "is no position that the log ever had".to_owned()),
                 Err(Some(record)) if record.is_reuse || record.is_removed => (

@@ -1,5 +1,6 @@
-//! Replicas that deliver exactly once. What they commit is held to the rules for one relay, with
-//! no cause for a repeat but a replay and a torn transaction.
+//! Checks replicas that deliver exactly once. What they commit must obey the rules for a single
+//! relay, and only a replay or a torn transaction may repeat a record. No replica may commit in a
+//! partition after a newer owner has done so.
 
 use std::collections::BTreeMap;
 use std::mem::swap;
@@ -27,7 +28,7 @@ pub(super) struct Replicas {
     has_start: bool,
     /// How often each partition's position has gone back.
     setbacks: BTreeMap<u32, usize>,
-    /// When each was last woken. A deadline cannot begin before that.
+    /// When each replica's latest pause ends. Its shutdown deadline cannot begin before that.
     woken_ms: BTreeMap<u8, u64>,
 }
 
@@ -36,7 +37,7 @@ impl Replicas {
         Self { checker, ..Self::default() }
     }
 
-    /// Judges a replica's own fact as if it were the only relay.
+    /// Judges a fact about one replica as if that replica were the only relay.
     fn read_own(&mut self, relay: u8, fact: &Fact) {
         let (checker, incarnation) =
             (&mut self.checker, self.incarnations.entry(relay).or_default());
@@ -46,12 +47,13 @@ impl Replicas {
             }
             Fact::Loaded(_) => {}
             Fact::Released(_) => incarnation.halts.clear(),
-            // An attempt that fails announces its replay again, and that is no second cause.
+            // A replica announces its replay again after a failed attempt. That allows no second
+            // repeat.
             &Fact::Replaying { partition, position } => {
                 let cuts = checker.ledger.cuts(partition).len();
                 let is_new = self.replays.insert(partition, cuts) != Some(cuts);
                 checker.sent.replays.clear();
-                checker.replaying(partition, position, is_new);
+                checker.on_replaying(partition, position, is_new);
             }
             _ => {
                 let woken_ms = self.woken_ms.get(&relay).copied().unwrap_or(0);
@@ -64,7 +66,7 @@ impl Replicas {
         }
     }
 
-    fn started(&mut self, positions: &Positions) {
+    fn on_started(&mut self, positions: &Positions) {
         let Checker { stored, incarnation, .. } = &mut self.checker;
         incarnation.is_first_start = stored.is_none();
         let is_inherited = stored.as_ref().is_none_or(|inherited| inherited == positions);
@@ -76,8 +78,8 @@ impl Replicas {
         }
     }
 
-    fn moved(&mut self, relay: u8, partition: u32, next: u64) {
-        let Checker { stored, .. } = &self.checker;
+    fn on_moved(&mut self, relay: u8, partition: u32, next: u64) {
+        let stored = &self.checker.stored;
         let before =
             stored.iter().find_map(|stored| stored.get(&partition)).map_or(0, |it| it.next);
         let setbacks = self.setbacks.entry(partition).or_default();
@@ -105,9 +107,9 @@ impl Replicas {
         }
     }
 
-    fn placed(&mut self, positions: &Positions) {
+    fn on_state_stored(&mut self, positions: &Positions) {
         let checker = &mut self.checker;
-        checker.saving(positions);
+        checker.on_save_began(positions);
         checker.begun.clear();
         let stored = checker.stored.get_or_insert_default();
         stored.extend(positions);
@@ -122,28 +124,28 @@ impl Judge for Replicas {
 
     fn read(&mut self, fact: &Fact) {
         match fact {
-            Fact::Of(relay, fact) => self.read_own(*relay, fact),
-            Fact::Assigned(shares) => {
+            Fact::OfRelay(relay, fact) => self.read_own(*relay, fact),
+            Fact::Assigned(assignments) => {
                 self.generation += 1;
-                for (&relay, share) in shares {
-                    self.given.extend(share.iter().map(|&at| ((relay, at), self.generation)));
-                    self.incarnations.entry(relay).or_default().share = Some(share.clone());
+                for (&relay, owned) in assignments {
+                    self.given.extend(owned.iter().map(|&at| ((relay, at), self.generation)));
+                    self.incarnations.entry(relay).or_default().assignment = Some(owned.clone());
                 }
             }
-            Fact::Placed { relay, is_start, positions } => {
+            Fact::StateStored { relay, is_start, positions } => {
                 if *is_start {
-                    self.started(positions);
+                    self.on_started(positions);
                 } else {
                     for (&at, position) in positions {
-                        self.moved(*relay, at, position.next);
+                        self.on_moved(*relay, at, position.next);
                     }
                 }
-                self.placed(positions);
+                self.on_state_stored(positions);
             }
-            // Only a commit makes a record arrive.
+            // These facts do not count, because a record arrives only when its transaction commits.
             Fact::Sent(_) | Fact::Doubted(_) | Fact::Acknowledged(_) => {}
             Fact::Landed(records) => {
-                self.checker.landed(records);
+                self.checker.on_landed(records);
                 self.checker.mark(records, |record| record.is_acknowledged = true);
             }
             Fact::Torn(records) => self.checker.mark(records, |record| {

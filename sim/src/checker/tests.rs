@@ -30,15 +30,17 @@ fn at(log: char, next: u64) -> Positions {
     [(0, Position { next, before: before.map_or(Fingerprint::Absent, fingerprint) })].into()
 }
 
-/// One fact or two for each word. `a0-3` is offsets 0..3 of log a, and `a3` the position after them.
-/// A line about one of several replicas starts with its number, as `#1`.
+/// Turns a line into its facts. `a0-3` means offsets 0..3 of the log `a`, and `a3` the position
+/// after them. A line about one of several replicas starts with that replica's number, as in `#1`.
 fn facts(line: &str) -> Vec<Fact> {
     if let Some((relay, line)) = line.strip_prefix('#').and_then(|line| line.split_once(' ')) {
         let relay = relay.parse().unwrap();
         let of = |fact| match fact {
             Fact::Assigned(_) => Fact::Assigned([(relay, vec![0])].into()),
-            Fact::Placed { is_start, positions, .. } => Fact::Placed { relay, is_start, positions },
-            fact => Fact::Of(relay, Box::new(fact)),
+            Fact::StateStored { is_start, positions, .. } => {
+                Fact::StateStored { relay, is_start, positions }
+            }
+            fact => Fact::OfRelay(relay, Box::new(fact)),
         };
         return facts(line).into_iter().map(of).collect();
     }
@@ -89,7 +91,7 @@ fn facts(line: &str) -> Vec<Fact> {
         "wait" => vec![Fact::Healed],
         "owns" => vec![Fact::Assigned(BTreeMap::new())],
         "starts" | "places" => {
-            vec![Fact::Placed { relay: 0, is_start: verb == "starts", positions: position() }]
+            vec![Fact::StateStored { relay: 0, is_start: verb == "starts", positions: position() }]
         }
         "tear" => vec![Fact::Torn(run())],
         "acknowledge" => vec![Fact::Acknowledged(run())],

@@ -1,4 +1,4 @@
-//! Facts in words, for traces and timelines.
+//! Puts facts into words, for traces and timelines.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -15,11 +15,8 @@ impl fmt::Display for Records {
 }
 
 pub(crate) fn show(positions: &Positions) -> String {
-    let each: Vec<_> = positions
-        .iter()
-        .map(|(partition, position)| format!("p{partition}={}", position.next))
-        .collect();
-    if each.is_empty() { "nothing".to_owned() } else { each.join(" ") }
+    let text = show_each(positions, |partition, it| format!("p{partition}={}", it.next));
+    if text.is_empty() { "nothing".to_owned() } else { text }
 }
 
 fn show_each<K, V>(all: &BTreeMap<K, V>, show: impl Fn(&K, &V) -> String) -> String {
@@ -27,12 +24,12 @@ fn show_each<K, V>(all: &BTreeMap<K, V>, show: impl Fn(&K, &V) -> String) -> Str
 }
 
 impl Fact {
-    /// The fact itself, and the number of the relay that it is about.
-    pub fn bare(&self) -> (&Self, u8) {
-        if let Self::Of(relay, fact) = self { (fact, *relay) } else { (self, 0) }
+    /// Returns the fact without its relay tag, and the number of the relay that it is about.
+    pub fn untagged(&self) -> (&Self, u8) {
+        if let Self::OfRelay(relay, fact) = self { (fact, *relay) } else { (self, 0) }
     }
 
-    /// Who it is about, and what.
+    /// Returns who the fact is about, and what happened.
     pub fn describe(&self) -> (&'static str, String) {
         match self {
             Self::Step(action) => ("plan", json(action)),
@@ -59,7 +56,7 @@ impl Fact {
             Self::Torn(records) => {
                 ("kafka", format!("does not keep the transaction of {records} whole"))
             }
-            Self::Placed { relay, is_start, positions } => {
+            Self::StateStored { relay, is_start, positions } => {
                 let what = if *is_start { "start" } else { "position" };
                 ("kafka", format!("has #{relay}'s {what} {}", show(positions)))
             }
@@ -78,16 +75,16 @@ impl Fact {
                 ("kafka", format!("committed the old topic's {offsets:?}"))
             }
             Self::Repeated(records) => ("relay", format!("says that {records} records may repeat")),
-            Self::Listed(count) => ("booblik", format!("has {count} partitions")),
+            Self::BooblikPartitions(count) => ("booblik", format!("has {count} partitions")),
             Self::Stored(records) => ("booblik", format!("wrote its {records}")),
-            Self::Taken { partition, offsets } => {
+            Self::BooblikAcked { partition, offsets } => {
                 ("relay", format!("booblik acknowledged p{partition} {offsets:?}"))
             }
-            Self::Assigned(shares) => (
+            Self::Assigned(assignments) => (
                 "kafka",
                 format!(
                     "assigned {}",
-                    show_each(shares, |relay, share| format!("#{relay}={share:?}"))
+                    show_each(assignments, |relay, assignment| format!("#{relay}={assignment:?}"))
                 ),
             ),
             Self::Committed { offsets, .. } => (
@@ -95,8 +92,8 @@ impl Fact {
                 format!("committed {}", show_each(offsets, |at, next| format!("p{at}={next}"))),
             ),
             Self::Released(release) => ("relay", format!("released its share: {release}")),
-            Self::Of(relay, fact) => ("relay", format!("#{relay} {}", fact.describe().1)),
-            Self::Letters(letters) => ("disk", format!("holds {} dead letters", letters.len())),
+            Self::OfRelay(relay, fact) => ("relay", format!("#{relay} {}", fact.describe().1)),
+            Self::DeadLetters(all) => ("disk", format!("holds {} dead letters", all.len())),
             Self::Inherited(positions) => {
                 ("disk", format!("the original relay left {}", show(positions)))
             }
@@ -122,7 +119,7 @@ impl Fact {
                 ("relay", format!("found no record before p{partition}={position}"))
             }
             Self::Halted { partition, halt } => ("relay", format!("halted p{partition}, {halt}")),
-            Self::Said(line) => ("relay", line.clone()),
+            Self::Logged(line) => ("relay", line.clone()),
         }
     }
 }

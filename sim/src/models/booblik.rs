@@ -1,4 +1,5 @@
-//! The simulated broker's topic: its writers, and what can happen to its logs.
+//! Models the topic on the simulated booblik broker: it appends the workload, applies faults to the
+//! logs, and records both in the history.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -6,13 +7,12 @@ use std::ops::Range;
 use booblik_relay::core::position::{Fingerprint, Position, Positions};
 use booblik_relay::core::topics::Topics;
 
-use crate::brokers::booblik::{Broker, Log, Oddity};
+use crate::brokers::booblik::{Broker, Log};
 use crate::history::message::Message;
 use crate::history::{Fact, Fault, Recorder, Records};
-use crate::plan::Quirk;
 
 pub(crate) const TOPIC: &str = "orders";
-/// A payload starts with its own number, which makes it unique.
+/// A payload must have room for its own number, which makes it unique.
 pub(crate) const MIN_RECORD_BYTES: u8 = 8;
 pub(crate) const MIN_ENVELOPE_BYTES: u8 = ENVELOPE_BYTES + MIN_RECORD_BYTES;
 const ENVELOPE_BYTES: u8 = 24;
@@ -26,8 +26,8 @@ pub(crate) struct Topic {
     pub(crate) has_envelopes: bool,
     /// The partition whose watermark trails, and until when.
     trailing: Option<(u32, u64)>,
-    /// For each partition, the offset up to which the history has what the relay wrote.
-    noted: BTreeMap<u32, u64>,
+    /// For each partition, the offset up to which the relay's writes are in the history.
+    recorded: BTreeMap<u32, u64>,
 }
 
 impl Topic {
@@ -41,7 +41,7 @@ impl Topic {
             records: 0,
             has_envelopes: false,
             trailing: None,
-            noted: BTreeMap::new(),
+            recorded: BTreeMap::new(),
         }
     }
 
@@ -58,12 +58,12 @@ impl Topic {
         self.broker.with_log(TOPIC, partition, change).unwrap_or_default()
     }
 
-    /// Returns the position after the last record, if there was one.
+    /// Appends `count` records, and returns the position after the last of them, if there is one.
     pub(crate) fn append(&mut self, partition: u32, count: u8, bytes: u8) -> Option<Position> {
         self.append_as(partition, count, bytes, self.has_envelopes.then_some(1))
     }
 
-    /// With a timestamp, each record is an envelope.
+    /// Appends like `append`. The records are envelopes if a timestamp is given.
     pub(crate) fn append_as(
         &mut self,
         partition: u32,
@@ -135,24 +135,24 @@ impl Topic {
         self.rewind(Fault::WipedLog, partition, Log::wipe);
     }
 
-    /// Records what has been written to it since the last call.
-    pub(crate) fn note_writes(&mut self) {
+    /// Records in the history what the relay has written to the topic since the last call.
+    pub(crate) fn record_writes(&mut self) {
         for partition in self.partitions() {
-            let first = self.noted.get(&partition).copied().unwrap_or(0);
+            let first = self.recorded.get(&partition).copied().unwrap_or(0);
             let payloads: Vec<_> =
                 self.log(partition, |log| log.payloads(first).map(<[u8]>::to_vec).collect());
             if !payloads.is_empty() {
-                self.noted.insert(partition, first + payloads.len() as u64);
+                self.recorded.insert(partition, first + payloads.len() as u64);
                 self.history.record(Fact::Stored(Records { partition, first, payloads }));
             }
         }
     }
 
     pub(crate) fn cut_power(&mut self) {
-        self.note_writes();
+        self.record_writes();
         for partition in self.partitions() {
             self.rewind(Fault::BooblikPowerCut, partition, Log::cut_power);
-            self.noted.insert(partition, self.end(partition));
+            self.recorded.insert(partition, self.end(partition));
         }
     }
 
@@ -180,14 +180,8 @@ impl Topic {
         if self.trailing.is_some_and(|(_, until_ms)| until_ms <= self.history.now_ms()) {
             self.publish();
         }
-        for oddity in self.broker.take_oddities() {
-            self.history.fired(match oddity {
-                Oddity::Quirk(Quirk::OutOfRange) => Fault::SpuriousOutOfRange,
-                Oddity::Quirk(Quirk::Unavailable) => Fault::PartitionUnavailable,
-                Oddity::Quirk(Quirk::Garbled) => Fault::GarbledReply,
-                Oddity::BeyondWatermark => Fault::BeyondWatermark,
-                Oddity::BadChecksum => Fault::BadChecksum,
-            });
+        for fault in self.broker.take_faults() {
+            self.history.fired(fault);
         }
     }
 

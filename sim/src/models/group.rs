@@ -1,8 +1,9 @@
-//! A consumer group under Kafka's classic, eager protocol, as the relay's adapter sees it.
+//! Models a consumer group under Kafka's classic, eager protocol, as the relay's adapter sees it.
 //!
-//! A change of members starts a rebalance. Each member is asked for its share, and may commit until
-//! it joins again. When all have joined, the generation moves on, and older commits are refused.
-//! The model is moved by the simulation's clock, so a commit can arrive after its sender has died.
+//! A change of members starts a rebalance. Each member is asked to give up its assignment, and may
+//! commit until it joins again. When all have joined, a new generation begins, and commits of older
+//! generations are refused. The simulation's clock drives the model, so a commit can arrive after
+//! its sender has died.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -20,18 +21,19 @@ use super::source::Source;
 use crate::history::{Fact, Fault, Recorder};
 use crate::plan::GroupFault;
 
-/// Shorter than the relay's, so that a run with many crashes stays short.
+/// The session timeout. It is shorter than the relay's, so that a run with many crashes stays
+/// short.
 pub(crate) const SESSION_MS: u64 = 500;
 
 #[derive(Default)]
 pub(super) struct Member {
     pub(super) relay: u8,
     pub(super) is_in_group: bool,
-    /// Its generation and its share, unless it is joining.
-    pub(super) holds: Option<(u32, Vec<u32>)>,
-    /// What it will learn, and when.
-    pub(super) news: Option<(u64, Revocation)>,
-    pub(super) heard: Option<Revocation>,
+    /// The member's generation and partitions, or `None` while it is joining.
+    pub(super) assignment: Option<(u32, Vec<u32>)>,
+    /// When the member will learn of a revocation, and of which kind.
+    pub(super) revocation_due: Option<(u64, Revocation)>,
+    pub(super) revocation: Option<Revocation>,
     pub(super) expires_ms: Option<u64>,
 }
 
@@ -60,8 +62,8 @@ pub(crate) struct Coordinator {
     generation: u32,
     pub(crate) is_rebalancing: bool,
     pub(super) commits: Vec<Commit>,
-    /// Something may have changed that a relay waits for.
-    pub(super) has_news: bool,
+    /// Something that a relay waits for may have changed, so the next tick wakes the waiters.
+    pub(super) has_changed: bool,
 }
 
 impl Coordinator {
@@ -74,14 +76,14 @@ impl Coordinator {
 
     /// Whether a member has been dropped, and does not know it yet.
     pub(crate) fn has_zombie(&self) -> bool {
-        self.members.iter().any(|it| matches!(it.news, Some((_, Revocation::Lost))))
+        self.members.iter().any(|it| matches!(it.revocation_due, Some((_, Revocation::Lost))))
     }
 
     pub(super) fn is_down(&self) -> bool {
         self.history.now_ms() < self.down_until_ms
     }
 
-    /// `None` while the partition has no leader.
+    /// A partition's first and end offsets, or `None` while it has no leader.
     pub(super) fn log(&self, partition: u32) -> Option<Bounds> {
         let log = self
             .source
@@ -91,14 +93,15 @@ impl Coordinator {
         Some(Bounds { start: log.offsets.start, end: log.offsets.end })
     }
 
-    /// A partition's offset, and whether it belongs to an earlier topic.
+    /// A partition's committed offset, and whether that offset belongs to a deleted topic of the
+    /// same name.
     pub(crate) fn offset(&self, partition: u32) -> Option<(u64, bool)> {
-        let (next, note) = self.committed.get(&partition)?;
-        let topic_id = commit_metadata::decode(*next, note).1.and_then(|stamp| stamp.topic_id);
+        let (next, metadata) = self.committed.get(&partition)?;
+        let topic_id = commit_metadata::decode(*next, metadata).1.and_then(|stamp| stamp.topic_id);
         Some((*next, topic_id.is_some_and(|id| id != self.source.topic_id)))
     }
 
-    /// As after a week without members. Returns what was deleted.
+    /// Deletes the group's offsets, as Kafka does after a week without members, and returns them.
     pub(crate) fn delete_offsets(&mut self) -> Offsets {
         self.members.iter_mut().for_each(|it| it.is_in_group = false);
         self.history.fired(Fault::DeletedOffsets);
@@ -125,16 +128,13 @@ impl Coordinator {
     }
 
     pub(crate) fn expire(&mut self, relay: u8, ms: u16) {
-        let is_it = |it: &&mut Member| it.relay == relay && it.is_in_group && it.holds.is_some();
-        for member in self.members.iter_mut().filter(is_it) {
-            member.news = Some((self.history.now_ms() + u64::from(ms), Revocation::Lost));
+        let is_expiring =
+            |it: &&mut Member| it.relay == relay && it.is_in_group && it.assignment.is_some();
+        for member in self.members.iter_mut().filter(is_expiring) {
+            member.revocation_due = Some((self.history.now_ms() + u64::from(ms), Revocation::Lost));
             (member.is_in_group, self.is_rebalancing) = (false, true);
             self.history.fired(Fault::SessionExpired);
         }
-    }
-
-    pub(super) fn take_fault(&mut self, fits: fn(&GroupFault) -> bool) -> Option<GroupFault> {
-        self.faults.iter().position(fits).map(|index| self.faults.remove(index))
     }
 
     fn tick(&mut self) {
@@ -146,11 +146,11 @@ impl Coordinator {
             if member.expires_ms.take_if(|due_ms| *due_ms <= now_ms).is_some() {
                 self.is_rebalancing |= std::mem::take(&mut member.is_in_group);
             }
-            if let Some((_, how)) = member.news.take_if(|(due_ms, _)| *due_ms <= now_ms) {
-                (member.heard, self.has_news) = (member.heard.or(Some(how)), true);
+            if let Some((_, how)) = member.revocation_due.take_if(|(due_ms, _)| *due_ms <= now_ms) {
+                (member.revocation, self.has_changed) = (member.revocation.or(Some(how)), true);
             }
         }
-        self.has_news |= self.source.logs.values_mut().any(|it| {
+        self.has_changed |= self.source.logs.values_mut().any(|it| {
             (1..=now_ms).contains(&it.leaderless_until_ms)
                 && std::mem::take(&mut it.leaderless_until_ms) > 0
         });
@@ -162,32 +162,36 @@ impl Coordinator {
     fn rebalance(&mut self, now_ms: u64) {
         let mut members: Vec<_> = self.members.iter_mut().filter(|it| it.is_in_group).collect();
         for member in &mut members {
-            if member.holds.is_some() && member.news.is_none() && member.heard.is_none() {
-                member.news = Some((now_ms + self.rng.u64(0..100), Revocation::Asked));
+            if member.assignment.is_some()
+                && member.revocation_due.is_none()
+                && member.revocation.is_none()
+            {
+                member.revocation_due = Some((now_ms + self.rng.u64(0..100), Revocation::Asked));
                 self.history.fired(Fault::Rebalance);
             }
         }
-        if members.is_empty() || members.iter().any(|member| member.holds.is_some()) {
+        if members.is_empty() || members.iter().any(|member| member.assignment.is_some()) {
             return;
         }
         self.generation += 1;
         self.rng.shuffle(&mut members);
-        let (count, mut shares) = (members.len(), BTreeMap::<_, Vec<_>>::new());
+        let (count, mut assignments) = (members.len(), BTreeMap::<_, Vec<_>>::new());
         for (index, member) in members.into_iter().enumerate() {
-            let share: Vec<_> =
+            let owned: Vec<_> =
                 self.source.logs.keys().copied().skip(index).step_by(count).collect();
-            // One that died while it was joining gets a share too, which is not its successor's.
+            // A member that died while joining gets partitions too. The history must not credit
+            // those to the next incarnation of the same relay.
             let is_alive = member.expires_ms.is_none();
-            shares.entry(member.relay).or_default().extend(share.iter().filter(|_| is_alive));
-            member.holds = Some((self.generation, share));
+            assignments.entry(member.relay).or_default().extend(owned.iter().filter(|_| is_alive));
+            member.assignment = Some((self.generation, owned));
         }
-        self.history.record(Fact::Assigned(shares));
-        (self.is_rebalancing, self.has_news) = (false, true);
+        self.history.record(Fact::Assigned(assignments));
+        (self.is_rebalancing, self.has_changed) = (false, true);
     }
 
     fn arrive(&mut self, Commit { member, generation, offsets, fault, reply, .. }: Commit) {
         let Member { relay, is_in_group, .. } = self.members[member];
-        // An empty group takes commits from outside.
+        // An empty group accepts commits from clients that are not members.
         let is_allowed = if generation.is_some() {
             is_in_group && generation == Some(self.generation)
         } else {
@@ -204,7 +208,7 @@ impl Coordinator {
             self.store(Some(relay), offsets);
         }
         reply.send(fired.map_or(Ok(()), |fault| Err(Error::retry(fault)))).ok();
-        self.has_news = true;
+        self.has_changed = true;
     }
 }
 
@@ -225,12 +229,13 @@ impl SimGroup {
             generation: 0,
             is_rebalancing: false,
             commits: Vec::new(),
-            has_news: false,
+            has_changed: false,
         };
         Self(Rc::new((RefCell::new(coordinator), Notify::new())))
     }
 
-    /// One that shares out a state topic, whose records are the business of another model.
+    /// A group that assigns the partitions of a state topic. `Transactions` models that topic's
+    /// records.
     pub fn of_state(history: Recorder, seed: u64) -> Self {
         Self::new(history.clone(), seed, Source::new(history, seed, 0))
     }
@@ -241,18 +246,18 @@ impl SimGroup {
 
     pub(crate) fn change<T>(&self, change: impl FnOnce(&mut Coordinator) -> T) -> T {
         let coordinator = &mut self.0.0.borrow_mut();
-        coordinator.has_news = true;
+        coordinator.has_changed = true;
         change(coordinator)
     }
 
     pub fn tick(&self) {
         let coordinator = &mut self.0.0.borrow_mut();
         if coordinator.is_down() {
-            coordinator.has_news = true;
+            coordinator.has_changed = true;
             return;
         }
         coordinator.tick();
-        if std::mem::take(&mut coordinator.has_news) {
+        if std::mem::take(&mut coordinator.has_changed) {
             self.0.1.notify_waiters();
         }
     }
@@ -272,7 +277,8 @@ impl SimGroup {
         sleep(Duration::from_millis(ms)).await;
     }
 
-    /// For the contract with real Kafka: a group whose topic has two partitions, and changes to that topic.
+    /// A group whose topic has two partitions. The contract tests against real Kafka use this, and
+    /// the methods below.
     pub fn of_topic(history: Recorder, seed: u64) -> Self {
         let this = Self::of_state(history, seed);
         this.change(|it| (0..2).for_each(|at| it.source.append(at, 0, 0)));
@@ -287,7 +293,8 @@ impl SimGroup {
         self.change(|it| it.source.retain(0, offsets));
     }
 
-    /// Kafka deletes a group's offsets with their topic.
+    /// Deletes the topic and creates it again. Kafka deletes a group's offsets along with their
+    /// topic.
     pub fn remake(&self, count: u8, bytes: usize) {
         self.change(|it| (it.committed.clear(), it.source.remake(count, bytes)));
     }

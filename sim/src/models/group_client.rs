@@ -12,13 +12,14 @@ use tokio::sync::oneshot;
 use super::group::{Commit, Coordinator, Member, SESSION_MS, SimGroup};
 use super::reader::SimReader;
 use super::source::Log;
+use super::take_fault;
 use crate::history::Fault;
 use crate::plan::GroupFault;
 
 pub struct Client {
-    group: SimGroup,
+    pub(super) group: SimGroup,
     member: usize,
-    is_whole: bool,
+    with_headers: bool,
 }
 
 impl Client {
@@ -26,15 +27,7 @@ impl Client {
         self.group.look(|it| it.members[self.member].relay)
     }
 
-    pub(super) fn mark(&self) {
-        self.group.change(|it| it.is_marked = true);
-    }
-
-    pub(super) fn is_marked(&self) -> bool {
-        self.group.look(|it| it.is_marked)
-    }
-
-    /// The topic that is shared out has this many partitions from now on.
+    /// Gives the group's topic this many partitions, and starts a rebalance.
     pub(super) fn grow(&self, partitions: u32) {
         self.group.change(|it| {
             it.source.logs.extend((0..partitions).map(|at| (at, Log::default())));
@@ -42,8 +35,8 @@ impl Client {
         });
     }
 
-    /// Gives up its share, and comes into the group or leaves it.
-    fn begin_anew(&self, is_in_group: bool) {
+    /// Gives up the member's assignment, and joins or leaves the group.
+    fn reset_member(&self, is_in_group: bool) {
         self.group.change(|it| {
             let member = &mut it.members[self.member];
             it.is_rebalancing |= is_in_group || member.is_in_group;
@@ -58,23 +51,23 @@ impl Membership for Client {
         self.group.until(|it| is_free(it).then_some(())).await;
         self.group.travel().await;
         let fails = self.group.change(|it| {
-            let fault = it.take_fault(|fault| *fault == GroupFault::FailedJoin);
+            let fault = take_fault(&mut it.faults, |fault| *fault == GroupFault::FailedJoin);
             fault.inspect(|_| it.history.fired(Fault::FailedJoin)).is_some()
         });
-        self.begin_anew(!fails);
+        self.reset_member(!fails);
         if fails {
             return Err(Error::retry("not authorised"));
         }
-        Ok(self.group.until(|it| it.members[self.member].holds.clone()).await.1)
+        Ok(self.group.until(|it| it.members[self.member].assignment.clone()).await.1)
     }
 
     async fn revoked(&self) -> Revocation {
-        self.group.until(|it| it.members[self.member].heard).await
+        self.group.until(|it| it.members[self.member].revocation).await
     }
 
     async fn leave(&self) {
         self.group.until(|it| (!it.is_down()).then_some(())).await;
-        self.begin_anew(false);
+        self.reset_member(false);
     }
 }
 
@@ -97,7 +90,7 @@ impl Group for Client {
                 let (committed, stamp) = it
                     .committed
                     .get(&at)
-                    .map(|(next, note)| commit_metadata::decode(*next, note))
+                    .map(|(next, metadata)| commit_metadata::decode(*next, metadata))
                     .unzip();
                 (at, PartitionOffsets { log: it.log(at), committed, stamp: stamp.flatten() })
             };
@@ -112,15 +105,16 @@ impl Group for Client {
     async fn commit(&self, positions: &Positions, stamp: &Stamp) -> Result<()> {
         let (reply, answer) = oneshot::channel();
         self.group.change(|it| {
-            let fault =
-                it.take_fault(|it| !matches!(it, GroupFault::FailedJoin | GroupFault::FailedRead));
+            let fault = take_fault(&mut it.faults, |it| {
+                !matches!(it, GroupFault::FailedJoin | GroupFault::FailedRead)
+            });
             let mut due_ms = it.history.now_ms() + it.rng.u64(0..20);
             if let Some(GroupFault::SlowCommit { ms }) = fault {
                 it.history.fired(Fault::SlowCommit);
                 due_ms += u64::from(ms);
             }
             let generation =
-                it.members[self.member].holds.as_ref().map(|(generation, _)| *generation);
+                it.members[self.member].assignment.as_ref().map(|(generation, _)| *generation);
             let offsets = positions
                 .iter()
                 .map(|(&at, &it)| (at, (it.next, commit_metadata::encode(it, stamp))))
@@ -141,15 +135,15 @@ impl Group for Client {
     }
 
     fn read(&self, from: &BTreeMap<u32, u64>) -> SimReader {
-        SimReader::new(self.group.clone(), from, self.is_whole)
+        SimReader::new(self.group.clone(), from, self.with_headers)
     }
 }
 
 impl SimGroup {
-    /// A client for one life of a relay.
-    pub fn client(&self, relay: u8, is_whole: bool) -> Client {
+    /// Creates a client for one incarnation of a relay.
+    pub fn client(&self, relay: u8, with_headers: bool) -> Client {
         let members = &mut self.0.0.borrow_mut().members;
         members.push(Member { relay, ..Member::default() });
-        Client { group: self.clone(), member: members.len() - 1, is_whole }
+        Client { group: self.clone(), member: members.len() - 1, with_headers }
     }
 }

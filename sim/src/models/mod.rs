@@ -1,4 +1,7 @@
-//! What the relay's ports are plugged into under simulation. Each model records what it really did.
+//! Models of what lies behind the relay's ports: booblik, Kafka, the network and the disk.
+//!
+//! Each model records in the history what it really did, and takes its randomness only from the
+//! plan's seed.
 
 pub(crate) mod booblik;
 pub(crate) mod disk;
@@ -11,3 +14,8 @@ pub mod reader;
 pub(crate) mod source;
 pub mod state;
 pub mod transactions;
+
+/// Removes the first armed fault that fits the current call, so that each fault strikes once.
+fn take_fault<T>(faults: &mut Vec<T>, fits: impl Fn(&T) -> bool) -> Option<T> {
+    faults.iter().position(fits).map(|index| faults.remove(index))
+}

@@ -1,5 +1,5 @@
-//! A reader of the Kafka topic. Like the real one it keeps to the topic that it first found, and goes on
-//! with the other partitions while one fails.
+//! Models a reader of the Kafka topic. Like the real reader, it keeps to the topic id that it first
+//! found, and goes on with the other partitions while one fails.
 
 use std::collections::BTreeMap;
 
@@ -9,11 +9,13 @@ use booblik_relay::kafka::batch_builder::BatchBuilder;
 use booblik_relay::ports::{Polled, ReadError, Reader};
 
 use super::group::{Coordinator, SimGroup};
+use super::take_fault;
 use crate::history::Fault;
 use crate::plan::GroupFault;
 
+/// What the reader last reported about a partition, so that it does not report the same again.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Told {
+enum Reported {
     Nothing,
     End,
     Failure,
@@ -22,23 +24,23 @@ enum Told {
 pub struct SimReader {
     group: SimGroup,
     /// Each partition's next offset, and what has been reported about it.
-    from: BTreeMap<u32, (u64, Told)>,
-    is_whole: bool,
+    from: BTreeMap<u32, (u64, Reported)>,
+    with_headers: bool,
     topic_id: Option<u128>,
 }
 
 impl SimReader {
-    pub(super) fn new(group: SimGroup, from: &BTreeMap<u32, u64>, is_whole: bool) -> Self {
+    pub(super) fn new(group: SimGroup, from: &BTreeMap<u32, u64>, with_headers: bool) -> Self {
         let from =
-            from.iter().map(|(&partition, &next)| (partition, (next, Told::Nothing))).collect();
-        Self { group, from, is_whole, topic_id: None }
+            from.iter().map(|(&partition, &next)| (partition, (next, Reported::Nothing))).collect();
+        Self { group, from, with_headers, topic_id: None }
     }
 
     fn fetch(&mut self, it: &mut Coordinator) -> Option<Result<Polled, ReadError>> {
         if it.is_down() {
             return None;
         }
-        if it.take_fault(|fault| *fault == GroupFault::FailedRead).is_some() {
+        if take_fault(&mut it.faults, |fault| *fault == GroupFault::FailedRead).is_some() {
             it.history.fired(Fault::FailedRead);
             return Some(Err(ReadError::Failed(Error::retry("not authorised"))));
         }
@@ -52,9 +54,9 @@ impl SimReader {
         }
         let (mut builder, mut polled) =
             (BatchBuilder::default(), Polled { topic_id: self.topic_id, ..Polled::default() });
-        self.from.retain(|&partition, (next, told)| {
+        self.from.retain(|&partition, (next, reported)| {
             match it.log(partition) {
-                None if std::mem::replace(told, Told::Failure) == Told::Failure => {}
+                None if std::mem::replace(reported, Reported::Failure) == Reported::Failure => {}
                 None => polled.failures.push((partition, "it has no leader".to_owned())),
                 Some(_) if it.source.logs[&partition].unreadable.contains(next) => {
                     polled.unreadable.push((
@@ -63,12 +65,13 @@ impl SimReader {
                     ));
                     return false;
                 }
-                Some(log) if *next < log.end || *told != Told::End => {
-                    it.source.fetch(partition, next, self.is_whole, &mut builder);
-                    *told = if *next == log.end { Told::End } else { Told::Nothing };
+                Some(log) if *next < log.end || *reported != Reported::End => {
+                    it.source.fetch(partition, next, self.with_headers, &mut builder);
+                    *reported = if *next == log.end { Reported::End } else { Reported::Nothing };
                     polled.ends.extend((*next == log.end).then_some((partition, log.end)));
-                    // It may have passed only offsets without a record, and have more to say.
-                    it.has_news |= *next < log.end;
+                    // The fetch may have passed only offsets without a record, so the reader must
+                    // be woken again.
+                    it.has_changed |= *next < log.end;
                 }
                 Some(_) => {}
             }

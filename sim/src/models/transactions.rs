@@ -1,7 +1,9 @@
-//! Kafka's transaction coordinator and the logs that it sends markers to, under the protocol that librdkafka speaks.
+//! Models Kafka's transaction coordinator and the logs that it sends markers to, under the protocol
+//! that librdkafka speaks.
 //!
-//! An epoch changes only with a new producer or a timeout, and not with each transaction. So a
-//! request to end one names no transaction, and ends whichever is open when it arrives.
+//! An epoch changes only with a new producer or a timeout, and not with each transaction. A commit
+//! or an abort therefore names no transaction, and ends whichever one is open when the request
+//! arrives.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,12 +17,15 @@ use tokio::sync::oneshot;
 
 use super::booblik::topics;
 use super::marked_log::{Body, MarkedLog};
+use super::take_fault;
 use crate::history::{Fact, Fault, Recorder, Records};
 use crate::plan::{MarkerFault, TransactionFault};
 
-/// Shorter than Kafka's, so that a run in which nobody fences stays short.
+/// The transaction timeout. It is shorter than Kafka's, so that a run in which nobody fences stays
+/// short.
 const TIMEOUT_MS: u64 = 30_000;
 
+/// A transactional producer: its relay, its transactional id and its epoch.
 #[derive(Clone, Copy)]
 pub(super) struct Writer {
     pub(super) relay: u8,
@@ -28,12 +33,14 @@ pub(super) struct Writer {
     pub(super) epoch: u32,
 }
 
+/// A partition of the destination topic or of the state topic.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Place {
     Destination(u32),
     State(u32),
 }
 
+/// A transaction that is still open.
 #[derive(Default)]
 struct Open {
     since_ms: u64,
@@ -42,13 +49,14 @@ struct Open {
     is_torn: bool,
 }
 
+/// What the coordinator knows about one transactional id.
 #[derive(Default)]
 struct Id {
     epoch: u32,
     open: Option<Open>,
-    /// How many transactions it has opened.
+    /// How many transactions this id has opened.
     opened: u32,
-    /// How the last one ended, and whether its producer knows that.
+    /// How the last transaction ended, and whether its producer knows that.
     ended: Option<(Outcome, bool)>,
 }
 
@@ -64,7 +72,7 @@ struct Request {
     outcome: Outcome,
     due_ms: u64,
     fault: Option<TransactionFault>,
-    /// It is held up until its id has opened more transactions than this.
+    /// The request is delayed until its id has opened more transactions than this.
     held_past: Option<u32>,
     reply: Option<oneshot::Sender<Result<()>>>,
 }
@@ -87,8 +95,8 @@ pub struct Transactions {
     pub(crate) damage: Option<StateDamage>,
     requests: Vec<Request>,
     markers: Vec<Markers>,
-    /// For each partition, its proven position, from which replica and when.
-    pub(crate) placed: BTreeMap<u32, (Position, u8, u64)>,
+    /// For each partition: its proven position, the replica that stored the position, and when.
+    pub(crate) positions: BTreeMap<u32, (Position, u8, u64)>,
 }
 
 impl Transactions {
@@ -104,8 +112,12 @@ impl Transactions {
             damage: None,
             requests: Vec::new(),
             markers: Vec::new(),
-            placed: BTreeMap::new(),
+            positions: BTreeMap::new(),
         }
+    }
+
+    pub(super) fn log(&mut self, place: Place) -> &mut MarkedLog {
+        self.logs.entry(place).or_default()
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -114,18 +126,11 @@ impl Transactions {
             && self.ids.values().all(|id| id.open.is_none())
     }
 
-    /// No fault comes after this.
+    /// Disarms every fault, and drops the delayed requests.
     pub(super) fn heal(&mut self) {
         self.faults.clear();
         self.marker_faults.clear();
         self.requests.retain(|request| request.held_past.is_none());
-    }
-
-    pub(super) fn take_fault(
-        &mut self,
-        fits: fn(&TransactionFault) -> bool,
-    ) -> Option<TransactionFault> {
-        self.faults.iter().position(fits).map(|index| self.faults.remove(index))
     }
 
     pub(super) fn tick(&mut self) {
@@ -147,7 +152,7 @@ impl Transactions {
         self.write_markers(|markers| markers.due_ms <= now_ms);
     }
 
-    /// Aborts what is open, and refuses the producer from now on.
+    /// Aborts the open transaction and raises the epoch, which fences the current producer.
     fn bump(&mut self, id: u32) -> u32 {
         self.end(id, Outcome::Abort, false);
         let id = self.ids.entry(id).or_default();
@@ -170,8 +175,9 @@ impl Transactions {
         Err(Error::retry("fenced"))
     }
 
-    /// A partition refuses records for a transaction that has ended behind its producer's back. One
-    /// that was not yet in it takes them, and thereby opens the next.
+    /// Decides whether a producer may write. If its transaction has ended without its knowledge, a
+    /// partition that was in the transaction refuses the records. Any other partition takes them,
+    /// and thereby opens the next transaction. The model picks between those two at random.
     pub(super) fn admit(&mut self, writer: Writer) -> Result<()> {
         self.is_current(writer)?;
         match self.ids[&writer.id].ended {
@@ -184,26 +190,20 @@ impl Transactions {
     fn open(&mut self, writer: Writer) -> &mut Open {
         self.write_markers(|markers| markers.id == writer.id);
         let (id, since_ms) = (self.ids.entry(writer.id).or_default(), self.history.now_ms());
-        // Its producer takes it for the rest of one that has ended early.
+        // The producer mistakes this transaction for the rest of one that was committed early.
         let is_torn = id.ended == Some((Outcome::Commit, false));
         (id.opened, id.ended) = (id.opened + u32::from(id.open.is_none()), None);
         id.open.get_or_insert(Open { since_ms, is_torn, ..Open::default() })
     }
 
-    fn take_marker_fault(&mut self, fits: impl Fn(MarkerFault) -> bool) -> Option<MarkerFault> {
-        self.marker_faults
-            .iter()
-            .position(|&it| fits(it))
-            .map(|index| self.marker_faults.remove(index))
-    }
-
-    /// Returns the first offset that the records get in that partition of the destination.
+    /// Adds records to the producer's transaction, and returns their first offset in the
+    /// destination partition.
     pub(super) fn add(&mut self, writer: Writer, partition: u32, records: Records) -> u64 {
         let (place, open) = (Place::Destination(partition), self.open(writer));
         open.records.push(records.clone());
         open.places.insert(place);
-        let first = self.logs.entry(place).or_default().append(writer.id, Body::Records(records));
-        if let Some(fault) = self.take_marker_fault(|it| {
+        let first = self.log(place).append(writer.id, Body::Records(records));
+        if let Some(fault) = take_fault(&mut self.marker_faults, |&it| {
             matches!(it, MarkerFault::DelayedCommit | MarkerFault::DelayedAbort)
         }) {
             self.history.fired(Fault::DelayedMarker);
@@ -219,10 +219,11 @@ impl Transactions {
 
     fn mark_at_once(&mut self, place: Place, id: u32, outcome: Outcome) {
         self.decide(place, id, outcome);
-        self.logs.entry(place).or_default().mark(id, outcome);
+        self.log(place).mark(id, outcome);
     }
 
-    /// As an operator does when the relay says so: aborts each transaction that the coordinator has forgotten.
+    /// Aborts each transaction that the coordinator has forgotten, as an operator does when the
+    /// relay asks for that.
     pub(crate) fn abort_hanging(&mut self) {
         let is_known = |place: &Place, id: u32| {
             let open = self.ids[&id].open.iter().map(|it| &it.places);
@@ -245,7 +246,8 @@ impl Transactions {
                     self.history.record(Fact::Landed(records.clone()))
                 }
                 Body::Records(records) => self.history.record(Fact::Aborted(records.clone())),
-                // Format 2 has been in force since it was written.
+                // Only format 1 takes effect at the commit. A record in format 2 took effect when
+                // it was written.
                 Body::State { relay, key, value } if outcome == Outcome::Commit => {
                     stored.insert(
                         key != START,
@@ -257,16 +259,16 @@ impl Transactions {
         }
         for (is_position, found) in stored {
             if let Some((relay, positions)) = found {
-                self.place(relay, !is_position, positions);
+                self.store_positions(relay, !is_position, positions);
             }
         }
     }
 
-    fn place(&mut self, relay: u8, is_start: bool, positions: Positions) {
+    fn store_positions(&mut self, relay: u8, is_start: bool, positions: Positions) {
         let now_ms = self.history.now_ms();
-        self.placed
+        self.positions
             .extend(positions.iter().map(|(&at, &position)| (at, (position, relay, now_ms))));
-        self.history.record(Fact::Placed { relay, is_start, positions });
+        self.history.record(Fact::StateStored { relay, is_start, positions });
     }
 
     pub(super) fn write(
@@ -282,15 +284,13 @@ impl Transactions {
             .ok_or(Error::retry("no such partition"))?;
         let (place, relay) = (Place::State(partition), writer.relay);
         self.open(writer).places.insert(place);
-        self.logs
-            .entry(place)
-            .or_default()
+        self.log(place)
             .append(writer.id, Body::State { relay, key: key.to_owned(), value: value.into() });
         if let Ok(StateRecord { proven, trusts_commit: false, .. }) =
             StateRecord::decode(value.as_bytes(), &topics(), partition)
             && key == POSITION
         {
-            self.place(relay, false, [(partition, proven)].into());
+            self.store_positions(relay, false, [(partition, proven)].into());
         }
         Ok(())
     }
@@ -300,7 +300,7 @@ impl Transactions {
             DelayedAbort, DelayedCommit, FailedFence, FailedRead, RepeatedCommit, SlowCommit,
             SlowMarkers,
         };
-        let fault = self.take_fault(|it| {
+        let fault = take_fault(&mut self.faults, |it| {
             !matches!(it, DelayedAbort | SlowMarkers { .. } | FailedFence | FailedRead)
         });
         let (reply, answer) = oneshot::channel();
@@ -326,7 +326,7 @@ impl Transactions {
         let id = &self.ids[&writer.id];
         if id.open.is_some() && id.epoch == writer.epoch {
             let opened = id.opened;
-            let fault = self.take_fault(|it| *it == TransactionFault::DelayedAbort);
+            let fault = take_fault(&mut self.faults, |it| *it == TransactionFault::DelayedAbort);
             let request = Request {
                 held_past: fault.map(|_| opened),
                 ..self.request(writer, Outcome::Abort, fault)
@@ -377,7 +377,8 @@ impl Transactions {
         reply.filter(|_| fired != Some(Fault::LostCommitReply)).map(|reply| reply.send(result));
     }
 
-    /// The outcome is final from here on, though readers see it only with the markers.
+    /// Ends the open transaction. Its outcome is final from here on, although readers see it only
+    /// when the markers arrive.
     fn end(&mut self, number: u32, outcome: Outcome, is_known: bool) {
         let id = self.ids.entry(number).or_default();
         id.ended = Some((outcome, is_known));
@@ -387,7 +388,7 @@ impl Transactions {
             Place::State(_) => fault == MarkerFault::DroppedInState,
         };
         if let Some(fault) =
-            self.take_marker_fault(|fault| places.iter().any(|it| spoils(fault, it)))
+            take_fault(&mut self.marker_faults, |&fault| places.iter().any(|it| spoils(fault, it)))
         {
             self.history.fired(Fault::DroppedMarker);
             let candidates: Vec<_> =
@@ -401,7 +402,7 @@ impl Transactions {
         }
         let mut due_ms = self.history.now_ms() + self.rng.u64(0..30);
         if let Some(TransactionFault::SlowMarkers { ms }) =
-            self.take_fault(|it| matches!(it, TransactionFault::SlowMarkers { .. }))
+            take_fault(&mut self.faults, |it| matches!(it, TransactionFault::SlowMarkers { .. }))
         {
             self.history.fired(Fault::SlowMarkers);
             due_ms += u64::from(ms);

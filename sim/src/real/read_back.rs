@@ -7,7 +7,6 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaError;
 use rdkafka::error::RDKafkaErrorCode::{AllBrokersDown, BrokerTransportFailure};
 use rdkafka::message::Headers;
-use rdkafka::topic_partition_list::TopicPartitionListElem;
 use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
 use tokio::time::Instant;
 
@@ -18,14 +17,15 @@ const DEADLINE: Duration = Duration::from_secs(20);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Arrival {
     pub partition: i32,
-    /// When its producer was handed it.
+    /// The record's timestamp, which is normally when its producer was handed the record.
     pub sent_ms: u64,
     pub key: Option<Vec<u8>>,
     pub headers: Vec<(String, String)>,
     pub payload: Vec<u8>,
 }
 
-/// Every record of `topic`, with null taken for empty and headers for text.
+/// Reads every committed record of `topic`. A null value becomes an empty one, and header values
+/// become text.
 pub fn read_topic(bootstrap: &str, topic: &str) -> anyhow::Result<Vec<Arrival>> {
     let text = |(name, value): (_, Option<Vec<u8>>)| {
         (name, String::from_utf8_lossy(&value.unwrap_or_default()).into_owned())
@@ -40,7 +40,7 @@ pub fn read_topic(bootstrap: &str, topic: &str) -> anyhow::Result<Vec<Arrival>> 
     Ok(read_messages(bootstrap, topic)?.into_iter().map(arrival).collect())
 }
 
-/// Every committed record of `topic`, each partition's in order.
+/// Reads every committed record of `topic`, in order within each partition.
 pub fn read_messages(bootstrap: &str, topic: &str) -> anyhow::Result<Vec<Message>> {
     read(bootstrap, topic, "read_committed")
 }
@@ -63,21 +63,20 @@ fn read(bootstrap: &str, topic: &str, isolation: &str) -> anyhow::Result<Vec<Mes
         .set("isolation.level", isolation)
         .create()?;
     let metadata = consumer.fetch_metadata(Some(topic), DEADLINE)?;
-    let mut assignment = TopicPartitionList::new();
+    let (mut assignment, mut unfinished) = (TopicPartitionList::new(), Vec::new());
     for partition in metadata.topics().first().context("Kafka has no such topic")?.partitions() {
         assignment.add_partition_offset(topic, partition.id(), Offset::Offset(0))?;
+        unfinished.push(partition.id());
     }
     consumer.assign(&assignment)?;
 
-    let (mut arrivals, mut unfinished) = (
-        Vec::new(),
-        assignment.elements().iter().map(TopicPartitionListElem::partition).collect::<Vec<_>>(),
-    );
-    let mut heard = Instant::now();
+    let mut arrivals = Vec::new();
+    let mut last_reply = Instant::now();
     while !unfinished.is_empty() {
-        ensure!(heard.elapsed() < DEADLINE, "Kafka sent nothing for 20 s");
+        ensure!(last_reply.elapsed() < DEADLINE, "Kafka sent nothing for 20 s");
         match consumer.poll(DEADLINE).context("Kafka sent nothing for 20 s")? {
-            // A dead broker, which the others may do without, or a connection that is made again.
+            // Either a broker has died and the others may do without it, or the client is
+            // reconnecting.
             Err(KafkaError::MessageConsumption(BrokerTransportFailure | AllBrokersDown)) => {
                 continue;
             }
@@ -99,7 +98,7 @@ fn read(bootstrap: &str, topic: &str, isolation: &str) -> anyhow::Result<Vec<Mes
                 });
             }
         }
-        heard = Instant::now();
+        last_reply = Instant::now();
     }
     Ok(arrivals)
 }

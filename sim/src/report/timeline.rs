@@ -1,4 +1,5 @@
-//! A run as a trace, and as one self-contained page with a timeline for each partition.
+//! Renders a run as a text trace, and as one self-contained HTML page with a timeline for each
+//! partition.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -11,7 +12,7 @@ const LEFT: u64 = 44;
 const WIDTH: u64 = 1020;
 const TOP: u64 = 48;
 const HEIGHT: u64 = 170;
-/// Drawn in this order. The names are the style sheet's classes.
+/// A chart's lines, in the order in which they are drawn. The names are the style sheet's classes.
 const LINES: [&str; 4] = ["log", "fetched", "acknowledged", "checkpointed"];
 
 /// A line for each entry, with each violation under the entry that shows it.
@@ -35,19 +36,28 @@ struct Chart {
 }
 
 impl Chart {
-    /// In the order of [`LINES`].
+    /// The points of each line, in the order of [`LINES`].
     fn lines(&self) -> [&[(u64, u64)]; 4] {
         [&self.log, &self.fetched, &self.acknowledged, &self.checkpointed]
     }
 }
 
+#[derive(Default)]
+struct Charts(BTreeMap<u32, Chart>);
+
+impl Charts {
+    fn of(&mut self, partition: u32) -> &mut Chart {
+        self.0.entry(partition).or_default()
+    }
+}
+
 fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
-    let (mut charts, mut landed) = (BTreeMap::<u32, Chart>::new(), BTreeSet::new());
+    let (mut charts, mut landed) = (Charts::default(), BTreeSet::new());
     let mut produced = BTreeMap::new();
     for &Entry { at_ms, ref fact } in history {
-        match fact.bare().0 {
+        match fact.untagged().0 {
             Fact::Produced { partition, messages, end } => {
-                charts.entry(*partition).or_default().log.push((at_ms, *end));
+                charts.of(*partition).log.push((at_ms, *end));
                 for it in messages {
                     produced.extend(
                         [true, false]
@@ -58,45 +68,42 @@ fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
             Fact::Stored(records) => {
                 let repeats = records.payloads.iter().filter(|payload| !landed.insert(*payload));
                 for &(partition, offset) in repeats.filter_map(|payload| produced.get(payload)) {
-                    charts.entry(partition).or_default().repeats.push((at_ms, offset));
+                    charts.of(partition).repeats.push((at_ms, offset));
                 }
             }
-            Fact::Taken { partition, offsets } => {
-                charts.entry(*partition).or_default().acknowledged.push((at_ms, offsets.end))
+            Fact::BooblikAcked { partition, offsets } => {
+                charts.of(*partition).acknowledged.push((at_ms, offsets.end))
             }
             Fact::Committed { offsets, .. } => {
                 for (&partition, &next) in offsets {
-                    charts.entry(partition).or_default().checkpointed.push((at_ms, next));
+                    charts.of(partition).checkpointed.push((at_ms, next));
                 }
             }
-            // It is about the destination.
+            // From Kafka to booblik, a rewind concerns the destination, and the chart shows the
+            // source.
             Fact::Rewound { .. } if !produced.is_empty() => {}
-            Fact::Appended(records) => charts
-                .entry(records.partition)
-                .or_default()
-                .log
-                .push((at_ms, records.offsets().end)),
-            Fact::Rewound { partition, end } => {
-                charts.entry(*partition).or_default().log.push((at_ms, *end))
+            Fact::Appended(records) => {
+                charts.of(records.partition).log.push((at_ms, records.offsets().end))
             }
+            Fact::Rewound { partition, end } => charts.of(*partition).log.push((at_ms, *end)),
             Fact::Fetched { partition, offsets } => {
-                charts.entry(*partition).or_default().fetched.push((at_ms, offsets.end))
+                charts.of(*partition).fetched.push((at_ms, offsets.end))
             }
             Fact::Replaying { partition, .. } => {
-                charts.entry(*partition).or_default().acknowledged.push((at_ms, 0))
+                charts.of(*partition).acknowledged.push((at_ms, 0))
             }
             // Acknowledgements come in any order, so the line follows the highest.
             Fact::Acknowledged(records) => {
-                let line = &mut charts.entry(records.partition).or_default().acknowledged;
+                let line = &mut charts.of(records.partition).acknowledged;
                 line.push((
                     at_ms,
                     line.last().map_or(0, |point| point.1).max(records.offsets().end),
                 ));
             }
             Fact::SaveCompleted(positions)
-            | Fact::Placed { positions, .. }
+            | Fact::StateStored { positions, .. }
             | Fact::Loaded(positions) => {
-                for (partition, chart) in &mut charts {
+                for (partition, chart) in &mut charts.0 {
                     let point =
                         (at_ms, positions.get(partition).map_or(0, |position| position.next));
                     chart.checkpointed.push(point);
@@ -113,22 +120,22 @@ fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
                     .zip(&records.payloads)
                     .filter(|(_, payload)| !landed.insert(*payload));
                 charts
-                    .entry(records.partition)
-                    .or_default()
+                    .of(records.partition)
                     .repeats
                     .extend(repeats.map(|(offset, _)| (at_ms, offset)));
             }
             _ => {}
         }
     }
-    charts
+    charts.0
 }
 
-/// The faults of each moment. Acknowledgements overtake each other too often to be worth a mark.
+/// The faults to mark at each moment. Reordered acknowledgements are left out, because they are too
+/// frequent.
 fn marks(history: &[Entry]) -> BTreeMap<u64, Vec<String>> {
     let mut marks = BTreeMap::<_, Vec<_>>::new();
     for Entry { at_ms, fact } in history {
-        if matches!(fact.bare().0, Fact::Crashed(Some(_)) | Fact::Fault(_))
+        if matches!(fact.untagged().0, Fact::Crashed(Some(_)) | Fact::Fault(_))
             && *fact != Fact::Fault(Fault::ReorderedAck)
         {
             marks.entry(*at_ms).or_default().push(fact.describe().1);
@@ -141,7 +148,8 @@ fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
-/// About where a label for a mark at `x` lies: to its right, unless the page ends there.
+/// Estimates the horizontal extent of the label for a mark at `x`. A label lies to the right of its
+/// mark, unless the page ends there.
 fn span(x: u64, text: &str) -> Range<u64> {
     let width = 7 * text.len() as u64;
     if x + width > LEFT + WIDTH { x.saturating_sub(width)..x } else { x..x + width }
@@ -155,7 +163,8 @@ fn label(class: &str, x: u64, y: u64, text: &str) -> String {
     )
 }
 
-/// Every moment at which something happened gets the same width, so long waits take no room.
+/// Draws one partition's chart. Every moment at which something happened gets the same width, so
+/// long waits take no room.
 fn draw(
     chart: &Chart,
     moments: &[u64],

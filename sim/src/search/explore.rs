@@ -1,7 +1,8 @@
-//! Crashes small workloads at every edge they pass, with every disk that the crash can leave.
+//! Crashes small workloads at every crash point that they pass, with every disk state that the
+//! crash can leave.
 //!
-//! A run is the same up to its crash, so a run without the crash lists the edges to try. A run with
-//! one crash then lists the edges of its recovery, which gives the pairs.
+//! A crash changes nothing before it strikes, so a run without a crash lists the crash points to
+//! try. A run with one crash then lists the crash points of its recovery, which gives the pairs.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, PoisonError};
@@ -11,7 +12,7 @@ use indicatif::ProgressBar;
 use super::sweep::{Sweep, on_all_cores};
 use crate::plan::bug::Bug;
 use crate::plan::{Action, Crash, KafkaFault, Plan, Setup, Step, ToBooblik, TransactionFault};
-use crate::world::passages;
+use crate::world::passed_points;
 
 pub fn workloads() -> Vec<(&'static str, Plan)> {
     let append = |partition, count| Action::Append { partition, count, bytes: 0 };
@@ -97,9 +98,10 @@ fn with_crashes(workload: &Plan, chain: Vec<Crash>) -> Plan {
     plan
 }
 
-/// At each edge after the plan's last crash: a kill, and a power cut for each disk that one can leave.
+/// Lists the crashes to try at each crash point after the plan's last crash: a kill, and a power
+/// cut for each disk state that a cut can leave.
 fn crashes(plan: &Plan) -> Vec<Crash> {
-    let at_edge = |(skip, (_, cuts)): (u16, (_, Vec<_>))| {
+    let at_point = |(skip, (_, cuts)): (u16, (_, Vec<_>))| {
         std::iter::once(None).chain(cuts.into_iter().map(Some)).map(move |power_cut| Crash {
             at: None,
             skip,
@@ -107,7 +109,7 @@ fn crashes(plan: &Plan) -> Vec<Crash> {
             down_ms: 0,
         })
     };
-    (0..).zip(passages(plan)).flat_map(at_edge).collect()
+    (0..).zip(passed_points(plan)).flat_map(at_point).collect()
 }
 
 pub fn explore(
@@ -145,16 +147,17 @@ mod tests {
     use crate::world::play;
 
     #[test]
-    fn each_crash_strikes_the_edge_it_was_listed_for_and_no_edge_is_left_over() {
+    fn each_crash_strikes_the_point_it_was_listed_for_and_no_point_is_left_over() {
         for (name, workload) in workloads() {
             let struck = |skip| {
                 let history =
                     play(&with_crashes(&workload, vec![Crash { skip, ..Crash::default() }]));
                 history.iter().find_map(|entry| {
-                    if let Fact::Crashed(point) = *entry.fact.bare().0 { point } else { None }
+                    if let Fact::Crashed(point) = *entry.fact.untagged().0 { point } else { None }
                 })
             };
-            let listed: Vec<_> = passages(&workload).into_iter().map(|(point, _)| point).collect();
+            let listed: Vec<_> =
+                passed_points(&workload).into_iter().map(|(point, _)| point).collect();
             assert_eq!((0..).map_while(struck).collect::<Vec<_>>(), listed, "{name}");
         }
     }

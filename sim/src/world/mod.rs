@@ -1,14 +1,16 @@
-//! Plays a plan: turmoil hosts and the models, moved one tick at a time.
+//! Plays a plan, by advancing turmoil's hosts and the models one tick at a time. The same plan
+//! always gives the same history.
 //!
-//! After the last step every fault is healed. The relay then has a bounded time to catch up or
-//! halt, and is stopped. A relay that dies or exits is started again, unless it refuses its checkpoint for good.
+//! After the last step, every fault is healed. The relay then has a bounded time to catch up or
+//! halt, and is stopped. A relay that dies or exits is started again, unless it refuses a
+//! checkpoint that cannot be restored.
 
 mod adapters;
-mod fleet;
-mod forward;
+mod from_booblik;
+mod hosts;
+mod members;
 mod process;
 mod replicas;
-mod stage;
 mod to_booblik;
 mod to_kafka;
 
@@ -17,14 +19,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::{Result, anyhow};
 
-use self::process::{Passage, Process};
-use crate::history::{Entry, Fact, Recorder};
+use self::process::{PassedPoint, Process};
+use crate::history::{Entry, Fact};
+use crate::models::network::Network;
 use crate::plan::{Action, Plan, Setup};
 
-/// Time for the last step's fault to strike before it is healed.
+/// How long the last step's fault has to strike before it is healed.
 const SETTLE_MS: u64 = 600;
 const NEVER: u64 = u64::MAX;
-/// Between the runs of a relay that exits by itself.
+/// How long a relay that exits by itself stays down.
 const RERUN_MS: u64 = 200;
 /// The size of the records that come with a fault.
 const RECORD_BYTES: u8 = 24;
@@ -34,24 +37,25 @@ pub fn play(plan: &Plan) -> Vec<Entry> {
 }
 
 /// The crash points that the relay passes after its last crash, if any, until the faults are healed.
-pub(crate) fn passages(plan: &Plan) -> Vec<Passage> {
+pub(crate) fn passed_points(plan: &Plan) -> Vec<PassedPoint> {
     run(plan, true).1
 }
 
-fn run(plan: &Plan, wants_passages: bool) -> (Vec<Entry>, Vec<Passage>) {
-    let history = Recorder::default();
+fn run(plan: &Plan, lists_points: bool) -> (Vec<Entry>, Vec<PassedPoint>) {
+    let network = Network::default();
+    let history = network.history.clone();
     let played = catch_unwind(AssertUnwindSafe(|| match plan.setup.to_booblik {
         None if plan.setup.exactly_once => {
-            replicas::Replicas::new(plan, &history).play(plan, wants_passages)
+            replicas::Replicas::new(plan, network).play(plan, lists_points)
         }
-        None => to_kafka::ToKafka::new(plan, &history).play(plan, wants_passages),
-        Some(setup) => to_booblik::ToBooblik::new(plan, setup, &history).play(plan, wants_passages),
+        None => to_kafka::ToKafka::new(plan, network).play(plan, lists_points),
+        Some(setup) => to_booblik::ToBooblik::new(plan, setup, network).play(plan, lists_points),
     }));
-    let passages = played.unwrap_or_else(|panic| Err(panic_error(panic))).unwrap_or_else(|error| {
+    let points = played.unwrap_or_else(|panic| Err(panic_error(panic))).unwrap_or_else(|error| {
         history.record(Fact::Panicked(error.to_string()));
         Vec::new()
     });
-    (history.take(), passages)
+    (history.take(), points)
 }
 
 fn panic_error(panic: Box<dyn std::any::Any + Send>) -> anyhow::Error {
@@ -61,17 +65,17 @@ fn panic_error(panic: Box<dyn std::any::Any + Send>) -> anyhow::Error {
     }
 }
 
-/// An error is the message of a panic.
+/// The brokers and relays of one mode. An error from any method is the message of a panic.
 trait World: Sized {
     /// The relay that the plan's crashes strike.
     fn process(&self) -> &Process;
     fn apply(&mut self, action: &Action);
     fn tick(&mut self) -> Result<()>;
-    /// Heals, lets the relay catch up, and ends the history.
+    /// Heals the faults, lets the relay catch up, and ends the history.
     fn finish(&mut self) -> Result<()>;
 
-    fn play(mut self, plan: &Plan, wants_passages: bool) -> Result<Vec<Passage>> {
-        self.process().state.borrow_mut().passages = wants_passages.then(Vec::new);
+    fn play(mut self, plan: &Plan, lists_points: bool) -> Result<Vec<PassedPoint>> {
+        self.process().state.borrow_mut().passed_points = lists_points.then(Vec::new);
         let mut due_ms = 0;
         for step in &plan.steps {
             due_ms += u64::from(step.wait_ms);
@@ -80,13 +84,13 @@ trait World: Sized {
             self.apply(&step.action);
         }
         self.tick_until(due_ms + SETTLE_MS, |_| false)?;
-        let passages = self.process().state.borrow_mut().passages.take();
-        passages.map_or_else(|| self.finish().map(|()| Vec::new()), Ok)
+        let passed_points = self.process().state.borrow_mut().passed_points.take();
+        passed_points.map_or_else(|| self.finish().map(|()| Vec::new()), Ok)
     }
 
-    /// The time to catch up includes the plan's own length, because the relay's patience with a
-    /// silent producer grows with the time already lost to them. A rate limit adds the time that it
-    /// gives the largest records, twice over for repeats.
+    /// When the relay must have caught up. The time includes the plan's own length, because the
+    /// relay waits longer for each further silent producer. A rate limit adds the time that the
+    /// largest records would need, doubled to allow for repeats.
     fn catch_up_deadline_ms(&self, setup: &Setup, records: u32) -> u64 {
         let each_ms = |amount: u64, rate: Option<NonZero<u16>>| {
             rate.map_or(0, |it| 2000 * amount / u64::from(it.get()))
@@ -96,7 +100,8 @@ trait World: Sized {
         2 * self.process().history.now_ms() + 90_000 + (300 + limited_ms) * (u64::from(records) + 8)
     }
 
-    /// Returns whether `is_done` came first.
+    /// Ticks until `is_done` holds or the deadline passes, and returns whether `is_done` came
+    /// first.
     fn tick_until(&mut self, deadline_ms: u64, is_done: impl Fn(&Self) -> bool) -> Result<bool> {
         while !is_done(self) {
             if self.process().history.now_ms() >= deadline_ms {

@@ -1,5 +1,7 @@
-//! The relay's process under simulation: the production pipeline and file store on modelled ports,
-//! with a gate that crashes it and a recorder that watches it.
+//! Runs the relay's process under simulation: the production pipeline and stores on modelled ports.
+//!
+//! Once an incarnation has crashed, it records no fact and passes no crash point, although its
+//! futures run until the tick ends.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
@@ -26,15 +28,16 @@ use crate::models::network::Network;
 use crate::plan::crash_point::CrashPoint;
 use crate::plan::{Crash, Plan, PowerCut};
 
-/// A crash point that the relay passed, and the power cuts that would each have left another disk there.
-pub(crate) type Passage = (CrashPoint, Vec<PowerCut>);
+/// A crash point that the relay passed, with one power cut for each disk state that a cut could
+/// leave there.
+pub(crate) type PassedPoint = (CrashPoint, Vec<PowerCut>);
 
 pub(crate) enum End {
     Crashed { down_ms: u16 },
     Exited { is_refusal: bool },
 }
 
-/// From a start to the next crash or exit.
+/// One run of the process, from a start to the next crash or exit.
 #[derive(Default)]
 pub(crate) struct Incarnation {
     pub(crate) status: Status,
@@ -43,7 +46,7 @@ pub(crate) struct Incarnation {
     pub(crate) has_started: bool,
     pub(crate) end: Option<End>,
     shutdown: CancellationToken,
-    /// From when until when it is paused.
+    /// When the current pause began, and when it ends.
     pub(crate) paused_ms: Option<(u64, u64)>,
     sleeper: Option<Waker>,
 }
@@ -53,10 +56,11 @@ pub(crate) struct State {
     pub(crate) incarnation: Incarnation,
     pub(crate) saved: Positions,
     pub(crate) saved_ms: u64,
-    /// Chains of crashes. The first of each is armed.
+    /// The chains of planned crashes. The first crash of each chain is armed.
     pub(crate) crashes: Vec<VecDeque<Crash>>,
-    /// The crash points since the last crash, as the next one counts them, while somebody wants them.
-    pub(crate) passages: Option<Vec<Passage>>,
+    /// The crash points that were passed since the last crash. This is `None` unless `explore` asks
+    /// for them.
+    pub(crate) passed_points: Option<Vec<PassedPoint>>,
     pub(super) incarnations: u32,
 }
 
@@ -65,13 +69,13 @@ pub(crate) struct Process {
     pub(crate) state: Rc<RefCell<State>>,
     pub(crate) history: Recorder,
     pub(crate) disk: SimDisk,
-    /// The dead letters' directory, which shares the other's faults.
-    pub(crate) letters: SimDisk,
-    /// Where the start mark is kept. It has no faults, since the relay goes on without one.
-    pub(crate) marks: SimDisk,
+    /// The dead letters' directory. Disk errors and power cuts strike it together with `disk`.
+    pub(crate) dead_letters: SimDisk,
+    /// The start mark's directory. It has no faults, because the relay goes on without a mark.
+    pub(crate) mark_disk: SimDisk,
     pub(crate) kafka: SimKafka,
     pub(crate) network: Network,
-    /// Its group, if it has one, and which of that one's relays it is.
+    /// The consumer group, if the mode has one, and this relay's number in the group.
     pub(crate) member: Option<(SimGroup, u8)>,
 }
 
@@ -86,8 +90,8 @@ impl Process {
         Self {
             state: Rc::default(),
             disk: SimDisk::new(history.clone(), seeds.u64(..), offset_files),
-            letters: SimDisk::new(history.clone(), plan.seed, None),
-            marks: SimDisk::new(history.clone(), plan.seed, None),
+            dead_letters: SimDisk::new(history.clone(), plan.seed, None),
+            mark_disk: SimDisk::new(history.clone(), plan.seed, None),
             kafka: SimKafka::new(history.clone(), seeds.u64(..), plan.setup.mirror),
             network,
             member: None,
@@ -115,7 +119,8 @@ impl Process {
         }
     }
 
-    /// Its clock goes on meanwhile, so its deadlines have all passed when it wakes.
+    /// Polls `main` except while the process is paused. The clock goes on during a pause, so
+    /// deadlines may have passed when the process wakes.
     async fn unless_paused<T>(&self, main: impl Future<Output = T>) -> T {
         let mut main = pin!(main);
         poll_fn(|cx| {
@@ -135,30 +140,38 @@ impl Process {
         incarnation.sleeper.take().inspect(Waker::wake_by_ref);
     }
 
-    /// Why it is not ready, halts aside.
+    /// The reasons, other than halts, why the relay is not ready.
     pub(crate) fn unready(&self) -> Vec<String> {
         let incarnation = &self.state.borrow().incarnation;
         incarnation.status.problems().split_off(incarnation.halts.len())
     }
 
     fn disks(&self) -> impl Iterator<Item = &SimDisk> {
-        [&self.disk, &self.letters].into_iter()
+        [&self.disk, &self.dead_letters].into_iter()
+    }
+
+    /// Disarms every planned crash and disk fault.
+    pub(crate) fn heal(&self) {
+        self.state.borrow_mut().crashes.clear();
+        self.fail_disks(None);
+        self.disk.slow_down(None);
     }
 
     pub(crate) fn fail_disks(&self, failing: Option<Failing>) {
         self.disks().for_each(|disk| disk.fail(failing));
     }
 
-    /// Read as the manual says, and not with the relay's code. A line that does not parse is no letter.
-    pub(crate) fn durable_letters(&self) -> Vec<(u32, u64, Vec<u8>)> {
-        let letter = |line: &[u8]| {
+    /// Returns the dead letters that would survive a power cut. They are parsed as the manual
+    /// describes, without the relay's code, and a line that does not parse is left out.
+    pub(crate) fn durable_dead_letters(&self) -> Vec<(u32, u64, Vec<u8>)> {
+        let parse = |line: &[u8]| {
             let line: serde_json::Value = serde_json::from_slice(line).ok()?;
             let value = BASE64_STANDARD.decode(line["value"].as_str().unwrap_or_default()).ok()?;
             Some((line["partition"].as_u64()?.try_into().ok()?, line["offset"].as_u64()?, value))
         };
-        let files = self.letters.durable_files();
+        let files = self.dead_letters.durable_files();
         let whole = files.iter().filter(|(name, _)| name.rsplit('.').next() == Some("jsonl"));
-        whole.flat_map(|(_, bytes)| bytes.split(|&byte| byte == b'\n')).filter_map(letter).collect()
+        whole.flat_map(|(_, bytes)| bytes.split(|&byte| byte == b'\n')).filter_map(parse).collect()
     }
 
     pub(crate) fn stop(&self) {
@@ -166,7 +179,8 @@ impl Process {
         self.state.borrow().incarnation.shutdown.cancel();
     }
 
-    /// From here on the process has no effect, though its futures run until the tick ends.
+    /// Crashes the process. It has no effect from here on, although its futures run until the tick
+    /// ends.
     pub(crate) fn crash(&self, point: Option<CrashPoint>, crash: &Crash) {
         self.record(Fact::Crashed(point));
         self.history.fired(if crash.power_cut.is_some() { Fault::PowerCut } else { Fault::Kill });
@@ -174,7 +188,7 @@ impl Process {
         if state.incarnations > 1 && !state.incarnation.has_started {
             self.history.fired(Fault::CrashDuringRecovery);
         }
-        state.passages.iter_mut().for_each(Vec::clear);
+        state.passed_points.iter_mut().for_each(Vec::clear);
         state.incarnation.end = Some(End::Crashed { down_ms: crash.down_ms });
         for disk in self.disks() {
             disk.freeze(true);
@@ -182,18 +196,19 @@ impl Process {
         }
     }
 
-    pub(super) fn lives_past(&self, point: CrashPoint) -> bool {
+    pub(super) fn survives(&self, point: CrashPoint) -> bool {
         let mut state = self.state.borrow_mut();
         if state.incarnation.end.is_some() {
             return false;
         }
-        if let Some(passages) = &mut state.passages {
-            // One cut is the same as a kill.
-            let mut cuts =
-                Some(self.letters.distinct_cuts()).filter(|it| it.len() > 1).unwrap_or_default();
+        if let Some(passed_points) = &mut state.passed_points {
+            // If a cut can leave only one disk state, that state is the one that a kill leaves.
+            let mut cuts = Some(self.dead_letters.distinct_cuts())
+                .filter(|it| it.len() > 1)
+                .unwrap_or_default();
             let more = if self.member.is_some() { Vec::new() } else { self.disk.distinct_cuts() };
             cuts.retain(|cut| !more.contains(cut));
-            passages.push((point, [more, cuts].concat()));
+            passed_points.push((point, [more, cuts].concat()));
         }
         let due = state.crashes.iter_mut().find_map(|chain| {
             let crash = chain.front_mut().filter(|crash| crash.at.is_none_or(|at| at == point))?;
@@ -208,7 +223,7 @@ impl Process {
     pub(super) fn record(&self, fact: Fact) {
         if self.state.borrow().incarnation.end.is_none() {
             self.history.record(match self.member {
-                Some((_, relay)) => Fact::Of(relay, Box::new(fact)),
+                Some((_, relay)) => Fact::OfRelay(relay, Box::new(fact)),
                 None => fact,
             });
         }
@@ -251,21 +266,23 @@ impl Observer for Process {
                 Fact::Released(release)
             }
             Event::Acknowledged { partition, batch } if self.member.is_some() => {
-                Fact::Taken { partition, offsets: batch.offsets() }
+                Fact::BooblikAcked { partition, offsets: batch.offsets() }
             }
             Event::Degraded { component, reason } => {
-                Fact::Said(format!("not ready, {component}: {reason}"))
+                Fact::Logged(format!("not ready, {component}: {reason}"))
             }
-            Event::Working { component } => Fact::Said(format!("recovered, {component}")),
-            Event::SmallerBatches { bytes } => Fact::Said(format!("batches are now {bytes} bytes")),
+            Event::Working { component } => Fact::Logged(format!("recovered, {component}")),
+            Event::SmallerBatches { bytes } => {
+                Fact::Logged(format!("batches are now {bytes} bytes"))
+            }
             Event::Throttled { bytes } => {
-                Fact::Said(format!("throttled, sends {bytes} bytes at a time"))
+                Fact::Logged(format!("throttled, sends {bytes} bytes at a time"))
             }
             Event::Unproven { partition, offsets } => {
-                Fact::Said(format!("p{partition} {offsets:?} is not committed whole"))
+                Fact::Logged(format!("p{partition} {offsets:?} is not committed whole"))
             }
             Event::Repeated { records, .. } => Fact::Repeated(records),
-            Event::Warning(warning) => Fact::Said(warning.to_string()),
+            Event::Warning(warning) => Fact::Logged(warning.to_string()),
             Event::FlushTook(_)
             | Event::SaveTook(_)
             | Event::Unlisted { .. }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use fault_tests::{Relay, assert_says, until};
 
 use super::bridge::Bridge;
-use super::group::share;
+use super::group::wait_for_assignments;
 use crate::shared_kafka;
 
 /// A commit that was on its way into the old topic can land in the new one, and meet the rewind policy.
@@ -39,7 +39,7 @@ fn relays_that_started_at_latest_together_read_a_topic_that_is_made_again_from_i
     let bridge = Bridge::new(shared_kafka(), &[]);
     bridge.produce(300);
     let relays = [(); 2].map(|()| bridge.start(&format!("--start latest {REPLAY}")));
-    share(&relays.each_ref());
+    wait_for_assignments(&relays.each_ref());
     arrive(&bridge, &bridge.remake(900), &relays[0]);
 }
 
@@ -69,7 +69,7 @@ fn a_group_that_has_lost_its_offsets_is_no_first_start() {
             &["has run before", "offsets set"],
         );
     }
-    // Where no mark can be kept, it says what it passes over.
+    // Where the relay cannot keep a start mark, it says which offsets it passes over.
     let unmarked = bridge.ask("--until-caught-up --start latest --state-dir /proc/none", 0);
     assert_says(&unmarked, &["latest passes over 100 offsets"]);
     assert_says(&unmarked, &["cannot keep its start mark"]);
@@ -92,7 +92,7 @@ fn a_second_route_through_the_same_group_is_refused_whenever_it_starts() {
     bridge.produce(300);
     assert_eq!((bridge.finish(first), bridge.stored().len()), (0, 300));
 
-    // Started together, each may get some partitions before one has to go.
+    // The two relays start together, so each may get some partitions before one has to exit.
     let topics = ["one", "two"];
     let relays = topics.map(|topic| {
         bridge.broker.set_partitions(topic, 1);

@@ -1,4 +1,6 @@
 //! A booblik broker in memory, which serves any byte stream: real TCP or the simulator's.
+//!
+//! The broker shares no logic with the relay's client, so that one mistake cannot hide in both.
 
 mod log;
 mod server;
@@ -19,34 +21,29 @@ pub use self::log::{Log, stored_record};
 pub use self::server::Server;
 pub use self::wire::is_topic_name;
 use self::wire::{Body, Code, Fetch, Request};
+use crate::history::Fault;
 use crate::plan::Quirk;
 
 pub const DEFAULT_SEGMENT_BYTES: usize = 512 << 20;
 
-/// What a fetch got that it should not have.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Oddity {
-    Quirk(Quirk),
-    BeyondWatermark,
-    /// A record that was corrupted in the log.
-    BadChecksum,
-}
-
 struct Partition {
     log: Log,
     quirk: Option<Quirk>,
-    /// Offsets that have had a quirk. Each has only one, since a lasting fault is another fault.
+    /// The offsets at which a quirk has struck. Each offset gets only one, because a quirk that
+    /// lasted would be a different kind of fault.
     quirked: Vec<u64>,
 }
 
+#[derive(Default)]
 struct State {
     topics: BTreeMap<String, Vec<Partition>>,
     segment_bytes: usize,
     retention_bytes: Option<usize>,
     /// How long an fsync takes.
     force_time: Duration,
-    /// Collected only once somebody has asked for them.
-    oddities: Option<Vec<Oddity>>,
+    /// The faults that clients have met. The broker collects them only after the first
+    /// `take_faults`.
+    faults: Option<Vec<Fault>>,
 }
 
 #[derive(Clone)]
@@ -57,17 +54,11 @@ pub struct Broker {
 
 impl Broker {
     pub fn new(segment_bytes: usize, retention_bytes: Option<usize>) -> Self {
-        let state = State {
-            topics: BTreeMap::new(),
-            segment_bytes,
-            retention_bytes,
-            force_time: Duration::ZERO,
-            oddities: None,
-        };
+        let state = State { segment_bytes, retention_bytes, ..State::default() };
         Self { state: Arc::new(Mutex::new(state)), changed: Arc::default() }
     }
 
-    /// Gives a topic, new or not, `count` partitions.
+    /// Gives a topic `count` partitions, and creates the topic if it is new.
     pub fn set_partitions(&self, topic: &str, count: usize) {
         let mut state = self.lock();
         let segment_bytes = state.segment_bytes;
@@ -87,7 +78,7 @@ impl Broker {
         Some(result)
     }
 
-    /// Applies to the partition's next fetch that it can spoil. `None` takes it back.
+    /// Arms a quirk for the partition's next request that the quirk can spoil. `None` disarms it.
     pub fn set_quirk(&self, topic: &str, partition: u32, quirk: Option<Quirk>) {
         if let Ok(partition) = self.lock().partition(topic, partition as usize) {
             partition.quirk = quirk;
@@ -98,11 +89,11 @@ impl Broker {
         self.lock().force_time = time;
     }
 
-    pub fn take_oddities(&self) -> Vec<Oddity> {
-        self.lock().oddities.replace(Vec::new()).unwrap_or_default()
+    pub fn take_faults(&self) -> Vec<Fault> {
+        self.lock().faults.replace(Vec::new()).unwrap_or_default()
     }
 
-    /// Serves every connection that `accept` gives, in the caller's task, until it fails.
+    /// Serves every connection that `accept` returns, in the caller's task, until `accept` fails.
     pub async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
         accept: impl AsyncFn() -> io::Result<S>,
@@ -114,14 +105,14 @@ impl Broker {
                 // However a connection ends, the others go on.
                 Some(_) = connections.next() => {}
                 accepted = accept() => match accepted {
-                    Ok(stream) => connections.push(self.converse(stream)),
+                    Ok(stream) => connections.push(self.serve_client(stream)),
                     Err(error) => return error,
                 },
             }
         }
     }
 
-    async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
+    async fn serve_client(&self, stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
         let mut stream = BufReader::with_capacity(4096, stream);
         while let length @ 1..=wire::MAX_FRAME_BYTES = stream.read_u32().await? as usize {
             let mut frame = vec![0; length];
@@ -132,7 +123,7 @@ impl Broker {
                 Ok(Request::Metadata { topics }) => {
                     self.lock().describe(topics.into_iter().collect())
                 }
-                Ok(Request::Fetch(fetch)) => self.hold(&fetch).await,
+                Ok(Request::Fetch(fetch)) => self.fetch_when_ready(&fetch).await,
                 Ok(Request::Produce { topic, partition, ack, records }) => {
                     let stored = self.lock().produce(topic, partition, &records);
                     self.changed.notify_waiters();
@@ -159,8 +150,9 @@ impl Broker {
         }
     }
 
-    /// Waits for enough bytes. An offset out of range has none, so it too takes the whole wait.
-    async fn hold(&self, fetch: &Fetch<'_>) -> Result<Body, Code> {
+    /// Answers a fetch once enough bytes are there or its wait is over. An offset that is out of
+    /// range has no bytes, so its error also comes only after the whole wait.
+    async fn fetch_when_ready(&self, fetch: &Fetch<'_>) -> Result<Body, Code> {
         let deadline = Instant::now() + fetch.wait;
         while Instant::now() < deadline {
             let changed = self.changed.notified();
@@ -198,8 +190,8 @@ impl State {
     ) -> Result<Range<u64>, Code> {
         let retention_bytes = self.retention_bytes;
         let Partition { log, quirk, .. } = self.partition(topic, partition)?;
-        if let Some(quirk) = quirk.take_if(|quirk| *quirk == Quirk::Unavailable) {
-            self.oddities.iter_mut().for_each(|all| all.push(Oddity::Quirk(quirk)));
+        if quirk.take_if(|quirk| *quirk == Quirk::Unavailable).is_some() {
+            self.faults.iter_mut().for_each(|all| all.push(Fault::PartitionUnavailable));
             return Err(Code::Unavailable);
         }
         let offsets = log.append(records).ok_or(Code::TooLarge)?;
@@ -233,10 +225,13 @@ impl State {
         let can_spoil = |quirk: &mut Quirk| *quirk != Quirk::Garbled || records.len() > 8;
         let quirk = quirk.take_if(|quirk| can_spoil(quirk) && !quirked.contains(&fetch.offset));
         quirked.extend(quirk.map(|_| fetch.offset));
-        if let Some(oddities) = &mut self.oddities {
-            oddities.extend(
-                quirk.map(Oddity::Quirk).or_else(|| oddity(records, watermark - fetch.offset)),
-            );
+        if let Some(faults) = &mut self.faults {
+            faults.extend(match quirk {
+                Some(Quirk::OutOfRange) => Some(Fault::SpuriousOutOfRange),
+                Some(Quirk::Unavailable) => Some(Fault::PartitionUnavailable),
+                Some(Quirk::Garbled) => Some(Fault::GarbledReply),
+                None => find_fault(records, watermark - fetch.offset),
+            });
         }
         let body = Body::default().offset(watermark).count(records.len());
         match quirk {
@@ -250,15 +245,16 @@ impl State {
     }
 }
 
-/// The first odd thing among a reply's whole records, of which `published` are below the watermark.
-fn oddity(mut records: &[u8], published: u64) -> Option<Oddity> {
+/// Finds the first fault among a reply's whole records: a bad checksum, or a record beyond the
+/// watermark. `published` records are below the watermark.
+fn find_fault(mut records: &[u8], published: u64) -> Option<Fault> {
     for _ in 0..=published {
         let ([size @ .., a, b, c, d], rest) = records.split_first_chunk::<8>()?;
         let (payload, rest) = rest.split_at_checked(u32::from_be_bytes(*size) as usize)?;
         if crc32c::crc32c(payload).to_be_bytes() != [*a, *b, *c, *d] {
-            return Some(Oddity::BadChecksum);
+            return Some(Fault::BadChecksum);
         }
         records = rest;
     }
-    Some(Oddity::BeyondWatermark)
+    Some(Fault::BeyondWatermark)
 }

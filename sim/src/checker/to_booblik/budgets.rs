@@ -1,24 +1,26 @@
-//! What each fault may repeat: a window of the records that were about to be committed when it struck, once each.
+//! Limits the repeats that each fault excuses. A fault's budget is one window of the records that
+//! were about to be committed when the fault struck, once each.
 //!
-//! So a fault excuses no record that was committed before it, none that was read long after it, and
-//! nothing with what another fault has left unused.
+//! A fault therefore excuses no record that was committed before it or read long after it, and it
+//! cannot use what another fault has left over.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::{Checker, Place};
+use super::{Checker, Location};
 
+#[derive(Default)]
 pub(super) struct Budget {
-    /// A partition that is not named here had no offset yet.
+    /// The committed offsets when the fault struck. A partition without an entry had no offset yet.
     committed: BTreeMap<u32, u64>,
-    /// How many records past that offset it reaches.
-    reach: usize,
+    /// How many records the fault may repeat.
     size: usize,
-    used: BTreeSet<Place>,
+    used: BTreeSet<Location>,
 }
 
 impl Budget {
-    /// For a topic that is made again while the fault lasts.
+    /// Resets the budget, because the fault may last into a topic that was deleted and created
+    /// again.
     pub(super) fn start_over(&mut self) {
         (self.committed, self.used) = Default::default();
     }
@@ -30,26 +32,15 @@ impl Checker {
             Some((at, it.committed.filter(|_| it.beyond != it.committed)?))
         });
         let size = usize::from(self.setup.window_records);
-        // A commit that is on its way frees one window, and a fault that lasts can catch the next.
-        self.budgets.push(Budget {
-            committed: committed.collect(),
-            reach: 2 * size,
-            size,
-            used: BTreeSet::new(),
-        });
+        self.budgets.push(Budget { committed: committed.collect(), size, used: BTreeSet::new() });
     }
 
     pub(super) fn allow_everything(&mut self) {
-        self.budgets.push(Budget {
-            committed: BTreeMap::new(),
-            reach: usize::MAX,
-            size: usize::MAX,
-            used: BTreeSet::new(),
-        });
+        self.budgets.push(Budget { size: usize::MAX, ..Budget::default() });
     }
 
     /// Charges a repeat to the earliest of the first `known` budgets that covers it.
-    pub(super) fn charge(&mut self, place @ (partition, offset): Place, known: usize) -> bool {
+    pub(super) fn charge(&mut self, place @ (partition, offset): Location, known: usize) -> bool {
         let owed_in = |offsets: Range<u64>| {
             self.partitions[&partition]
                 .records
@@ -57,12 +48,14 @@ impl Checker {
                 .filter(|(_, it)| !it.is_excused)
                 .count()
         };
+        // A budget reaches two windows past the committed offset, because a commit that is on its
+        // way frees one window, and a fault that lasts can catch the next.
         let covers = |it: &&mut Budget| {
             let from = it.committed.get(&partition).copied().unwrap_or(0);
             from <= offset
                 && it.used.len() < it.size
                 && !it.used.contains(&place)
-                && owed_in(from..offset) < it.reach
+                && owed_in(from..offset) < it.size.saturating_mul(2)
         };
         self.budgets[..known]
             .iter_mut()

@@ -1,5 +1,6 @@
-//! Judges a history from Kafka to booblik, by what Kafka held, what booblik wrote and what the
-//! group committed. A relay's word counts only for what it skipped, and why it halted or ended.
+//! Judges a history from Kafka to booblik by what Kafka held, what booblik wrote and what the group
+//! committed. The checker relies on a relay's own reports only for what the relay skipped or
+//! replayed, and for why it halted or exited.
 
 mod arrivals;
 mod budgets;
@@ -21,17 +22,18 @@ use crate::plan::guarantee::Guarantee::{
 };
 use crate::plan::{SHUTDOWN_MS, Setup, ToBooblik};
 
-/// A Kafka partition and an offset in it.
-type Place = (u32, u64);
+/// A partition and an offset in it.
+type Location = (u32, u64);
 
 struct Record {
     key: Option<Vec<u8>>,
     bytes: usize,
-    /// The place in the history at which it was produced.
+    /// The index of the history entry that produced the record.
     entry: usize,
-    /// The relay does not owe it: it precedes the start, or a policy skipped it.
+    /// The relay need not deliver this record, because it precedes the start or a policy skipped
+    /// it.
     is_excused: bool,
-    /// booblik has had it, if only until a power cut.
+    /// booblik has written the record, although a power cut may since have taken it back.
     was_written: bool,
     is_unreadable: bool,
 }
@@ -42,10 +44,11 @@ struct Partition {
     log: Range<u64>,
     committed: Option<u64>,
     /// All records before this offset are known to be written or excused.
-    earned: u64,
+    settled: u64,
     /// An inherited offset that lay beyond the log.
     beyond: Option<u64>,
-    /// An offset of an earlier topic, while the group has it.
+    /// The committed offset, for as long as that offset belongs to a deleted topic of the same
+    /// name.
     stale: Option<u64>,
     may_go_back: bool,
     halt: Option<u64>,
@@ -56,9 +59,10 @@ struct Incarnation {
     booted_entry: usize,
     stopping_ms: Option<u64>,
     has_halted: bool,
-    /// Its last share, which it still answers for once it has left the group.
-    share: Vec<u32>,
-    /// The topic was made again, and the relay has not shown yet that it knows.
+    /// The relay's last assignment. The relay still answers for those partitions after it has left
+    /// the group.
+    assignment: Vec<u32>,
+    /// The topic was deleted and created again, and the relay has not yet shown that it noticed.
     is_outdated: bool,
 }
 
@@ -68,15 +72,15 @@ pub(super) struct Checker {
     to_booblik: ToBooblik,
     verdict: Verdict,
     partitions: BTreeMap<u32, Partition>,
-    by_payload: BTreeMap<Vec<u8>, Place>,
+    by_payload: BTreeMap<Vec<u8>, Location>,
     booblik_partitions: u32,
     arrivals: Vec<Arrival>,
     incarnations: BTreeMap<u8, Incarnation>,
-    shares: BTreeMap<u8, Vec<u32>>,
+    assignments: BTreeMap<u8, Vec<u32>>,
     first_commit_entry: Option<usize>,
-    /// One for each fault that can make records repeat.
+    /// There is one budget for each fault that can make records repeat.
     budgets: Vec<Budget>,
-    /// The payloads of topics that were deleted. They may still arrive, and are not owed.
+    /// The payloads of deleted topics. They may still arrive, but the relay need not deliver them.
     deleted: BTreeSet<Vec<u8>>,
     has_lost_offsets: bool,
 }
@@ -87,7 +91,7 @@ impl Judge for Checker {
     }
 
     fn read(&mut self, fact: &Fact) {
-        let ((fact, relay), (entry, now_ms)) = (fact.bare(), self.verdict.now);
+        let ((fact, relay), (entry, now_ms)) = (fact.untagged(), self.verdict.now);
         match fact {
             Fact::Produced { partition, messages, end } => {
                 let log = self.partitions.entry(*partition).or_default();
@@ -117,34 +121,36 @@ impl Judge for Checker {
                     partition.excuse(0..position.next, |_| true);
                 }
             }
-            Fact::Listed(count) => self.booblik_partitions = *count,
-            Fact::Stored(records) => self.stored(records),
-            Fact::Rewound { partition, end } => self.lost_tail(*partition, *end),
+            Fact::BooblikPartitions(count) => self.booblik_partitions = *count,
+            Fact::Stored(records) => self.on_stored(records),
+            Fact::Rewound { partition, end } => self.on_lost_tail(*partition, *end),
             Fact::Unreadable { partition, offset } => {
                 self.partition(*partition)
                     .records
                     .entry(*offset)
                     .and_modify(|it| it.is_unreadable = true);
             }
-            Fact::Remade => self.remade(),
-            Fact::OffsetsLost => self.lost_offsets(),
+            Fact::Remade => self.on_remade(),
+            Fact::OffsetsLost => self.on_lost_offsets(),
             Fact::CommittedStale(offsets) => {
                 for (&at, &next) in offsets {
                     self.partition(at).stale = Some(next);
                 }
             }
-            Fact::Assigned(shares) => {
-                self.shares.clone_from(shares);
-                for (&relay, share) in shares {
-                    self.incarnations.entry(relay).or_default().share.clone_from(share);
+            Fact::Assigned(assignments) => {
+                self.assignments.clone_from(assignments);
+                for (&relay, assignment) in assignments {
+                    self.incarnations.entry(relay).or_default().assignment.clone_from(assignment);
                 }
             }
             Fact::Committed { relay, offsets } => offsets
                 .iter()
-                .for_each(|(&partition, &next)| self.committed(*relay, partition, next)),
-            Fact::Skipped { partition, loss } => self.skipped(relay, *partition, loss),
-            Fact::Replaying { partition, position } => self.replaying(relay, *partition, *position),
-            Fact::Halted { partition, halt } => self.halted(relay, *partition, halt),
+                .for_each(|(&partition, &next)| self.on_committed(*relay, partition, next)),
+            Fact::Skipped { partition, loss } => self.on_skipped(relay, *partition, loss),
+            Fact::Replaying { partition, position } => {
+                self.on_replaying(relay, *partition, *position)
+            }
+            Fact::Halted { partition, halt } => self.on_halted(relay, *partition, halt),
             Fact::Booted => {
                 *self.incarnations.entry(relay).or_default() =
                     Incarnation { booted_entry: entry, ..Incarnation::default() };
@@ -158,10 +164,10 @@ impl Judge for Checker {
             {
                 self.allow_window()
             }
-            Fact::Exited(result) => self.exited(relay, result),
+            Fact::Exited(result) => self.on_exited(relay, result),
             Fact::Fault(fault) => self.fault(*fault),
             Fact::Panicked(message) => self.broken(Progress, format!("a task panicked: {message}")),
-            Fact::Ended { unready } => self.ended(unready),
+            Fact::Ended { unready } => self.on_ended(unready),
             _ => {}
         }
     }
@@ -197,8 +203,8 @@ impl Checker {
         (0..relays).for_each(|_| self.allow_window());
     }
 
-    /// Nothing more is owed of the old topic, once what was committed of it is known to have arrived.
-    fn remade(&mut self) {
+    /// Checks that the old topic's committed records have arrived, and then forgets that topic.
+    fn on_remade(&mut self) {
         self.judge_arrivals();
         self.deleted.extend(std::mem::take(&mut self.by_payload).into_keys());
         (self.partitions, self.arrivals, self.has_lost_offsets) =
@@ -208,19 +214,20 @@ impl Checker {
         self.first_commit_entry = Some(0);
     }
 
-    /// Whatever a relay goes on from, it must not pass a record that it has not written.
-    fn lost_offsets(&mut self) {
+    /// After the group has lost its offsets, a relay may repeat anything. It still must not pass a
+    /// record that it has not written.
+    fn on_lost_offsets(&mut self) {
         self.allow_everything();
         self.has_lost_offsets = true;
         for partition in self.partitions.values_mut() {
-            (partition.committed, partition.stale, partition.earned, partition.halt) =
+            (partition.committed, partition.stale, partition.settled, partition.halt) =
                 (None, None, 0, None);
         }
         self.first_commit_entry = Some(0);
     }
 
-    fn committed(&mut self, relay: Option<u8>, number: u32, next: u64) {
-        let owns = |relay| self.shares.get(&relay).is_some_and(|share| share.contains(&number));
+    fn on_committed(&mut self, relay: Option<u8>, number: u32, next: u64) {
+        let owns = |relay| self.assignments.get(&relay).is_some_and(|it| it.contains(&number));
         if let Some(relay) = relay.filter(|&relay| !owns(relay)) {
             self.broken(
                 NoTruncatedReplay,
@@ -238,7 +245,7 @@ impl Checker {
                 partition.excuse(0..next, |record| start_latest && record.entry < first_entry);
             }
             Some(was) if next < was && partition.may_go_back => {
-                (partition.may_go_back, partition.beyond, partition.earned) = (false, None, 0);
+                (partition.may_go_back, partition.beyond, partition.settled) = (false, None, 0);
                 let owed = partition.log.start.max(next)..;
                 partition.records.range_mut(owed).for_each(|(_, it)| it.is_excused = false);
             }
@@ -250,9 +257,9 @@ impl Checker {
             }
             Some(_) => {}
         }
-        let (guarantee, why) = match partition.first_owed(partition.earned..next) {
+        let (guarantee, why) = match partition.first_owed(partition.settled..next) {
             None if next <= partition.log.end.max(partition.beyond.unwrap_or(0)) => {
-                return partition.earned = next;
+                return partition.settled = next;
             }
             None => (NoEarlyCheckpoint, "lies beyond the log".to_owned()),
             Some((offset, _)) if offset < partition.log.start => {
@@ -266,7 +273,7 @@ impl Checker {
         self.broken(guarantee, format!("committing p{number}={next} {why}"));
     }
 
-    fn ended(&mut self, unready: &[String]) {
+    fn on_ended(&mut self, unready: &[String]) {
         self.judge_arrivals();
         let stuck = self.partitions.iter().find(|(_, it)| {
             let has_reached = |halt| {

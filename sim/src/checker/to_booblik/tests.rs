@@ -9,8 +9,8 @@ use crate::history::message::Message;
 use crate::history::{Entry, Records};
 use crate::plan::guarantee::Guarantee::{self, BoundedDuplicates, NoInvention, NoLoss, Order};
 
-/// Kafka has offsets 0, 1, 3 and 4 of one key, whose home is booblik's partition 1. Offset 3 has no
-/// value if `has_tombstone`. Each step is a verb and its numbers.
+/// Judges a list of steps, each a verb and its numbers. Kafka holds offsets 0, 1, 3 and 4, all with
+/// one key that belongs in booblik's partition 1. With `has_tombstone`, offset 3 has no value.
 fn verdict(has_tombstone: bool, skips: bool, steps: &str) -> Vec<Guarantee> {
     let message = |offset: u64| Message {
         offset,
@@ -19,7 +19,7 @@ fn verdict(has_tombstone: bool, skips: bool, steps: &str) -> Vec<Guarantee> {
         ..Message::default()
     };
     let mut facts = vec![
-        Fact::Listed(3),
+        Fact::BooblikPartitions(3),
         Fact::Produced { partition: 0, messages: [0, 1, 3, 4].map(message).into(), end: 6 },
         Fact::Booted,
         Fact::Assigned([(0, vec![0]), (1, vec![])].into()),
@@ -49,10 +49,10 @@ fn verdict(has_tombstone: bool, skips: bool, steps: &str) -> Vec<Guarantee> {
             "crash" => Fact::Crashed(None),
             "expelled" => Fact::Fault(Fault::SessionExpired),
             "lost" => Fact::Released(Release::Lost),
-            "wait" => Fact::Said(numbers[0].to_string()),
+            "wait" => Fact::Logged(numbers[0].to_string()),
             "stop" => Fact::Stopping,
             "undrained" => Fact::Exited(Err(RunError::Undrained(1))),
-            "second" => Fact::Of(1, Box::new(Fact::Booted)),
+            "second" => Fact::OfRelay(1, Box::new(Fact::Booted)),
             "boot" => Fact::Booted,
             "assign" => Fact::Assigned([(0, vec![0])].into()),
             "exit" => Fact::Exited(Ok(())),
@@ -62,7 +62,7 @@ fn verdict(has_tombstone: bool, skips: bool, steps: &str) -> Vec<Guarantee> {
     facts.push(Fact::Ended { unready: Vec::new() });
     let mut at_ms = 0;
     let entry = |fact| {
-        at_ms += if let Fact::Said(ms) = &fact { ms.parse().unwrap() } else { 0 };
+        at_ms += if let Fact::Logged(ms) = &fact { ms.parse().unwrap() } else { 0 };
         Entry { at_ms, fact }
     };
     let history: Vec<_> = facts.into_iter().map(entry).collect();
@@ -104,7 +104,7 @@ fn what_booblik_holds_and_the_group_commits() {
         ("write 0 1 3 4, intrude 6", &[NoTruncatedReplay]),
         ("expire 3, write 3 4, commit 6", &[NoSilentSkip, NoLoss]),
         ("write 0 1 3 4, commit 6, exit", &[Progress]),
-        // Company does not excuse a relay that leaves its own share behind.
+        // A second relay does not excuse one that exits before its own partitions have caught up.
         ("second, boot, assign, write 0 1 3 4, commit 6, exit", &[]),
         ("second, boot, assign, write 0 1, commit 2, exit, write 3 4, commit 6", &[Progress]),
     ] {

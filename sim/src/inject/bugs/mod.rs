@@ -1,6 +1,7 @@
-//! Bugs planted on purpose, to show that the harness finds them.
+//! Plants bugs on purpose, to show that the checker finds them.
 //!
-//! Each is a wrapper that lies to the relay about what a port did. The relay's own code has none.
+//! Each bug is a wrapper that misuses a port, or misreports to the relay what the port did. The
+//! relay's own code contains none of them. Without a bug, a wrapper passes every call through.
 
 mod group;
 mod state;
@@ -19,32 +20,32 @@ use booblik_relay::core::topics::Topics;
 use booblik_relay::pipeline::stores::checkpoint_file::CheckpointFile;
 use booblik_relay::ports::{Disk, OffsetStore, Producer, Sink, StartMark};
 
-pub use self::group::LyingGroup;
-pub use self::state::LyingTopic;
+pub use self::group::BuggyGroup;
+pub use self::state::BuggyTopic;
 use crate::brokers::booblik::stored_record;
 use crate::plan::bug::Bug;
 
-/// A port with a bug in it, or with none.
+/// A port that may have a planted bug.
 #[derive(Clone)]
-pub struct Lying<P> {
+pub struct Buggy<P> {
     port: P,
     bug: Option<Bug>,
     unflushed: Cell<u32>,
 }
 
-pub fn plant<P>(bug: Option<Bug>, port: P) -> Lying<P> {
-    Lying { port, bug: bug.map(Bug::lie), unflushed: Cell::new(0) }
+pub fn plant<P>(bug: Option<Bug>, port: P) -> Buggy<P> {
+    Buggy { port, bug: bug.map(Bug::for_producer), unflushed: Cell::new(0) }
 }
 
-impl<K: Sink> Sink for Lying<K> {
-    type Producer = Lying<K::Producer>;
+impl<K: Sink> Sink for Buggy<K> {
+    type Producer = Buggy<K::Producer>;
 
     async fn connect(&self, batch_bytes: usize) -> Result<Self::Producer> {
         Ok(plant(self.bug, self.port.connect(batch_bytes).await?))
     }
 }
 
-impl<P: Producer> Producer for Lying<P> {
+impl<P: Producer> Producer for Buggy<P> {
     fn send(&self, partition: u32, mut batch: Batch) -> impl Future<Output = Report> {
         let extra = match self.bug {
             Some(Bug::SendTwice) => Some(batch.clone()),
@@ -89,7 +90,7 @@ impl<P: Producer> Producer for Lying<P> {
     }
 }
 
-impl<M: StartMark> StartMark for Lying<M> {
+impl<M: StartMark> StartMark for Buggy<M> {
     async fn read(&self) -> Option<TopicId> {
         let is_blind =
             matches!(self.bug, Some(Bug::LostOffsetsAsFirstStart | Bug::UnmarkedStateTopic));
@@ -101,8 +102,8 @@ impl<M: StartMark> StartMark for Lying<M> {
     }
 }
 
-/// The disk for dead letters, which has its own bug.
-pub fn letters_disk<D>(bug: Option<Bug>, disk: D) -> Lying<D> {
+/// Wraps the disk for dead letters, on which only `UnsyncedDeadLetter` has an effect.
+pub fn dead_letter_disk<D>(bug: Option<Bug>, disk: D) -> Buggy<D> {
     plant((bug == Some(Bug::UnsyncedDeadLetter)).then_some(Bug::NoFileFsync), disk)
 }
 
@@ -111,7 +112,7 @@ fn truncated(batch: &Batch) -> Option<Batch> {
     frames::parse(batch.first(), &batch.records().flat_map(frame).collect()).0
 }
 
-impl<D: Disk> Disk for Lying<D> {
+impl<D: Disk> Disk for Buggy<D> {
     type File = D::File;
     type Lock = D::Lock;
 
@@ -160,16 +161,16 @@ impl<D: Disk> Disk for Lying<D> {
     }
 }
 
-/// The relay's own file store, with a bug in it or in its disk, or with none.
-pub struct LyingStore<D: Disk> {
-    store: CheckpointFile<Lying<D>>,
+/// The relay's own checkpoint store, which may have a planted bug in itself or in its disk.
+pub struct BuggyStore<D: Disk> {
+    store: CheckpointFile<Buggy<D>>,
     bug: Option<Bug>,
     disk: D,
     dir: PathBuf,
     topic: String,
 }
 
-impl<D: Disk + Clone> LyingStore<D> {
+impl<D: Disk + Clone> BuggyStore<D> {
     pub fn new(bug: Option<Bug>, disk: D, dir: PathBuf, topics: Topics) -> Self {
         let topic = topics.booblik_topic.clone();
         Self {
@@ -180,10 +181,9 @@ impl<D: Disk + Clone> LyingStore<D> {
             topic,
         }
     }
-}
 
-impl<D: Disk> LyingStore<D> {
-    /// Plain digits in `.offset` files, which the real store reads for want of a checkpoint.
+    /// Writes plain digits to `.offset` files, which the real store imports when it finds no
+    /// checkpoint.
     async fn save_in_place(&self, positions: &Positions) -> io::Result<()> {
         for (partition, position) in positions {
             let file = self
@@ -196,7 +196,7 @@ impl<D: Disk> LyingStore<D> {
     }
 }
 
-impl<D: Disk> OffsetStore for LyingStore<D> {
+impl<D: Disk + Clone> OffsetStore for BuggyStore<D> {
     async fn load(&mut self) -> Result<(Positions, Origin)> {
         let (mut positions, origin) = match self.store.load().await {
             Err(Error { kind: ErrorKind::Damaged, .. })

@@ -1,4 +1,4 @@
-//! The state topic and its transactions, with a bug in them or with none.
+//! Plants bugs in the ports of the state topic and its transactions.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -12,18 +12,19 @@ use booblik_relay::ports::{
     Transactor,
 };
 
-use super::{Lying, plant};
+use super::{Buggy, plant};
 use crate::plan::bug::Bug;
 
-pub struct LyingTopic<T> {
+pub struct BuggyTopic<T> {
     topic: T,
     bug: Option<Bug>,
     ids: RefCell<fastrand::Rng>,
     read_early: RefCell<BTreeMap<u32, Found>>,
 }
 
-impl<T> LyingTopic<T> {
-    /// `seed` differs from one process to the next.
+impl<T> BuggyTopic<T> {
+    /// `seed` must differ between processes, so that `NoFencing` gives each its own transactional
+    /// ids.
     pub fn new(bug: Option<Bug>, topic: T, seed: u64) -> Self {
         Self {
             topic,
@@ -38,7 +39,7 @@ impl<T> LyingTopic<T> {
     }
 }
 
-impl<T: Membership> Membership for LyingTopic<T> {
+impl<T: Membership> Membership for BuggyTopic<T> {
     async fn join(&self) -> Result<Vec<u32>> {
         self.topic.join().await
     }
@@ -52,8 +53,8 @@ impl<T: Membership> Membership for LyingTopic<T> {
     }
 }
 
-impl<T: StateTopic> StateTopic for LyingTopic<T> {
-    type Producer = Lying<T::Producer>;
+impl<T: StateTopic> StateTopic for BuggyTopic<T> {
+    type Producer = Buggy<T::Producer>;
 
     fn name(&self) -> &str {
         self.topic.name()
@@ -130,7 +131,7 @@ impl<T: StateTopic> StateTopic for LyingTopic<T> {
         if let Some(found) = self.read_early.borrow().get(&partition).filter(|_| key == POSITION) {
             return Ok(found.clone());
         }
-        // Whoever trusts a commit takes only committed positions.
+        // A relay that trusts its commits would read only committed positions.
         let isolation = if self.trusts() { Isolation::ReadCommitted } else { isolation };
         match self.topic.last(partition, key, from, isolation).await {
             Err(_) if self.bug == Some(Bug::UnreadableAsAbsent) => {
@@ -141,7 +142,7 @@ impl<T: StateTopic> StateTopic for LyingTopic<T> {
     }
 }
 
-impl<P: Transactor> Transactor for Lying<P> {
+impl<P: Transactor> Transactor for Buggy<P> {
     async fn write(&self, partition: u32, key: &str, value: &str) -> Result<()> {
         if self.bug == Some(Bug::PositionOutsideTransaction) {
             self.port.commit().await?;

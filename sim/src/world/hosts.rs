@@ -1,5 +1,8 @@
-//! What both directions have: booblik's host, the relays' hosts, and the network between them.
+//! Runs what every mode needs: booblik's host, the relays' hosts, and the network between them.
+//! Only `step` advances the history's clock.
 
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -15,22 +18,24 @@ use crate::plan::{Action, Plan};
 
 const TICK_MS: u64 = 10;
 
-pub(super) struct Stage<'a> {
+pub(super) struct Hosts<'a> {
     pub(super) sim: turmoil::Sim<'a>,
     pub(super) topic: Topic,
-    history: Recorder,
-    network: Network,
+    pub(super) history: Recorder,
+    faults: Rc<RefCell<Faults>>,
     relays: Vec<&'static str>,
-    // When each thing that is down or held comes back.
-    booblik_up_ms: Option<u64>,
+    /// When booblik starts again, if it is down.
+    restart_ms: Option<u64>,
+    /// When the delayed messages are released, if a delay is in force.
     release_ms: Option<u64>,
 }
 
+/// Whether a timer is due. A due timer is cleared, so that it fires once.
 pub(super) fn is_due(due_ms: &mut Option<u64>, now_ms: u64) -> bool {
     due_ms.take_if(|due_ms| *due_ms <= now_ms).is_some()
 }
 
-impl<'a> Stage<'a> {
+impl<'a> Hosts<'a> {
     pub(super) fn new(topic: Topic, network: Network, seed: u64) -> Self {
         let mut sim = turmoil::Builder::new()
             .rng_seed(seed)
@@ -46,19 +51,11 @@ impl<'a> Stage<'a> {
                 Err(broker.serve(async || Ok(listener.accept().await?.0)).await.into())
             }
         });
-        let history = network.history.clone();
-        Self {
-            sim,
-            topic,
-            history,
-            network,
-            relays: Vec::new(),
-            booblik_up_ms: None,
-            release_ms: None,
-        }
+        let Network { faults, history } = network;
+        Self { sim, topic, history, faults, relays: Vec::new(), restart_ms: None, release_ms: None }
     }
 
-    /// Starts the relay, and starts it again at each bounce of its host.
+    /// Adds a host that starts the relay now, and again each time turmoil bounces the host.
     pub(super) fn host(&mut self, name: &'static str, relay: Process, plan: &'a Plan) {
         self.relays.push(name);
         self.sim.host(name, move || {
@@ -70,9 +67,10 @@ impl<'a> Stage<'a> {
         });
     }
 
-    /// A step that is for neither this nor the plan's direction does nothing.
+    /// Applies a step that strikes the network or booblik's server. Any other step does nothing
+    /// here.
     pub(super) fn apply(&mut self, action: &Action) {
-        let network = || self.network.faults.borrow_mut();
+        let network = || self.faults.borrow_mut();
         match *action {
             Action::Delay { ms } => {
                 self.relays.iter().for_each(|&relay| self.sim.hold(relay, BOOBLIK));
@@ -97,20 +95,20 @@ impl<'a> Stage<'a> {
     pub(super) fn restart_booblik(&mut self, down_ms: u16) {
         self.history.fired(Fault::BooblikRestart);
         self.sim.crash(BOOBLIK);
-        self.booblik_up_ms = Some(self.history.now_ms() + u64::from(down_ms));
+        self.restart_ms = Some(self.history.now_ms() + u64::from(down_ms));
     }
 
     /// Ends every fault. What a fault has broken for good, such as a connection, stays broken.
     pub(super) fn heal(&mut self) {
-        self.network.faults.replace(Faults::default());
-        for due_ms in [&mut self.booblik_up_ms, &mut self.release_ms] {
+        self.faults.replace(Faults::default());
+        for due_ms in [&mut self.restart_ms, &mut self.release_ms] {
             *due_ms = due_ms.and(Some(0));
         }
         self.history.record(Fact::Healed);
         self.topic.heal();
     }
 
-    /// Brings back what is due.
+    /// Releases delayed messages and restarts booblik, if either is due.
     pub(super) fn restore(&mut self) {
         if is_due(&mut self.release_ms, self.history.now_ms()) {
             self.sim.links(|mut links| {
@@ -120,12 +118,13 @@ impl<'a> Stage<'a> {
             });
             self.relays.iter().for_each(|&relay| self.sim.release(relay, BOOBLIK));
         }
-        if is_due(&mut self.booblik_up_ms, self.history.now_ms()) {
+        if is_due(&mut self.restart_ms, self.history.now_ms()) {
             self.sim.bounce(BOOBLIK);
         }
     }
 
-    /// Each host is one task, so this reports every panic.
+    /// Advances every host by one tick. Each host is a single task, so the result reports every
+    /// panic.
     pub(super) fn step(&mut self) -> Result<()> {
         self.sim.step().map_err(|error| match error.downcast::<JoinError>() {
             Ok(error) => error.try_into_panic().map_or_else(anyhow::Error::new, panic_error),

@@ -1,11 +1,12 @@
-//! What both worlds from booblik to Kafka have: the source's first records, and the steps that strike it or Kafka.
+//! Holds what the two worlds from booblik to Kafka have in common: the source's first records, and
+//! the steps that strike booblik or Kafka.
 
 use std::collections::BTreeMap;
 
 use booblik_relay::core::position::{Fingerprint, Position};
 
 use super::RECORD_BYTES;
-use super::stage::Stage;
+use super::hosts::Hosts;
 use crate::history::message::REFUSED_TIMESTAMP_MS;
 use crate::history::{Fact, Recorder};
 use crate::models::booblik::{TOPIC, Topic};
@@ -15,7 +16,7 @@ use crate::plan::{Action, Setup};
 /// A relay with work left either saves within this time or says that it is stalled.
 pub(super) const QUIET_MS: u64 = 6000;
 
-/// booblik's topic, and the files that the original relay left, if it did.
+/// Creates booblik's topic with its backlog, and the `.offset` files if the plan imports positions.
 pub(super) fn source(
     setup: &Setup,
     history: &Recorder,
@@ -35,8 +36,8 @@ pub(super) fn source(
     (topic, offset_files)
 }
 
-impl Stage<'_> {
-    pub(super) fn apply_towards(&mut self, kafka: &SimKafka, action: &Action) {
+impl Hosts<'_> {
+    pub(super) fn apply_from_booblik(&mut self, kafka: &SimKafka, action: &Action) {
         match *action {
             Action::Append { partition, count, bytes } => {
                 self.topic.append(self.topic.pick(partition), count, bytes);
@@ -83,7 +84,8 @@ impl Stage<'_> {
         then(&self.topic, partition);
     }
 
-    /// Only a restart can take records back.
+    /// Restarts booblik and lets it lose records, because a running booblik never takes records
+    /// back.
     fn rewind(&mut self, partition: u8, refill: u8, lose: impl FnOnce(&Topic, u32)) {
         self.restart_booblik(0);
         lose(&self.topic, self.topic.pick(partition));

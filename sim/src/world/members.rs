@@ -1,10 +1,11 @@
-//! Up to three relays in one consumer group, each started again when it has died or exited.
+//! Supervises up to three relays in one consumer group. A relay that has died or exited is started
+//! again, unless the group was scaled down.
 
 use anyhow::Result;
 
 use super::RERUN_MS;
+use super::hosts::{Hosts, is_due};
 use super::process::{End, Process};
-use super::stage::{Stage, is_due};
 use crate::history::Fault;
 use crate::models::disk::Failing;
 use crate::models::group::SimGroup;
@@ -12,18 +13,37 @@ use crate::plan::{Action, Crash, MAX_RELAYS, Plan};
 
 const HOSTS: [&str; MAX_RELAYS as usize] = ["relay-0", "relay-1", "relay-2"];
 
+/// A relay's process, and the times at which it stops and starts.
 pub(super) struct Relay {
     pub(super) process: Process,
-    /// When it last started.
+    /// When the relay last started.
     pub(super) booted_ms: Option<u64>,
     ended_ms: u64,
-    /// When it comes back, if it is down.
+    /// When the relay starts again, if it is down.
     pub(super) up_ms: Option<u64>,
-    /// How long it stays down after the stop it has been asked for.
+    /// How long the relay will stay down, if it has been asked to stop.
     pub(super) stop_down_ms: Option<u64>,
 }
 
 impl Relay {
+    pub(super) fn new(process: Process, up_ms: Option<u64>) -> Self {
+        Self { process, booted_ms: None, ended_ms: 0, up_ms, stop_down_ms: None }
+    }
+
+    /// Applies a step that strikes one process, and ignores any other step.
+    pub(super) fn apply(&mut self, action: &Action) {
+        match *action {
+            Action::Crash(ref chain) => {
+                self.process.state.borrow_mut().crashes.push(chain.clone().into())
+            }
+            Action::DiskError { call, full, applied, times } => {
+                self.process.fail_disks(Some(Failing { call, full, applied, times }))
+            }
+            Action::Stop { down_ms } => self.stop(down_ms.into()),
+            _ => {}
+        }
+    }
+
     fn stop(&mut self, down_ms: u64) {
         if self.up_ms.is_none() && self.stop_down_ms.replace(down_ms).is_none() {
             self.process.history.fired(Fault::CleanStop);
@@ -32,28 +52,27 @@ impl Relay {
     }
 }
 
-pub(super) struct Fleet<'a> {
+pub(super) struct Members<'a> {
     plan: &'a Plan,
     pub(super) group: SimGroup,
     pub(super) relays: Vec<Relay>,
-    /// The first this many are to run.
+    /// How many relays should run, counted from the first.
     pub(super) scale: usize,
 }
 
-impl<'a> Fleet<'a> {
+impl<'a> Members<'a> {
     pub(super) fn new(
         plan: &'a Plan,
         group: SimGroup,
         mut process: impl FnMut() -> Process,
     ) -> Self {
         let relay = |number| {
-            let process = Process { member: Some((group.clone(), number)), ..process() };
-            Relay { process, booted_ms: None, ended_ms: 0, up_ms: Some(0), stop_down_ms: None }
+            Relay::new(Process { member: Some((group.clone(), number)), ..process() }, Some(0))
         };
         Self { plan, relays: (0..MAX_RELAYS).map(relay).collect(), group, scale: 1 }
     }
 
-    /// The one that the plan's crashes, stops and disk errors strike.
+    /// The process that the plan's crashes, stops and disk errors strike.
     pub(super) fn first(&self) -> &Process {
         &self.relays[0].process
     }
@@ -92,33 +111,25 @@ impl<'a> Fleet<'a> {
         lasting.flat_map(|relay| relay.process.unready()).collect()
     }
 
-    pub(super) fn durable_letters(&self) -> Vec<(u32, u64, Vec<u8>)> {
-        self.relays.iter().flat_map(|it| it.process.durable_letters()).collect()
+    pub(super) fn durable_dead_letters(&self) -> Vec<(u32, u64, Vec<u8>)> {
+        self.relays.iter().flat_map(|it| it.process.durable_dead_letters()).collect()
     }
 
-    /// Each step that is not for the fleet is left alone.
+    /// Applies a step that concerns the relays or their group, and ignores any other step.
     pub(super) fn apply(&mut self, action: &Action) {
         match *action {
-            Action::Crash(ref chain) => {
-                self.first().state.borrow_mut().crashes.push(chain.clone().into())
-            }
-            Action::DiskError { call, full, applied, times } => {
-                self.first().fail_disks(Some(Failing { call, full, applied, times }))
-            }
-            Action::Stop { down_ms } => self.relays[0].stop(down_ms.into()),
             Action::Scale { relays } => self.set_scale(relays.clamp(1, MAX_RELAYS).into()),
             Action::Expire { relay, ms } => {
                 self.group.change(|it| it.expire(relay % MAX_RELAYS, ms))
             }
             Action::Group(fault) => self.group.change(|it| it.faults.push(fault)),
             Action::Outage { ms } => self.group.change(|it| it.go_down(ms)),
-            _ => {}
+            _ => self.relays[0].apply(action),
         }
     }
 
     pub(super) fn heal(&mut self) {
-        self.first().state.borrow_mut().crashes.clear();
-        self.first().fail_disks(None);
+        self.first().heal();
         self.group.change(|it| (it.faults.clear(), it.go_down(0)));
         // Relays that come and go by themselves would keep the group from ever settling.
         if self.plan.setup.until_caught_up {
@@ -126,21 +137,22 @@ impl<'a> Fleet<'a> {
         }
     }
 
-    /// Starts what is due, moves the group and the stage by a tick, and takes down what has ended.
-    pub(super) fn tick(&mut self, stage: &mut Stage<'a>) -> Result<()> {
+    /// Starts the relays that are due, advances the group and the hosts by one tick, and takes down
+    /// the relays that have ended.
+    pub(super) fn tick(&mut self, hosts: &mut Hosts<'a>) -> Result<()> {
         let now_ms = self.first().history.now_ms();
-        stage.restore();
+        hosts.restore();
         for (relay, host) in self.relays.iter_mut().zip(HOSTS).take(self.scale) {
             if is_due(&mut relay.up_ms, now_ms) {
                 match relay.booted_ms.replace(now_ms) {
-                    Some(_) => stage.sim.bounce(host),
-                    None => stage.host(host, relay.process.clone(), self.plan),
+                    Some(_) => hosts.sim.bounce(host),
+                    None => hosts.host(host, relay.process.clone(), self.plan),
                 }
             }
         }
         self.group.tick();
-        stage.step()?;
-        stage.topic.tick();
+        hosts.step()?;
+        hosts.topic.tick();
         for (relay, host) in self.relays.iter_mut().zip(HOSTS).filter(|(it, _)| it.up_ms.is_none())
         {
             let down_ms = match relay.process.state.borrow().incarnation.end {
@@ -148,7 +160,7 @@ impl<'a> Fleet<'a> {
                 Some(End::Crashed { down_ms }) => down_ms.into(),
                 Some(End::Exited { .. }) => relay.stop_down_ms.unwrap_or(RERUN_MS),
             };
-            stage.sim.crash(host);
+            hosts.sim.crash(host);
             relay.ended_ms = relay.process.history.now_ms();
             (relay.up_ms, relay.stop_down_ms) = (Some(now_ms + down_ms), None);
         }
