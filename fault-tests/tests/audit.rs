@@ -9,7 +9,7 @@ use booblik_relay::core::position::Bounds;
 use booblik_relay::verify::by_content::by_content;
 use booblik_relay::verify::by_provenance::by_provenance;
 use booblik_relay::verify::findings::{Audit, Finding, MAX_RANGES, Scope};
-use booblik_relay::verify::scan::{Ranges, Scan, Seen, Side};
+use booblik_relay::verify::scan::{Ranges, Scan, Scanned, Side};
 use futures_util::FutureExt;
 
 /// Each destination partition holds the places of source records, of which it has lost the first few.
@@ -26,7 +26,7 @@ impl Scan for World {
         &self,
         side: Side,
         ranges: &Ranges,
-        visit: &mut dyn FnMut(u32, u64, Seen),
+        visit: &mut dyn FnMut(u32, u64, Scanned),
     ) -> Result<()> {
         for (&partition, offsets) in ranges {
             for offset in offsets.clone() {
@@ -40,7 +40,7 @@ impl Scan for World {
                 visit(
                     partition,
                     offset,
-                    Seen::Record {
+                    Scanned::Record {
                         hash: if (place.1 + 1) % self.heartbeat == 0 {
                             u64::MAX
                         } else {

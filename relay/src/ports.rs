@@ -142,7 +142,7 @@ pub trait StateTopic: Membership {
         key: &str,
         from: u64,
         isolation: Isolation,
-    ) -> Result<Found>;
+    ) -> Result<LastValue>;
     /// Leaves a start mark in the group, where it outlasts the state topic.
     async fn mark(&self) -> Result<()>;
     async fn is_marked(&self) -> Result<bool>;
@@ -194,7 +194,7 @@ pub struct OpenTransaction {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Found {
+pub struct LastValue {
     /// The value of the last record with the key. A null value is given as an empty one.
     pub value: Option<Vec<u8>>,
     /// The offset at which the reading stopped.
@@ -284,7 +284,7 @@ pub trait Handover {
 
 pub trait DeadLetters {
     /// After `Ok`, no crash takes them back.
-    async fn store(&self, letters: &[DeadLetter]) -> Result<()>;
+    async fn store(&self, dead_letters: &[DeadLetter]) -> Result<()>;
 }
 
 /// Evidence that a route has started, kept apart from its positions so that it can outlast them.

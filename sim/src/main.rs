@@ -29,7 +29,7 @@ enum Command {
         #[command(flatten)]
         planted: Planted,
     },
-    /// Crash small workloads at every edge, and again at every edge of each recovery
+    /// Crash small workloads at every crash point, and again at every crash point of each recovery
     Explore {
         /// Leave out the second crashes, which take minutes
         #[arg(long)]

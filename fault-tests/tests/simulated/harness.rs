@@ -10,7 +10,7 @@ use booblik_sim::plan::generate::Generated;
 use booblik_sim::plan::guarantee::Guarantee;
 use booblik_sim::plan::{Action, Crash, Data, Mode, Names, Plan, PowerCut, Setup};
 use booblik_sim::report::timeline;
-use booblik_sim::search::explore::{explore, workloads};
+use booblik_sim::search::explore::{explore, with_crashes, workloads};
 use booblik_sim::search::sweep::Sweep;
 use booblik_sim::world;
 use indicatif::ProgressBar;
@@ -139,4 +139,20 @@ fn the_page_shows_each_partition_its_repeats_and_the_violation_and_keeps_text_as
     );
     assert_eq!(count(&format!("<title>{}</title>", Fault::Delay)), 2);
     assert_eq!((count("<script"), count("&lt;script&gt;"), count("http")), (0, 1, 0));
+}
+
+#[test]
+fn each_crash_strikes_the_point_it_was_listed_for_and_no_point_is_left_over() {
+    for (name, workload) in workloads() {
+        let struck = |skip| {
+            let history =
+                world::play(&with_crashes(&workload, vec![Crash { skip, ..Crash::default() }]));
+            history.iter().find_map(|entry| {
+                if let Fact::Crashed(point) = *entry.fact.untagged().0 { point } else { None }
+            })
+        };
+        let listed: Vec<_> =
+            world::passed_points(&workload).into_iter().map(|(point, _)| point).collect();
+        assert_eq!((0..).map_while(struck).collect::<Vec<_>>(), listed, "{name}");
+    }
 }

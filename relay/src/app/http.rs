@@ -40,7 +40,7 @@ pub(super) async fn serve(listener: TcpListener, monitor: &Monitor<'_>) -> Infal
                     if newest.len() == MAX_CONNECTIONS {
                         newest.pop_front().inspect(AbortHandle::abort);
                     }
-                    let (connection, handle) = abortable(converse(stream, monitor));
+                    let (connection, handle) = abortable(serve_connection(stream, monitor));
                     connections.push(connection);
                     newest.push_back(handle);
                 }
@@ -51,7 +51,7 @@ pub(super) async fn serve(listener: TcpListener, monitor: &Monitor<'_>) -> Infal
     }
 }
 
-async fn converse(stream: TcpStream, monitor: &Monitor<'_>) {
+async fn serve_connection(stream: TcpStream, monitor: &Monitor<'_>) {
     let service = service_fn(|request| ready(answer(&request, monitor)));
     let connection = http1::Builder::new()
         .keep_alive(false)

@@ -25,7 +25,7 @@ const MAX_REQUESTS: usize = 32;
 const MAX_FULL_REQUESTS: usize = 4;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Rules {
+pub struct RequestConfig {
     pub key_hash: KeyHash,
     /// Whether booblik gets the envelope, or only the value in it.
     pub envelope: bool,
@@ -61,7 +61,7 @@ impl Request {
 /// Every record has a ticket, and those of a batch are consecutive.
 #[derive(Debug, Default)]
 pub struct Outbox {
-    rules: Rules,
+    config: RequestConfig,
     partitioner: KeyPartitioner,
     tickets: u64,
     /// Batches that are in no request yet, each with its first ticket.
@@ -78,8 +78,8 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(rules: Rules, partitions: Vec<u32>) -> Self {
-        Self { rules, partitioner: KeyPartitioner::new(partitions), ..Self::default() }
+    pub fn new(config: RequestConfig, partitions: Vec<u32>) -> Self {
+        Self { config, partitioner: KeyPartitioner::new(partitions), ..Self::default() }
     }
 
     /// Takes a batch of envelopes, and returns the ticket that its report will have.
@@ -98,7 +98,7 @@ impl Outbox {
     pub fn next_request(&mut self) -> Option<Produce> {
         let sent_bytes: usize = self.sent.iter().map(|request| request.bytes).sum();
         if self.sent.len() == MAX_REQUESTS
-            || sent_bytes >= MAX_FULL_REQUESTS * self.rules.request_bytes
+            || sent_bytes >= MAX_FULL_REQUESTS * self.config.request_bytes
         {
             return None;
         }
@@ -138,8 +138,8 @@ impl Outbox {
     fn place(&mut self, ticket: u64, offset: u64, record: &[u8]) {
         // The sender lets only envelopes through, and only those with something to store.
         let (key, value) = Envelope::read(record).map_or((None, None), |it| (it.key, it.value));
-        let payload = if self.rules.envelope { record } else { value.unwrap_or_default() };
-        let key_hash = key.map(|key| self.rules.key_hash.of(key));
+        let payload = if self.config.envelope { record } else { value.unwrap_or_default() };
+        let key_hash = key.map(|key| self.config.key_hash.of(key));
         let (partition, bytes) = (self.partitioner.pick(key_hash, offset), 4 + payload.len());
         let trial = (payload.len() > self.proven_bytes).then_some(payload.len());
         self.has_trial = trial.is_some();
@@ -147,7 +147,7 @@ impl Outbox {
         let queue = self.queued.entry(partition).or_default();
         if let Some(last) = queue.back_mut() {
             last.is_full |= self.has_trial
-                || last.bytes + bytes > self.rules.request_bytes
+                || last.bytes + bytes > self.config.request_bytes
                 || last.tickets.len() == MAX_REQUEST_RECORDS;
         }
         if queue.back().is_none_or(|last| last.is_full) {

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::client::{Client, ClientError};
 use super::codec::Ack;
-use super::outbox::{Outbox, Rules};
+use super::outbox::{Outbox, RequestConfig};
 use crate::core::key_partitioner::KeyHash;
 use crate::core::{Batch, Error, Report, Result, Settings};
 use crate::ports::{Dial, Producer, Sink, Socket};
@@ -23,14 +23,14 @@ pub struct BooblikSink<D> {
     dial: D,
     topic: String,
     ack: Ack,
-    rules: Rules,
+    config: RequestConfig,
 }
 
 impl<D> BooblikSink<D> {
     pub fn new(dial: D, settings: &Settings, ack: Ack, key_hash: KeyHash) -> Self {
         let request_bytes = settings.fetch_bytes().div_ceil(2).max(1);
-        let rules = Rules { key_hash, envelope: settings.envelope, request_bytes };
-        Self { dial, topic: settings.topics.booblik_topic.clone(), ack, rules }
+        let config = RequestConfig { key_hash, envelope: settings.envelope, request_bytes };
+        Self { dial, topic: settings.topics.booblik_topic.clone(), ack, config }
     }
 }
 
@@ -45,7 +45,7 @@ impl<D: Dial> Sink for BooblikSink<D> {
         Ok(BooblikProducer {
             client: Cell::new(Some(client)),
             ack: self.ack,
-            outbox: RefCell::new(Outbox::new(self.rules, partitions)),
+            outbox: RefCell::new(Outbox::new(self.config, partitions)),
             flushes: RefCell::default(),
             wake: Notify::new(),
         })
@@ -62,7 +62,7 @@ pub struct BooblikProducer<S> {
 }
 
 impl<S: Socket> BooblikProducer<S> {
-    async fn converse(&self, mut client: Client<S>) -> Result<Infallible, ClientError> {
+    async fn send_requests(&self, mut client: Client<S>) -> Result<Infallible, ClientError> {
         // The number of records in each request that is in flight.
         let mut counts = VecDeque::new();
         loop {
@@ -110,7 +110,7 @@ impl<S: Socket> Producer for BooblikProducer<S> {
 
     async fn work(&self) -> Error {
         let Some(client) = self.client.take() else { return pending().await };
-        let Err(error) = self.converse(client).await;
+        let Err(error) = self.send_requests(client).await;
         self.outbox.borrow_mut().break_off(&error.to_string());
         self.hand_out_reports();
         error.into()

@@ -48,7 +48,7 @@ pub fn record_count(spans: &Spans) -> u64 {
 
 /// What became of some records.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Fates {
+pub struct OutcomeCounts {
     pub committed: u64,
     pub aborted: u64,
     /// No marker follows them yet.
@@ -57,22 +57,22 @@ pub struct Fates {
 
 /// Follows one producer's records in a range of offsets, until each has met a marker.
 #[derive(Debug)]
-pub struct Trace {
+pub struct OutcomeTracker {
     offsets: Range<u64>,
     producer: Option<i64>,
     /// The offset from which to read on.
     pub next: u64,
-    pub fates: Fates,
+    pub outcomes: OutcomeCounts,
 }
 
-impl Trace {
+impl OutcomeTracker {
     /// Without a producer, it follows that of the range's first record.
     pub fn new(offsets: Range<u64>, producer: Option<i64>) -> Self {
-        Self { next: offsets.start, offsets, producer, fates: Fates::default() }
+        Self { next: offsets.start, offsets, producer, outcomes: OutcomeCounts::default() }
     }
 
     pub fn is_done(&self) -> bool {
-        self.next >= self.offsets.end && self.fates.open == 0
+        self.next >= self.offsets.end && self.outcomes.open == 0
     }
 
     pub fn read(&mut self, batches: &[BatchHead]) {
@@ -85,14 +85,14 @@ impl Trace {
                 continue;
             }
             let records = match batch.outcome {
-                Some(_) if batch.is_marker => std::mem::take(&mut self.fates.open),
+                Some(_) if batch.is_marker => std::mem::take(&mut self.outcomes.open),
                 _ if batch.is_marker || batch.offsets.start >= self.offsets.end => continue,
                 _ => batch.records,
             };
             *match batch.outcome {
-                Some(Outcome::Commit) => &mut self.fates.committed,
-                Some(Outcome::Abort) => &mut self.fates.aborted,
-                None => &mut self.fates.open,
+                Some(Outcome::Commit) => &mut self.outcomes.committed,
+                Some(Outcome::Abort) => &mut self.outcomes.aborted,
+                None => &mut self.outcomes.open,
             } += records;
         }
     }
@@ -104,8 +104,8 @@ mod tests {
     use super::*;
 
     /// A log of one offset for each letter: our record, another's, and either's commit or abort.
-    fn fates(log: &str, offsets: Range<u64>) -> (u64, u64, u64, bool) {
-        let mut trace = Trace::new(offsets, None);
+    fn outcomes(log: &str, offsets: Range<u64>) -> (u64, u64, u64, bool) {
+        let mut tracker = OutcomeTracker::new(offsets, None);
         for (offset, letter) in (0..).zip(log.chars()) {
             let outcome = [('c', Commit), ('a', Abort)]
                 .into_iter()
@@ -113,16 +113,21 @@ mod tests {
             let producer = Some(letter.is_lowercase().into());
             let is_marker = outcome.is_some();
             let offsets = offset..offset + 1;
-            trace.read(&[BatchHead { offsets, records: 1, producer, is_marker, outcome }]);
+            tracker.read(&[BatchHead { offsets, records: 1, producer, is_marker, outcome }]);
         }
-        (trace.fates.committed, trace.fates.aborted, trace.fates.open, trace.is_done())
+        (
+            tracker.outcomes.committed,
+            tracker.outcomes.aborted,
+            tracker.outcomes.open,
+            tracker.is_done(),
+        )
     }
 
     #[test]
     fn each_record_takes_the_outcome_of_its_producers_next_marker() {
-        assert_eq!(fates("rRrAc", 0..3), (2, 0, 0, true));
-        assert_eq!(fates("rrC", 0..2), (0, 0, 2, false));
-        assert_eq!(fates("rrra", 0..2), (0, 2, 0, true));
-        assert_eq!(fates("rcrarc", 0..5), (2, 1, 0, true));
+        assert_eq!(outcomes("rRrAc", 0..3), (2, 0, 0, true));
+        assert_eq!(outcomes("rrC", 0..2), (0, 0, 2, false));
+        assert_eq!(outcomes("rrra", 0..2), (0, 2, 0, true));
+        assert_eq!(outcomes("rcrarc", 0..5), (2, 1, 0, true));
     }
 }

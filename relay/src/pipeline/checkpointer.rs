@@ -79,15 +79,18 @@ impl<'a, S: OffsetStore> Checkpointer<'a, S> {
 }
 
 pub(crate) async fn store_dead_letters(in_flight: &InFlight<'_>, store: &impl DeadLetters) {
-    let (health, letters) = (&in_flight.context.health, in_flight.dead_letters.take());
-    if letters.is_empty() {
+    let (health, dead_letters) = (&in_flight.context.health, in_flight.dead_letters.take());
+    if dead_letters.is_empty() {
         return;
     }
     let store = async || {
-        health.degraded_if_slow(Component::DeadLetters, SLOW_DISK, store.store(&letters)).await
+        health.degraded_if_slow(Component::DeadLetters, SLOW_DISK, store.store(&dead_letters)).await
     };
     health.retry(Component::DeadLetters, store).await;
-    for letter in letters {
-        health.emit(Event::DeadLettered { partition: letter.partition, loss: letter.loss() });
+    for dead_letter in dead_letters {
+        health.emit(Event::DeadLettered {
+            partition: dead_letter.partition,
+            loss: dead_letter.loss(),
+        });
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::sender::{Answer, FIRST_PATIENCE, SendError, Sender, adapt, watch_producer};
+use super::sender::{ChunkReport, FIRST_PATIENCE, SendError, Sender, adapt, watch_producer};
 use super::{Context, InFlight, STALL, policy, with_deadline};
 use crate::core::send_limit::SendLimit;
 use crate::core::window::Window;
@@ -92,7 +92,7 @@ async fn deliver(
         }
 
         // Flush: wait for a report, unless there is more to send first.
-        let Answer { runs, ticket, bytes, load, took } = tokio::select! {
+        let ChunkReport { runs, ticket, bytes, load, took } = tokio::select! {
             biased;
             answer = sender.flush_next() => answer?,
             () = sleep_until(held_until), if is_held => continue,

@@ -219,8 +219,9 @@ impl<'a, D: Dial> PartitionFetcher<'a, D> {
             Some(_) if self.bad_reads < READ_ATTEMPTS => return Err(ClientError::Checksum(offset)),
             None if self.bad_reads < READ_ATTEMPTS => return Err(ClientError::Size(offset)),
             Some(batch) => {
-                let letter = DeadLetter { partition: self.partition, batch, cause: Cause::Corrupt };
-                self.go_on(policy::reject(self.in_flight, letter).await)
+                let dead_letter =
+                    DeadLetter { partition: self.partition, batch, cause: Cause::Corrupt };
+                self.go_on(policy::reject(self.in_flight, dead_letter).await)
             }
             None => self.pass_damage(offset + 1).await?,
         })

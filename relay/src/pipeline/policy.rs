@@ -38,14 +38,14 @@ pub(crate) async fn resolve(
 }
 
 /// For a fetcher that has read a bad record which cannot go into the window.
-pub(crate) async fn reject(in_flight: &InFlight<'_>, letter: DeadLetter) -> Option<Position> {
-    let (partition, halt) = (letter.partition, Halt::Loss(letter.loss()));
+pub(crate) async fn reject(in_flight: &InFlight<'_>, dead_letter: DeadLetter) -> Option<Position> {
+    let (partition, halt) = (dead_letter.partition, Halt::Loss(dead_letter.loss()));
     if !in_flight.context.settings.allows(&halt) {
         return halt_fetching(in_flight, partition, halt);
     }
-    let end = jump(in_flight, partition, letter.batch.end(), letter.batch.bytes()).await;
+    let end = jump(in_flight, partition, dead_letter.batch.end(), dead_letter.batch.bytes()).await;
     // Nothing is awaited in between, so no checkpoint can see the position without the dead letter.
-    end.inspect(|_| account_for(in_flight, letter))
+    end.inspect(|_| account_for(in_flight, dead_letter))
 }
 
 /// Moves a position without sending anything, once the records before it are settled. `bytes` of the
@@ -88,13 +88,14 @@ pub(crate) fn screen(in_flight: &InFlight<'_>, chunk: Chunk) -> Vec<Chunk> {
 /// Applies the bad-record policy to records of the window. Returns whether their partition goes on.
 pub(crate) fn refuse(in_flight: &InFlight<'_>, records: &Chunk, cause: Cause) -> bool {
     let Context { settings, skips, content, .. } = in_flight.context;
-    let letter = DeadLetter { partition: records.partition, batch: records.batch.clone(), cause };
+    let dead_letter =
+        DeadLetter { partition: records.partition, batch: records.batch.clone(), cause };
     let may_skip = || skips.borrow_mut().allows(records, cause, &in_flight.window(), *content);
     let halt = match settings.on_bad_record {
-        OnBadRecord::Halt => Halt::Loss(letter.loss()),
-        OnBadRecord::Skip if !may_skip() => Halt::AllRefused(letter.loss()),
+        OnBadRecord::Halt => Halt::Loss(dead_letter.loss()),
+        OnBadRecord::Skip if !may_skip() => Halt::AllRefused(dead_letter.loss()),
         OnBadRecord::Skip | OnBadRecord::DeadLetter => {
-            account_for(in_flight, letter);
+            account_for(in_flight, dead_letter);
             in_flight.change(|window| window.skip(records));
             return true;
         }
@@ -105,12 +106,12 @@ pub(crate) fn refuse(in_flight: &InFlight<'_>, records: &Chunk, cause: Cause) ->
     false
 }
 
-fn account_for(in_flight: &InFlight<'_>, letter: DeadLetter) {
+fn account_for(in_flight: &InFlight<'_>, dead_letter: DeadLetter) {
     let Context { settings, health, .. } = in_flight.context;
     if settings.on_bad_record == OnBadRecord::DeadLetter {
-        in_flight.dead_letters.borrow_mut().push(letter);
+        in_flight.dead_letters.borrow_mut().push(dead_letter);
     } else {
-        health.emit(Event::Skipped { partition: letter.partition, loss: letter.loss() });
+        health.emit(Event::Skipped { partition: dead_letter.partition, loss: dead_letter.loss() });
     }
 }
 

@@ -54,7 +54,7 @@ pub(crate) struct BadRecord {
 }
 
 /// What the destination said about one chunk.
-pub(crate) struct Answer {
+pub(crate) struct ChunkReport {
     pub(crate) runs: Vec<(Chunk, Fate)>,
     /// Counts the chunks of one sender, from 1.
     pub(crate) ticket: u64,
@@ -138,7 +138,7 @@ impl<'a, P: Producer> Sender<'a, P> {
 
     /// Waits for the next report. After a failure it still returns the reports that come in time, since
     /// each can spare a repeat, and then the error. Cancelling it loses no report.
-    pub(crate) async fn flush_next(&mut self) -> Result<Answer, SendError> {
+    pub(crate) async fn flush_next(&mut self) -> Result<ChunkReport, SendError> {
         let Context { health, settings, .. } = self.context;
         loop {
             let oldest = self.sent_at.values().next().copied().unwrap_or_else(Instant::now);
@@ -169,7 +169,13 @@ impl<'a, P: Producer> Sender<'a, P> {
         }
     }
 
-    fn take_report(&mut self, ticket: u64, load: usize, chunk: Chunk, report: &Report) -> Answer {
+    fn take_report(
+        &mut self,
+        ticket: u64,
+        load: usize,
+        chunk: Chunk,
+        report: &Report,
+    ) -> ChunkReport {
         let took = self.sent_at.remove(&ticket).map_or(Duration::ZERO, |at| at.elapsed());
         self.context.health.emit(Event::FlushTook(took));
         let bytes = chunk.batch.bytes();
@@ -184,7 +190,7 @@ impl<'a, P: Producer> Sender<'a, P> {
             .chain(self.worst.take())
             .max_by_key(|(run, fate)| (fate.rank(), Reverse(run.sequence)));
         self.failed_at = self.failed_at.or(self.worst.as_ref().map(|_| Instant::now()));
-        Answer { runs, ticket, bytes, load, took }
+        ChunkReport { runs, ticket, bytes, load, took }
     }
 
     fn give_up(&mut self) -> SendError {

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::findings::{Audit, Finding, Oldest, Scope};
-use super::scan::{Ranges, Scan, Seen, Side, whole};
+use super::findings::{Audit, Finding, OldestOffsets, Scope};
+use super::scan::{Ranges, Scan, Scanned, Side, all_offsets};
 use crate::core::{Result, offset_count};
 
 /// A destination record, and the source record that has claimed it.
 #[derive(Clone, Copy, Default)]
-struct Held {
+struct Arrival {
     hash: u64,
     offset: u64,
     source: u16,
@@ -23,55 +23,55 @@ struct Held {
 /// choose first, since they must have arrived. The comparison holds 24 bytes for each destination
 /// record, and 16 for each run of absent ones.
 pub async fn by_content(scope: &Scope, logs: &impl Scan) -> Result<Audit> {
-    let (mut audit, mut held) = (Audit::default(), Vec::new());
+    let (mut audit, mut arrivals) = (Audit::default(), Vec::new());
     let offsets = offset_count(&scope.destination);
     // Reserving spares the copies that growing would make. A compacted log needs less, so a failure is
     // no error yet.
-    held.try_reserve_exact(offsets.try_into().unwrap_or(usize::MAX)).ok();
-    logs.scan(
-        Side::Destination,
-        &whole(&scope.destination),
-        &mut |partition, _, seen| match seen {
-            Seen::Record { hash, .. } => {
-                held.push(Held { hash, destination: narrow(partition), ..Held::default() })
-            }
-            Seen::Flawed(flaw) => audit.foreign += u64::from(flaw == Finding::Bad),
-        },
-    )
+    arrivals.try_reserve_exact(offsets.try_into().unwrap_or(usize::MAX)).ok();
+    logs.scan(Side::Destination, &all_offsets(&scope.destination), &mut |partition, _, seen| {
+        match seen {
+            Scanned::Record { hash, .. } => arrivals.push(Arrival {
+                hash,
+                destination: narrow(partition),
+                ..Arrival::default()
+            }),
+            Scanned::Flawed(flaw) => audit.foreign += u64::from(flaw == Finding::Bad),
+        }
+    })
     .await?;
-    held.sort_unstable_by_key(|it| it.hash);
+    arrivals.sort_unstable_by_key(|it| it.hash);
 
     let part = |part: &dyn Fn(u32, Range<u64>, u64) -> Range<u64>| -> Ranges {
         let position = |at, log: &Range<u64>| {
             scope.positions.get(&at).map_or(log.start, |&it| it.clamp(log.start, log.end))
         };
-        whole(&scope.source)
+        all_offsets(&scope.source)
             .into_iter()
             .map(|(at, log)| (at, part(at, log.clone(), position(at, &log))))
             .collect()
     };
-    let mut claims = Claims { held, absent: BTreeMap::new() };
+    let mut claims = Claims { arrivals, absent: BTreeMap::new() };
     claims.make(logs, &part(&|_, log, position| log.start..position)).await?;
     // If fewer equal records arrived than were sent, nothing shows which source records they came from.
-    let (mut oldest, mut is_contested) = (Oldest::default(), false);
-    for equal in claims.held.chunk_by(|a, b| a.hash == b.hash) {
+    let (mut oldest, mut is_contested) = (OldestOffsets::default(), false);
+    for equal in claims.arrivals.chunk_by(|a, b| a.hash == b.hash) {
         let claimed = equal.get(..equal[0].claims as usize);
         is_contested |= claimed.is_none();
         claimed
             .into_iter()
             .flatten()
-            .for_each(|it| oldest.note(it.source.into(), it.offset, it.destination.into()));
+            .for_each(|it| oldest.insert(it.source.into(), it.offset, it.destination.into()));
     }
     if is_contested && scope.destination.values().any(|log| log.start > 0) {
         // Match again, so that the source records that retention can have deleted choose last.
-        claims.held.iter_mut().for_each(|it| it.claims = 0);
+        claims.arrivals.iter_mut().for_each(|it| it.claims = 0);
         claims.absent.clear();
-        let edge = |at, start, position| oldest.horizon(scope, at).below.clamp(start, position);
+        let boundary = |at, start, position| oldest.horizon(scope, at).below.clamp(start, position);
         claims
-            .make(logs, &part(&|at, log, position| edge(at, log.start, position)..position))
+            .make(logs, &part(&|at, log, position| boundary(at, log.start, position)..position))
             .await?;
         claims
-            .make(logs, &part(&|at, log, position| log.start..edge(at, log.start, position)))
+            .make(logs, &part(&|at, log, position| log.start..boundary(at, log.start, position)))
             .await?;
     }
     claims.make(logs, &part(&|_, log, position| position..log.end)).await?;
@@ -86,7 +86,7 @@ pub async fn by_content(scope: &Scope, logs: &impl Scan) -> Result<Audit> {
     }
     let is_partial =
         scope.source.values().any(|log| log.start > 0) || audit.total(Finding::Unreadable) > 0;
-    for equal in claims.held.chunk_by(|a, b| a.hash == b.hash) {
+    for equal in claims.arrivals.chunk_by(|a, b| a.hash == b.hash) {
         let (claimed, spare) = equal.split_at(equal.len().min(equal[0].claims as usize));
         for it in claimed {
             audit.partition(it.source.into()).arrived += 1;
@@ -107,7 +107,7 @@ fn narrow(partition: u32) -> u16 {
 
 struct Claims {
     /// Sorted by hash.
-    held: Vec<Held>,
+    arrivals: Vec<Arrival>,
     absent: BTreeMap<(u32, Option<Finding>), Vec<Range<u64>>>,
 }
 
@@ -115,9 +115,11 @@ impl Claims {
     async fn make(&mut self, logs: &impl Scan, ranges: &Ranges) -> Result<()> {
         logs.scan(Side::Source, ranges, &mut |partition, offset, seen| {
             let flaw = match seen {
-                Seen::Flawed(flaw) => Some(flaw),
-                Seen::Record { hash, .. } => match self.claim(hash) {
-                    Some(held) => return (held.source, held.offset) = (narrow(partition), offset),
+                Scanned::Flawed(flaw) => Some(flaw),
+                Scanned::Record { hash, .. } => match self.claim(hash) {
+                    Some(arrivals) => {
+                        return (arrivals.source, arrivals.offset) = (narrow(partition), offset);
+                    }
                     None => None,
                 },
             };
@@ -130,11 +132,11 @@ impl Claims {
         .await
     }
 
-    fn claim(&mut self, hash: u64) -> Option<&mut Held> {
-        let index = self.held.partition_point(|it| it.hash < hash);
-        let first = self.held.get_mut(index).filter(|it| it.hash == hash)?;
+    fn claim(&mut self, hash: u64) -> Option<&mut Arrival> {
+        let index = self.arrivals.partition_point(|it| it.hash < hash);
+        let first = self.arrivals.get_mut(index).filter(|it| it.hash == hash)?;
         let next = index + first.claims as usize;
         first.claims = first.claims.checked_add(1)?;
-        self.held.get_mut(next).filter(|it| it.hash == hash)
+        self.arrivals.get_mut(next).filter(|it| it.hash == hash)
     }
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::findings::{Audit, Finding, Oldest, Scope, Traces};
-use super::scan::{Ranges, Scan, Seen, Side, whole};
+use super::findings::{Audit, Finding, OldestOffsets, Scope, TrimmedOffsets};
+use super::scan::{Ranges, Scan, Scanned, Side, all_offsets};
 use crate::core::{Result, offset_count};
 
 /// How many source records a comparison by provenance holds at once, at 16 bytes each.
@@ -29,9 +29,9 @@ pub async fn by_provenance(scope: &Scope, logs: &impl Scan, slice_records: u64) 
         let log = scope.source.get(&partition)?;
         Some((log, (log.end - log.start).div_ceil(slices).max(1)))
     };
-    let (mut audit, mut oldest, mut traces) =
-        (Audit::default(), Oldest::default(), Traces::default());
-    let mut places = BTreeMap::from([(0, whole(&scope.destination))]);
+    let (mut audit, mut oldest, mut trimmed) =
+        (Audit::default(), OldestOffsets::default(), TrimmedOffsets::default());
+    let mut places = BTreeMap::from([(0, all_offsets(&scope.destination))]);
     for slice in 0..slices {
         let part = |&partition: &u32| {
             let (log, step) = step(partition)?;
@@ -43,8 +43,8 @@ pub async fn by_provenance(scope: &Scope, logs: &impl Scan, slice_records: u64) 
         logs.scan(Side::Source, &ranges, &mut |partition, offset, seen| {
             if let Some(slot) = slots.at(partition, offset) {
                 *slot = match seen {
-                    Seen::Record { hash, .. } => Slot::Absent(hash),
-                    Seen::Flawed(flaw) => Slot::Flawed(flaw),
+                    Scanned::Record { hash, .. } => Slot::Absent(hash),
+                    Scanned::Flawed(flaw) => Slot::Flawed(flaw),
                 };
             }
         })
@@ -52,19 +52,19 @@ pub async fn by_provenance(scope: &Scope, logs: &impl Scan, slice_records: u64) 
 
         let (here, is_first) = (places.remove(&slice).unwrap_or_default(), u64::from(slice == 0));
         logs.scan(Side::Destination, &here, &mut |at, place, seen| {
-            let Seen::Record { hash, origin: Some((partition, offset)) } = seen else {
+            let Scanned::Record { hash, origin: Some((partition, offset)) } = seen else {
                 return audit.foreign += is_first;
             };
             let Some((log, step)) = step(partition).filter(|(log, _)| offset < log.end) else {
                 return audit.foreign += is_first;
             };
-            oldest.note(partition, offset, at);
+            oldest.insert(partition, offset, at);
             match slots.at(partition, offset) {
-                Some(slot) => tick(&mut audit, partition, slot, hash),
+                Some(slot) => count_arrival(&mut audit, partition, slot, hash),
                 None if offset < log.start => {
                     audit.untraceable += is_first;
                     if offset >= scope.began.get(&partition).copied().unwrap_or(0) {
-                        traces.note(partition, offset);
+                        trimmed.insert(partition, offset);
                     }
                 }
                 None if slice == 0 => {
@@ -79,7 +79,7 @@ pub async fn by_provenance(scope: &Scope, logs: &impl Scan, slice_records: u64) 
         for (partition, (first, slots)) in slots.0 {
             let horizon = oldest.horizon(scope, partition);
             if slice == 0 {
-                audit.gone(scope, partition, Some((&traces, horizon)));
+                audit.gone(scope, partition, Some((&trimmed, horizon)));
             }
             let is_owed =
                 |offset| scope.positions.get(&partition).is_some_and(|&next| offset < next);
@@ -121,7 +121,7 @@ impl Slots {
     }
 }
 
-fn tick(audit: &mut Audit, partition: u32, slot: &mut Slot, hash: u64) {
+fn count_arrival(audit: &mut Audit, partition: u32, slot: &mut Slot, hash: u64) {
     match *slot {
         Slot::Absent(expected) if expected == hash => {
             audit.partition(partition).arrived += 1;

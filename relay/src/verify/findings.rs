@@ -81,10 +81,10 @@ pub struct Scope {
 
 /// The lowest offset of each source partition that was found in each destination partition.
 #[derive(Debug, Default)]
-pub struct Oldest(BTreeMap<(u32, u32), u64>);
+pub struct OldestOffsets(BTreeMap<(u32, u32), u64>);
 
-impl Oldest {
-    pub fn note(&mut self, source: u32, offset: u64, destination: u32) {
+impl OldestOffsets {
+    pub fn insert(&mut self, source: u32, offset: u64, destination: u32) {
         let oldest = self.0.entry((source, destination)).or_insert(offset);
         *oldest = offset.min(*oldest);
     }
@@ -108,10 +108,10 @@ impl Oldest {
 
 /// The offsets that the destination has records of, and the source no longer has. A bit stands for each.
 #[derive(Debug, Default)]
-pub struct Traces(BTreeMap<(u32, u64), u64>);
+pub struct TrimmedOffsets(BTreeMap<(u32, u64), u64>);
 
-impl Traces {
-    pub fn note(&mut self, partition: u32, offset: u64) {
+impl TrimmedOffsets {
+    pub fn insert(&mut self, partition: u32, offset: u64) {
         *self.0.entry((partition, offset / 64)).or_default() |= 1 << (offset % 64);
     }
 
@@ -178,20 +178,25 @@ impl Audit {
 
     /// Accounts for the offsets that the source has deleted. With `evidence`, from provenance headers,
     /// one is missing if the relay had begun before it and the destination would still have it.
-    pub fn gone(&mut self, scope: &Scope, partition: u32, evidence: Option<(&Traces, Horizon)>) {
+    pub fn gone(
+        &mut self,
+        scope: &Scope,
+        partition: u32,
+        evidence: Option<(&TrimmedOffsets, Horizon)>,
+    ) {
         let end = scope.source.get(&partition).map_or(0, |log| log.start);
         let began = scope.began.get(&partition).copied();
         let mut next = began.unwrap_or(0);
         self.partition(partition);
-        if let Some((traces, horizon)) = evidence.filter(|(_, horizon)| !horizon.is_open)
-            && let Some(first) = began.or(traces.of(partition).next())
+        if let Some((trimmed, horizon)) = evidence.filter(|(_, horizon)| !horizon.is_open)
+            && let Some(first) = began.or(trimmed.of(partition).next())
         {
             let owed = first.max(horizon.below)
                 ..end.min(scope.positions.get(&partition).copied().unwrap_or(0));
             let dead_letters = scope.dead_letters.range((partition, 0)..=(partition, u64::MAX));
             let mut dead_letters = dead_letters.map(|&(_, offset)| offset).peekable();
             let mut from = owed.start;
-            for found in traces.of(partition).filter(|at| owed.contains(at)).chain([owed.end]) {
+            for found in trimmed.of(partition).filter(|at| owed.contains(at)).chain([owed.end]) {
                 while from < found {
                     while dead_letters.next_if(|&at| at < from).is_some() {}
                     let stop = dead_letters.peek().map_or(found, |&at| at.min(found));

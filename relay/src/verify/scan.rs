@@ -15,7 +15,7 @@ pub enum Side {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Seen {
+pub enum Scanned {
     /// `origin` is the partition and offset that its provenance headers give.
     Record { hash: u64, origin: Option<(u32, u64)> },
     /// [`Finding::Bad`] or [`Finding::Unreadable`].
@@ -30,10 +30,10 @@ pub trait Scan {
         &self,
         side: Side,
         ranges: &Ranges,
-        visit: &mut dyn FnMut(u32, u64, Seen),
+        visit: &mut dyn FnMut(u32, u64, Scanned),
     ) -> Result<()>;
 }
 
-pub(super) fn whole(logs: &Logs) -> Ranges {
+pub(super) fn all_offsets(logs: &Logs) -> Ranges {
     logs.iter().map(|(&partition, log)| (partition, log.start..log.end)).collect()
 }

@@ -6,7 +6,6 @@ use booblik_relay::core::position::Position;
 
 use super::ledger::Record;
 use super::{Checker, Incarnation, Judge};
-
 use crate::plan::guarantee::Guarantee::{NoLoss, Progress};
 
 /// A record of this age is below booblik's watermark, even if the watermark trails.

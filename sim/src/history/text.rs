@@ -91,7 +91,7 @@ impl Fact {
                 "kafka",
                 format!("committed {}", show_each(offsets, |at, next| format!("p{at}={next}"))),
             ),
-            Self::Released(release) => ("relay", format!("released its share: {release}")),
+            Self::Released(release) => ("relay", format!("released its assignment: {release}")),
             Self::OfRelay(relay, fact) => ("relay", format!("#{relay} {}", fact.describe().1)),
             Self::DeadLetters(all) => ("disk", format!("holds {} dead letters", all.len())),
             Self::Inherited(positions) => {

@@ -19,7 +19,7 @@ use booblik_relay::core::position::{Bounds, Positions};
 use booblik_relay::core::transaction::Spans;
 use booblik_relay::format::commit_metadata::Stamp;
 use booblik_relay::ports::{
-    Dial, Disk, Found, Group, Isolation, Membership, OpenTransaction, Page, Polled, Producer,
+    Dial, Disk, Group, Isolation, LastValue, Membership, OpenTransaction, Page, Polled, Producer,
     ReadBackError, ReadError, Reader, Revocation, Sink, StateTopic, TopicDescription, Transactor,
 };
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -240,7 +240,7 @@ impl<T: StateTopic> StateTopic for Gated<T> {
         key: &str,
         from: u64,
         isolation: Isolation,
-    ) -> Result<Found> {
+    ) -> Result<LastValue> {
         let found = self.port.last(partition, key, from, isolation).await;
         self.gate.pass(AfterPoll).await;
         found

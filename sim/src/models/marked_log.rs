@@ -5,7 +5,7 @@
 //! for another transaction.
 
 use booblik_relay::core::transaction::{BatchHead, Outcome};
-use booblik_relay::ports::{Found, Isolation, Page};
+use booblik_relay::ports::{Isolation, LastValue, Page};
 
 use crate::history::Records;
 
@@ -95,7 +95,7 @@ impl MarkedLog {
         Page { batches, stable: self.open().map_or(self.end, |(offset, _)| offset), end: self.end }
     }
 
-    pub(super) fn last(&self, wanted: &str, from: u64, isolation: Isolation) -> Found {
+    pub(super) fn last(&self, wanted: &str, from: u64, isolation: Isolation) -> LastValue {
         let (entries, reached) = self.read(from, isolation);
         let counts = |it: &&Entry| {
             isolation == Isolation::ReadUncommitted || it.outcome == Some(Outcome::Commit)
@@ -104,6 +104,6 @@ impl MarkedLog {
             Body::State { key, value, .. } if key == wanted => Some(value.clone()),
             _ => None,
         });
-        Found { value, reached }
+        LastValue { value, reached }
     }
 }

@@ -11,7 +11,7 @@ use booblik_relay::core::transaction::Spans;
 use booblik_relay::format::commit_metadata::Stamp;
 use booblik_relay::modes::exactly_once::state_store::POSITION;
 use booblik_relay::ports::{
-    Found, Group, Isolation, Membership, OpenTransaction, Page, Producer, ReadBackError,
+    Group, Isolation, LastValue, Membership, OpenTransaction, Page, Producer, ReadBackError,
     Revocation, StateTopic, Transactor,
 };
 use tokio::time::sleep;
@@ -126,14 +126,15 @@ impl StateTopic for SimState {
         key: &str,
         from: u64,
         isolation: Isolation,
-    ) -> Result<Found> {
+    ) -> Result<LastValue> {
         self.read(|it| match it.damage {
             Some(StateDamage::Garbled(at)) if at == partition && key == POSITION => {
-                Found { value: Some(b"garbage".into()), reached: u64::MAX }
+                LastValue { value: Some(b"garbage".into()), reached: u64::MAX }
             }
-            Some(StateDamage::Garbled(at)) if at == partition => {
-                Found { reached: u64::MAX, ..it.log(Place::State(at)).last(key, from, isolation) }
-            }
+            Some(StateDamage::Garbled(at)) if at == partition => LastValue {
+                reached: u64::MAX,
+                ..it.log(Place::State(at)).last(key, from, isolation)
+            },
             _ => it.log(Place::State(partition)).last(key, from, isolation),
         })
         .await

@@ -136,7 +136,7 @@ impl Bug {
             Self::OvertakenKey => (Order, "a batch's first record goes to booblik last"),
             Self::NoDrainOnRevoke => (BoundedDuplicates, "a revoked partition is given up at once"),
             Self::LateCommit => {
-                (NoTruncatedReplay, "the last share's offsets are committed after a rebalance")
+                (NoTruncatedReplay, "the last assignment's offsets are committed after a rebalance")
             }
             Self::SilentOffsetReset => {
                 (NoSilentSkip, "an expired offset is reset to the log's start")

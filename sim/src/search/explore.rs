@@ -92,7 +92,7 @@ pub struct Explored {
     pub sweep: Sweep,
 }
 
-fn with_crashes(workload: &Plan, chain: Vec<Crash>) -> Plan {
+pub fn with_crashes(workload: &Plan, chain: Vec<Crash>) -> Plan {
     let mut plan = workload.clone();
     plan.steps.insert(0, Step { wait_ms: 0, action: Action::Crash(chain) });
     plan
@@ -138,27 +138,4 @@ pub fn explore(
         (sweep.into_inner().unwrap_or_else(PoisonError::into_inner), singles.into_inner());
     let points = firsts.iter().filter(|crash| crash.power_cut.is_none()).count();
     Explored { points, singles, pairs: sweep.coverage.runs - singles, sweep }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::history::Fact;
-    use crate::world::play;
-
-    #[test]
-    fn each_crash_strikes_the_point_it_was_listed_for_and_no_point_is_left_over() {
-        for (name, workload) in workloads() {
-            let struck = |skip| {
-                let history =
-                    play(&with_crashes(&workload, vec![Crash { skip, ..Crash::default() }]));
-                history.iter().find_map(|entry| {
-                    if let Fact::Crashed(point) = *entry.fact.untagged().0 { point } else { None }
-                })
-            };
-            let listed: Vec<_> =
-                passed_points(&workload).into_iter().map(|(point, _)| point).collect();
-            assert_eq!((0..).map_while(struck).collect::<Vec<_>>(), listed, "{name}");
-        }
-    }
 }

@@ -19,7 +19,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use anyhow::{Result, anyhow};
 
-use self::process::{PassedPoint, Process};
+pub use self::process::PassedPoint;
+use self::process::Process;
 use crate::history::{Entry, Fact};
 use crate::models::network::Network;
 use crate::plan::{Action, Plan, Setup};
@@ -37,7 +38,7 @@ pub fn play(plan: &Plan) -> Vec<Entry> {
 }
 
 /// The crash points that the relay passes after its last crash, if any, until the faults are healed.
-pub(crate) fn passed_points(plan: &Plan) -> Vec<PassedPoint> {
+pub fn passed_points(plan: &Plan) -> Vec<PassedPoint> {
     run(plan, true).1
 }
 

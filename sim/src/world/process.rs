@@ -30,7 +30,7 @@ use crate::plan::{Crash, Plan, PowerCut};
 
 /// A crash point that the relay passed, with one power cut for each disk state that a cut could
 /// leave there.
-pub(crate) type PassedPoint = (CrashPoint, Vec<PowerCut>);
+pub type PassedPoint = (CrashPoint, Vec<PowerCut>);
 
 pub(crate) enum End {
     Crashed { down_ms: u16 },

@@ -21,7 +21,7 @@ use tokio::task::spawn_blocking;
 
 use super::errors::{cannot_start, is_about_a_connection};
 use super::offsets::{self, Offsets};
-use super::reader::{KafkaReader, Reading};
+use super::reader::{KafkaReader, ReaderConfig};
 use super::{Brokers, KafkaOptions, Remedies};
 use crate::core::{
     Error, Logs, Mode, Positions, Release, Result, Settings, TopicId, is_other_topic,
@@ -95,7 +95,7 @@ impl Member {
         let client = config.create_with_context(Context { own: state });
         let client = Arc::new(client.map_err(cannot_start)?);
         let member = Self { client: Arc::downgrade(&client), states, committing: Arc::default() };
-        let thread = thread::Builder::new().spawn(move || attend(&client, &topic, &remedies));
+        let thread = thread::Builder::new().spawn(move || serve_events(&client, &topic, &remedies));
         thread.map(|_| member).map_err(cannot_start)
     }
 
@@ -115,7 +115,7 @@ impl Member {
 }
 
 /// Serves the client's events for as long as anybody listens.
-fn attend(client: &Client, topic: &str, remedies: &Remedies) {
+fn serve_events(client: &Client, topic: &str, remedies: &Remedies) {
     let context = client.context();
     while !context.own.is_closed() && *context.own.borrow() != State::Leaving {
         if let Some(Err(error)) = client.poll(POLL)
@@ -135,7 +135,7 @@ fn attend(client: &Client, topic: &str, remedies: &Remedies) {
 
 pub struct KafkaGroup {
     pub(super) options: KafkaOptions,
-    pub(super) reading: Reading,
+    pub(super) reader: ReaderConfig,
     /// The strategies by which the group may assign partitions.
     assignors: &'static str,
     member: RefCell<Option<Rc<Member>>>,
@@ -143,7 +143,7 @@ pub struct KafkaGroup {
 
 impl KafkaGroup {
     pub fn new(options: KafkaOptions, settings: &Settings) -> Self {
-        let reading = Reading {
+        let reader = ReaderConfig {
             brokers: Rc::new(Brokers::new(&options)),
 
             topic: settings.topics.kafka_topic.clone(),
@@ -156,14 +156,14 @@ impl KafkaGroup {
             poll_bytes: settings.fetch_bytes(),
         };
         // Java's consumers offer `range` too, so the original relay can be in the same group.
-        Self { options, reading, assignors: "range,roundrobin", member: RefCell::default() }
+        Self { options, reader, assignors: "range,roundrobin", member: RefCell::default() }
     }
 
     /// The group that assigns a state topic's partitions. It has the topic's name.
     pub(super) fn of_state(options: KafkaOptions, settings: &Settings) -> Self {
         let name = &settings.group;
         let mut group = Self::new(KafkaOptions { group: name.clone(), ..options }, settings);
-        group.reading.topic.clone_from(name);
+        group.reader.topic.clone_from(name);
         // `range` would give one replica all the work if only the first partitions are in use.
         Self { assignors: "roundrobin", ..group }
     }
@@ -183,20 +183,20 @@ impl KafkaGroup {
             .set("topic.metadata.refresh.interval.ms", "10000");
         let member = Rc::new(Member::start(
             self.options.client.apply(&mut config),
-            self.reading.topic.clone(),
+            self.reader.topic.clone(),
             self.options.remedies.clone(),
         )?);
         Ok(self.member.borrow_mut().insert(member).clone())
     }
 
     pub fn brokers(&self) -> &Brokers {
-        &self.reading.brokers
+        &self.reader.brokers
     }
 
     /// The topic's id, each partition that has a leader, and how many there are in all. It needs no
     /// right to the group.
     pub async fn logs(&self) -> Result<(TopicId, Logs, u32)> {
-        let topic = self.brokers().topic(&self.reading.topic).await?;
+        let topic = self.brokers().topic(&self.reader.topic).await?;
         Ok((topic.id, self.brokers().logs(&topic).await?, topic.partitions))
     }
 
@@ -245,7 +245,7 @@ impl Membership for KafkaGroup {
         let member = self.member()?;
         drop(member.committing.write().await);
         let error = loop {
-            let (topic, remedies) = (self.reading.topic.clone(), self.options.remedies.clone());
+            let (topic, remedies) = (self.reader.topic.clone(), self.options.remedies.clone());
             let ask = move |client: &Client| {
                 let enters =
                     |from: fn(&State) -> bool| client.context().change(from, State::Joining);
@@ -291,7 +291,7 @@ impl Group for KafkaGroup {
     type Reader = KafkaReader;
 
     async fn describe(&self) -> Result<TopicDescription> {
-        let (name, (topic_id, logs, count)) = (&self.reading.topic, self.logs().await?);
+        let (name, (topic_id, logs, count)) = (&self.reader.topic, self.logs().await?);
         let committed = self.committed(name, count).await?;
         // The three answers must be about one topic.
         if is_other_topic(topic_id, self.brokers().topic(name).await?.id) {
@@ -309,12 +309,12 @@ impl Group for KafkaGroup {
     async fn commit(&self, positions: &Positions, stamp: &Stamp) -> Result<()> {
         let offsets =
             positions.iter().map(|(&at, &it)| (at, (it.next, commit_metadata::encode(it, stamp))));
-        self.store(&self.reading.topic, offsets.collect())
+        self.store(&self.reader.topic, offsets.collect())
             .await
             .map_err(|error| error.context("cannot commit"))
     }
 
     fn read(&self, from: &BTreeMap<u32, u64>) -> KafkaReader {
-        KafkaReader::start(self.reading.clone(), from)
+        KafkaReader::start(self.reader.clone(), from)
     }
 }

@@ -106,21 +106,21 @@ impl KafkaSink {
                 Arc::new(Client { queue, is_transactional, group, options, topics, _slot: slot });
             // A second answer comes from a broker that librdkafka will keep, and makes it ask for its
             // producer id at once. Otherwise the first record waits 500 ms for that.
-            let (count, led) = client.partitions().and_then(|_| client.partitions())?;
+            let (count, with_leader) = client.partitions().and_then(|_| client.partitions())?;
             let ((keeper, released), kept) = (mpsc::channel(), client.clone());
             thread::Builder::new()
-                .spawn(move || kept.keep(&released, count))
+                .spawn(move || kept.supervise(&released, count))
                 .map_err(cannot_start)?;
-            Ok::<_, Error>((client, count, led, keeper))
+            Ok::<_, Error>((client, count, with_leader, keeper))
         };
-        let (client, mirrored, led, keeper) =
+        let (client, mirrored, with_leader, keeper) =
             spawn_blocking(connect).await.map_err(Error::retry)??;
         Ok(KafkaProducer {
             client,
             brokers: self.brokers.clone(),
             content: Content::of(&self.settings),
             mirrored,
-            led: RefCell::new(led),
+            with_leader: RefCell::new(with_leader),
             partitioner: RefCell::new(StickyPartitioner::new(fastrand::u64(..))),
             began: Instant::now(),
             _keeper: keeper,
@@ -153,7 +153,7 @@ impl Client {
     ///
     /// librdkafka also spins a core while a partition has records queued behind a request that is not
     /// answered, unless the partition is paused. The short breaks in the pause are for its retries.
-    fn keep(&self, released: &mpsc::Receiver<()>, partitions: u32) {
+    fn supervise(&self, released: &mpsc::Receiver<()>, partitions: u32) {
         let (mut last, mut quiet_ticks) = (None, 0);
         while released.recv_timeout(TICK) == Err(mpsc::RecvTimeoutError::Timeout) {
             let is_doomed = self.is_transactional && self.queue.has_failed();
@@ -201,8 +201,8 @@ impl Client {
             let code = code.unwrap_or(RDKafkaErrorCode::UnknownTopicOrPartition);
             return Err(self.options.remedies.explain(code, name));
         };
-        let led = all.iter().filter(|it| it.leader() >= 0).map(MetadataPartition::id);
-        Ok((u32::try_from(all.len()).map_err(Error::retry)?, led.collect()))
+        let with_leader = all.iter().filter(|it| it.leader() >= 0).map(MetadataPartition::id);
+        Ok((u32::try_from(all.len()).map_err(Error::retry)?, with_leader.collect()))
     }
 }
 
@@ -214,7 +214,7 @@ pub struct KafkaProducer {
     /// the order of records.
     mirrored: u32,
     /// The partitions that had a leader at the latest check.
-    led: RefCell<Vec<i32>>,
+    with_leader: RefCell<Vec<i32>>,
     partitioner: RefCell<StickyPartitioner>,
     began: Instant,
     /// Closing a client blocks for 100 ms or more. So a thread keeps a reference to it until this
@@ -224,7 +224,7 @@ pub struct KafkaProducer {
 
 impl KafkaProducer {
     fn destination(&self, partition: u32, batch: &Batch) -> i32 {
-        let (partitions, now) = (self.led.borrow(), self.began.elapsed());
+        let (partitions, now) = (self.with_leader.borrow(), self.began.elapsed());
         let pick = || self.partitioner.borrow_mut().pick(&partitions, batch.bytes(), now);
         // While no partition has a leader, one is as good as another.
         let picked = if self.client.options.mirror { None } else { pick() };
@@ -282,8 +282,14 @@ impl Producer for KafkaProducer {
             let abandoned = |_| (0..count).map(|index| (index, Failure::Abandoned)).collect();
             let mut report = report.await.unwrap_or_else(abandoned);
             if report.values().any(|failure| matches!(failure, Failure::Invalid { .. })) {
-                let rules = self.brokers.rules(&topics.kafka_topic).await;
-                refusals::explain(&mut report, &batch, self.content, rules, &topics.kafka_topic);
+                let topic_config = self.brokers.topic_config(&topics.kafka_topic).await;
+                refusals::explain(
+                    &mut report,
+                    &batch,
+                    self.content,
+                    topic_config,
+                    &topics.kafka_topic,
+                );
             }
             self.client.add_fatal_cause(&mut report);
             report
@@ -294,7 +300,7 @@ impl Producer for KafkaProducer {
         self.brokers.find_topic(&self.client.topics.kafka_topic).await?.ok();
         let client = self.client.clone();
         let partitions = spawn_blocking(move || client.partitions()).await;
-        self.led.replace(partitions.map_err(Error::retry)??.1);
+        self.with_leader.replace(partitions.map_err(Error::retry)??.1);
         Ok(())
     }
 }

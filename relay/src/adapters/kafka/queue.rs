@@ -4,7 +4,7 @@
 //! and looks up its topic and its partition. `rd_kafka_produce_batch` does without all that, but
 //! then librdkafka reads each payload in place, from its own threads, until it has reported on it. So:
 //!
-//! - A batch is put into [`Awaited`] before any of its records is queued.
+//! - A batch is put into [`PendingReports`] before any of its records is queued.
 //! - It leaves only when each record has had its one outcome: a delivery report, or a refusal to queue it.
 //! - What is never reported stays until the producer's context is dropped, which rdkafka does after
 //!   it has destroyed the client and joined its threads.
@@ -58,7 +58,7 @@ pub(super) struct Queue {
 impl Queue {
     pub(super) fn new(config: &ClientConfig, topic: &str) -> KafkaResult<Self> {
         let traced = config.get("transactional.id").map(|_| Spans::new());
-        let own = Mutex::new(Awaited { traced, ..Awaited::default() });
+        let own = Mutex::new(PendingReports { traced, ..PendingReports::default() });
         let producer = config.create_with_context(Reports { own })?;
         Ok(Self { producer, topic: topic.to_owned(), c_topic: CString::new(topic)? })
     }
@@ -121,7 +121,7 @@ impl Queue {
         // Gapless mode does not cover a record that never got into the queue, so nothing may follow one.
         while !has_failed && records.peek().is_some() {
             let refused = match open {
-                None => self.lend(partition, records.by_ref().take(SLICE)),
+                None => self.queue_in_place(partition, records.by_ref().take(SLICE)),
                 Some(open) => Vec::from_iter(records.find_map(|(ticket, (offset, record))| {
                     let record = open(offset, record);
                     let record = BaseRecord {
@@ -171,7 +171,7 @@ impl Queue {
     /// Queues records of an awaited batch in place, and returns those that were refused. A refusal
     /// takes all records behind it too, since none is too large for the producer.
     #[expect(unsafe_code, reason = "it gains over half, end to end; see docs/performance.md")]
-    fn lend<'a>(
+    fn queue_in_place<'a>(
         &self,
         partition: i32,
         records: impl Iterator<Item = (usize, (u64, &'a [u8]))>,
@@ -213,10 +213,10 @@ impl Queue {
 
 /// Routes each record's delivery report to the collector of its batch. Every record has a ticket, and
 /// those of a batch are consecutive.
-pub(super) type Reports = Context<Mutex<Awaited>>;
+pub(super) type Reports = Context<Mutex<PendingReports>>;
 
 #[derive(Default)]
-pub(super) struct Awaited {
+pub(super) struct PendingReports {
     by_first_ticket: BTreeMap<usize, (ReportCollector, oneshot::Sender<Report>, Option<Batch>)>,
     tickets: usize,
     reported: usize,
@@ -225,12 +225,12 @@ pub(super) struct Awaited {
 }
 
 impl Reports {
-    fn lock(&self) -> MutexGuard<'_, Awaited> {
+    fn lock(&self) -> MutexGuard<'_, PendingReports> {
         self.own.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Awaited {
+impl PendingReports {
     /// Returns the batch's first ticket, its report, and whether an earlier record has failed.
     fn expect(
         &mut self,

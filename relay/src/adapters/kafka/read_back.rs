@@ -7,7 +7,7 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use tokio::sync::Semaphore;
 
 use super::errors::code;
-use super::wire::{self, Brokers, Fetch, Topic, Wanted};
+use super::wire::{self, Brokers, Fetch, FetchOffset, Topic};
 use crate::core::Error;
 use crate::ports::{Isolation, Page, ReadBackError, leaderless};
 
@@ -42,7 +42,7 @@ impl ReadBack {
             Some(topic) => topic,
             None => Rc::new(self.brokers.topic(&self.name).await?),
         };
-        let wanted = Wanted { partition, offset: from, last_epoch: -1 };
+        let wanted = FetchOffset { partition, offset: from, last_epoch: -1 };
         let page = self.fetch(&topic, wanted, records, isolation).await;
         self.topic.replace(page.is_ok().then_some(topic));
         page
@@ -51,11 +51,11 @@ impl ReadBack {
     async fn fetch(
         &self,
         topic: &Topic,
-        wanted: Wanted,
+        wanted: FetchOffset,
         records: u64,
         isolation: Isolation,
     ) -> Result<Page, ReadBackError> {
-        let Wanted { partition, offset, .. } = wanted;
+        let FetchOffset { partition, offset, .. } = wanted;
         let no_leader = || leaderless(partition).context(format!("topic {}", self.name));
         let leader = match topic.leaders.get(&partition) {
             None if partition >= topic.partitions => return Err(ReadBackError::Gone),

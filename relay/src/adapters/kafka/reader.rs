@@ -16,7 +16,7 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use tokio::time::{Instant, sleep};
 
 use super::errors::code;
-use super::wire::{self, Brokers, Fetch, Topic, Wanted, WireError};
+use super::wire::{self, Brokers, Fetch, FetchOffset, Topic, WireError};
 use crate::adapters::tcp::Address;
 use crate::core::transaction::Outcome;
 use crate::core::{Cause, Loss, Result, is_other_topic};
@@ -38,7 +38,7 @@ const LEASE: Duration = Duration::from_secs(30);
 const REPLIES_BYTES: i32 = 32 << 20;
 
 #[derive(Clone)]
-pub(super) struct Reading {
+pub(super) struct ReaderConfig {
     pub(super) brokers: Rc<Brokers>,
 
     pub(super) topic: String,
@@ -63,7 +63,7 @@ struct Cursor {
     log: LogCursor,
     state: State,
     /// The replica that its leader has sent the reader to, and when.
-    nearer: Option<(Address, Instant)>,
+    preferred_replica: Option<(Address, Instant)>,
     /// The end that was last reported.
     end: Option<u64>,
     has_answer: bool,
@@ -80,7 +80,7 @@ enum Answer {
 }
 
 pub struct KafkaReader {
-    reading: Reading,
+    config: ReaderConfig,
     topic: Option<Rc<Topic>>,
     cursors: BTreeMap<u32, Cursor>,
     answers: FuturesUnordered<LocalBoxFuture<'static, Answer>>,
@@ -96,7 +96,7 @@ impl Reader for KafkaReader {
     async fn poll(&mut self) -> Result<Polled, ReadError> {
         loop {
             let mut builder = BatchBuilder::default();
-            while builder.bytes() < self.reading.poll_bytes && self.unpack_one(&mut builder) {}
+            while builder.bytes() < self.config.poll_bytes && self.unpack_one(&mut builder) {}
             let Polled { ends, failures, unreadable, .. } = &self.pending;
             if builder.bytes() + ends.len() + failures.len() + unreadable.len() > 0 {
                 let (topic_id, batches) =
@@ -116,10 +116,10 @@ impl Reader for KafkaReader {
 }
 
 impl KafkaReader {
-    pub(super) fn start(reading: Reading, from: &BTreeMap<u32, u64>) -> Self {
+    pub(super) fn start(config: ReaderConfig, from: &BTreeMap<u32, u64>) -> Self {
         let cursor = |&offset| Cursor { log: LogCursor::new(offset), ..Cursor::default() };
         let mut this = Self {
-            reading,
+            config,
             topic: None,
             cursors: from.iter().map(|(&partition, offset)| (partition, cursor(offset))).collect(),
             answers: FuturesUnordered::new(),
@@ -134,7 +134,7 @@ impl KafkaReader {
 
     fn refresh(&mut self, pause: Duration) {
         if !std::mem::replace(&mut self.is_refreshing, true) {
-            let (brokers, name) = (self.reading.brokers.clone(), self.reading.topic.clone());
+            let (brokers, name) = (self.config.brokers.clone(), self.config.topic.clone());
             let ask = async move {
                 sleep(pause).await;
                 Answer::Topic(brokers.find_topic(&name).await)
@@ -145,7 +145,7 @@ impl KafkaReader {
 
     fn take_topic(&mut self, found: Result<Result<Topic, Code>>) -> Result<(), ReadError> {
         self.is_refreshing = false;
-        let Reading { brokers, topic, .. } = &self.reading;
+        let ReaderConfig { brokers, topic, .. } = &self.config;
         match (found, &self.topic) {
             (Ok(Ok(new)), Some(old)) if is_other_topic(new.id, old.id) => {
                 return Err(ReadError::OutOfRange);
@@ -164,7 +164,7 @@ impl KafkaReader {
     fn fail(&mut self, partition: u32, reason: impl FnOnce() -> String) {
         let Some(cursor) = self.cursors.get_mut(&partition) else { return };
         // Its end is reported again, which shows that it has recovered.
-        (cursor.state, cursor.nearer, cursor.end, cursor.has_answer) =
+        (cursor.state, cursor.preferred_replica, cursor.end, cursor.has_answer) =
             (State::AwaitingMetadata, None, None, false);
         cursor.failures += 1;
         if cursor.failures.is_multiple_of(QUIET_FAILURES) {
@@ -178,16 +178,17 @@ impl KafkaReader {
         let Some(topic) = self.topic.clone() else { return };
         let mut by_broker = BTreeMap::<_, Vec<_>>::new();
         for (&partition, cursor) in self.cursors.iter_mut().filter(|it| it.1.state == State::Idle) {
-            cursor.nearer.take_if(|(_, since)| since.elapsed() >= LEASE);
-            let broker = cursor.nearer.as_ref().map(|it| &it.0).or(topic.leaders.get(&partition));
+            cursor.preferred_replica.take_if(|(_, since)| since.elapsed() >= LEASE);
+            let broker =
+                cursor.preferred_replica.as_ref().map(|it| &it.0).or(topic.leaders.get(&partition));
             let (offset, last_epoch) = cursor.log.wanted();
-            let wanted = Wanted { partition, offset, last_epoch };
+            let wanted = FetchOffset { partition, offset, last_epoch };
             by_broker.entry(broker.cloned()).or_default().push(wanted);
         }
-        for Wanted { partition, .. } in by_broker.remove(&None).unwrap_or_default() {
+        for FetchOffset { partition, .. } in by_broker.remove(&None).unwrap_or_default() {
             self.fail(partition, || "it has no leader; check Kafka's brokers".to_owned());
         }
-        let Reading { brokers, isolation, .. } = &self.reading;
+        let ReaderConfig { brokers, isolation, .. } = &self.config;
         let client = &brokers.client;
         let per_broker = REPLIES_BYTES
             / i32::try_from(by_broker.len() + self.busy.len()).unwrap_or(i32::MAX).max(1);
@@ -253,7 +254,7 @@ impl KafkaReader {
                     self.take_partition(partition, data, is_first)?;
                 }
                 Err(WireError::Oversized(_)) if asked.len() == 1 => {
-                    let max_bytes = self.reading.brokers.client.max_batch_bytes();
+                    let max_bytes = self.config.brokers.client.max_batch_bytes();
                     self.give_up(partition, None, Cause::BatchOverLimit { max_bytes });
                 }
                 Err(WireError::Oversized(_)) => cursor.is_suspect = true,
@@ -270,18 +271,18 @@ impl KafkaReader {
         data: PartitionData,
         had_room: bool,
     ) -> Result<(), ReadError> {
-        let Reading { brokers, topic, isolation, .. } = &self.reading;
+        let ReaderConfig { brokers, topic, isolation, .. } = &self.config;
         let Some(cursor) = self.cursors.get_mut(&partition) else { return Ok(()) };
         let has_diverged = data.diverging_epoch.end_offset >= 0;
         match code(data.error_code) {
             // A follower may only be behind.
-            _ if cursor.nearer.is_some() && (data.error_code != 0 || has_diverged) => {
+            _ if cursor.preferred_replica.is_some() && (data.error_code != 0 || has_diverged) => {
                 self.fail(partition, || "its nearest replica is behind its leader".to_owned())
             }
             Code::NoError if has_diverged => return Err(ReadError::Diverged(partition)),
             Code::OffsetOutOfRange => return Err(ReadError::OutOfRange),
             Code::NoError if data.preferred_read_replica.0 >= 0 => {
-                cursor.nearer =
+                cursor.preferred_replica =
                     brokers.node(data.preferred_read_replica.0).zip(Some(Instant::now()))
             }
             Code::NoError => {
@@ -316,7 +317,7 @@ impl KafkaReader {
     fn unpack_one(&mut self, builder: &mut BatchBuilder) -> bool {
         let Some((partition, end, mut batches)) = self.fetched.pop_front() else { return false };
         let Some(cursor) = self.cursors.get_mut(&partition) else { return true };
-        let (step, reading) = (cursor.log.step(&mut batches), &self.reading);
+        let (step, config) = (cursor.log.step(&mut batches), &self.config);
         let (began, next) = (cursor.log.next, &mut cursor.log.next);
         let batch = match step {
             Step::Batch(batch) => batch,
@@ -334,10 +335,10 @@ impl KafkaReader {
         let mut add = |record: Record| {
             if record.offset >= *next {
                 *next = record.offset + 1;
-                reading.add(partition, &record, builder);
+                config.add(partition, &record, builder);
             }
         };
-        let max_bytes = reading.brokers.client.max_batch_bytes();
+        let max_bytes = config.brokers.client.max_batch_bytes();
         let is_relayed = !batch.head.is_marker && batch.head.outcome != Some(Outcome::Abort);
         let read = if is_relayed { batch.records(max_bytes, &mut add) } else { Ok(()) };
 
@@ -374,7 +375,7 @@ impl KafkaReader {
     }
 }
 
-impl Reading {
+impl ReaderConfig {
     fn add(&self, partition: u32, record: &Record, builder: &mut BatchBuilder) {
         let Record { offset, timestamp_ms, key, value, .. } = *record;
         let bare = Envelope { timestamp_ms, key, headers: Vec::new(), value };

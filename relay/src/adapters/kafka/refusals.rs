@@ -26,7 +26,7 @@ pub(super) fn explain(
     report: &mut Report,
     batch: &Batch,
     content: Content,
-    rules: TopicConfig,
+    topic_config: TopicConfig,
     topic: &str,
 ) {
     let is_singled_out = batch.count() == 1 || report.values().any(|it| *it == Failure::Bystander);
@@ -35,7 +35,7 @@ pub(super) fn explain(
     for (index, (_, record)) in (0..).zip(batch.records()) {
         let Some(&Failure::Invalid { is_timestamp }) = report.get(&index) else { continue };
         let record = content.open(record).unwrap_or(Envelope::plain(record));
-        let failure = match rules.flaw(&record, now_ms) {
+        let failure = match topic_config.flaw(&record, now_ms) {
             // Plain records have nothing but a value, so what is refused in one is refused in all.
             _ if content == Content::Values => refused(if is_timestamp { CLOCK } else { KEYLESS }),
             Some(cause) => Failure::Bad(cause),

@@ -16,15 +16,15 @@ use tokio::time::{sleep, timeout};
 use super::producer::MAX_CLIENTS;
 use super::queue::Queue;
 use super::read_back::ReadBack;
-use super::reader::{KafkaReader, Reading};
+use super::reader::{KafkaReader, ReaderConfig};
 use super::{KafkaGroup, KafkaOptions, KafkaProducer, KafkaSink, Remedies};
 use crate::core::transaction::Spans;
 use crate::core::{Bounds, Error, Failure, Result, Settings};
 use crate::format::envelope::Envelope;
 use crate::modes::exactly_once::state_store::lost;
 use crate::ports::{
-    Found, Group, Isolation, Membership, OpenTransaction, Page, Polled, ReadBackError, ReadError,
-    Reader, Revocation, StateTopic, Transactor, leaderless,
+    Group, Isolation, LastValue, Membership, OpenTransaction, Page, Polled, ReadBackError,
+    ReadError, Reader, Revocation, StateTopic, Transactor, leaderless,
 };
 
 /// These end before the pipeline's own deadlines, so that librdkafka gets to name the cause.
@@ -183,10 +183,10 @@ impl StateTopic for KafkaState {
         key: &str,
         from: u64,
         isolation: Isolation,
-    ) -> Result<Found> {
+    ) -> Result<LastValue> {
         let _permit = self.readers.acquire().await;
-        let reading = Reading { isolation, ..self.group.reading.clone() };
-        let read = |from| KafkaReader::start(reading.clone(), &[(partition, from)].into());
+        let reader = ReaderConfig { isolation, ..self.group.reader.clone() };
+        let read = |from| KafkaReader::start(reader.clone(), &[(partition, from)].into());
         let (mut reader, mut value) = (read(from), None);
         loop {
             let error = match timeout(SILENCE, reader.poll()).await {
@@ -204,7 +204,7 @@ impl StateTopic for KafkaState {
                         (reader, value) = (read(loss.offsets.end), Some(Vec::new()));
                     }
                     match ends.first() {
-                        Some(&(_, reached)) => return Ok(Found { value, reached }),
+                        Some(&(_, reached)) => return Ok(LastValue { value, reached }),
                         None => continue,
                     }
                 }

@@ -20,13 +20,13 @@ use crate::core::{
     Cause, Error, Fingerprint, Logs, Mode, OnBadRecord, Origin, Peer, Position, Result, Settings,
     Start, Warning,
 };
-use crate::modes::exactly_once::state_store::{Reach, partition_count};
+use crate::modes::exactly_once::state_store::{ReadDepth, partition_count};
 use crate::ports::{Disk, Group, Isolation, ReadBackError, ReadError, Reader, StateTopic};
 
 #[derive(Default)]
-struct Lines(Vec<(&'static str, String, String)>);
+struct Checklist(Vec<(&'static str, String, String)>);
 
-impl Lines {
+impl Checklist {
     fn add(&mut self, what: &str, result: Result<String>) {
         let verdict = if result.is_ok() { "ok" } else { "FAIL" };
         self.0.push((verdict, what.to_owned(), result.unwrap_or_else(|error| error.to_string())));
@@ -38,18 +38,18 @@ impl Lines {
 }
 
 pub(in crate::app) async fn check(cli: &Cli, output: Output) -> bool {
-    let (inspector, mut lines) = (Inspector::new(cli), Lines::default());
+    let (inspector, mut checklist) = (Inspector::new(cli), Checklist::default());
     let (Settings { topics, booblik_address, .. }, kafka) = (&inspector.settings, cli.kafka());
     let direction = inspector.settings.mode.order("booblik to Kafka", "Kafka to booblik").0;
-    lines.add(
+    checklist.add(
         "settings",
         Ok(format!("{direction}, over {}", kafka.client.protocol().to_uppercase())),
     );
     for warning in cli.idle_settings().into_iter().chain(kafka.client.warnings()) {
-        lines.note("settings", warning);
+        checklist.note("settings", warning);
     }
     if !kafka.client.ignored.is_empty() {
-        lines.note(
+        checklist.note(
             "settings",
             format!("these have no effect here: {}", kafka.client.ignored.join(" ")),
         );
@@ -60,46 +60,53 @@ pub(in crate::app) async fn check(cli: &Cli, output: Output) -> bool {
     let has = |logs: &Result<Logs>, address: &str, topic: &str| {
         Ok(format!("{address} has {topic}, with {} partitions", logs.clone()?.len()))
     };
-    lines.add("booblik", has(&booblik_logs, booblik_address, &topics.booblik_topic));
-    lines.add("kafka", has(&kafka_logs, &kafka.bootstrap, &topics.kafka_topic));
+    checklist.add("booblik", has(&booblik_logs, booblik_address, &topics.booblik_topic));
+    checklist.add("kafka", has(&kafka_logs, &kafka.bootstrap, &topics.kafka_topic));
     match (&kafka_logs, inspector.source) {
-        (Ok(logs), Peer::Kafka) => lines.add("reading", read(&inspector, logs).await),
-        (Ok(_), _) if !inspector.settings.envelope && inspector.rules().await.is_compacted => {
+        (Ok(logs), Peer::Kafka) => checklist.add("reading", read(&inspector, logs).await),
+        (Ok(_), _)
+            if !inspector.settings.envelope && inspector.topic_config().await.is_compacted =>
+        {
             let error = Error::halt("a compacted topic refuses records without a key");
-            lines.add("writing", Err(error.remedy(Cause::NoKey.remedy())));
+            checklist.add("writing", Err(error.remedy(Cause::NoKey.remedy())));
         }
-        (Ok(_), _) => {
-            lines.note("writing", "the right to write to Kafka shows only with the first record")
-        }
+        (Ok(_), _) => checklist
+            .note("writing", "the right to write to Kafka shows only with the first record"),
         (Err(_), _) => {}
     }
 
     match inspector.store() {
         Some(store) if kafka_logs.is_ok() => {
-            state_topic(store.topic, booblik_logs.map_or(0, |it| partition_count(&it)), &mut lines)
-                .await
+            state_topic(
+                store.topic,
+                booblik_logs.map_or(0, |it| partition_count(&it)),
+                &mut checklist,
+            )
+            .await
         }
-        None if inspector.source == Peer::Booblik => lines.add("state", writable(&cli.state_dir)),
+        None if inspector.source == Peer::Booblik => {
+            checklist.add("state", writable(&cli.state_dir))
+        }
         None => {
             if let Err(reason) = writable(&cli.state_dir) {
-                lines.note("state", Warning::Unmarked(reason.to_string()));
+                checklist.note("state", Warning::Unmarked(reason.to_string()));
             }
         }
         Some(_) => {}
     }
     if inspector.settings.on_bad_record == OnBadRecord::DeadLetter {
-        lines.add("dead letters", writable(&cli.dead_letters_dir()));
+        checklist.add("dead letters", writable(&cli.dead_letters_dir()));
     }
     if inspector.settings.mode == Mode::ToKafka || kafka_logs.is_ok() {
-        positions(&inspector, &mut lines).await;
+        positions(&inspector, &mut checklist).await;
     }
 
-    let is_good = lines.0.iter().all(|(verdict, ..)| *verdict != "FAIL");
+    let is_good = checklist.0.iter().all(|(verdict, ..)| *verdict != "FAIL");
     if output.json {
-        let each = lines.0.iter().map(|(verdict, what, text)| json!({"result": verdict.to_lowercase(), "check": what, "detail": text}));
+        let each = checklist.0.iter().map(|(verdict, what, text)| json!({"result": verdict.to_lowercase(), "check": what, "detail": text}));
         print(json!({"ok": is_good, "checks": each.collect::<Vec<_>>()}));
     } else {
-        for (verdict, what, text) in lines.0 {
+        for (verdict, what, text) in checklist.0 {
             print(format!("{verdict:<5} {what}: {text}"));
         }
     }
@@ -119,28 +126,28 @@ async fn read(inspector: &Inspector<'_>, logs: &Logs) -> Result<String> {
     }
 }
 
-async fn state_topic(topic: &KafkaState, wanted: u32, lines: &mut Lines) {
+async fn state_topic(topic: &KafkaState, wanted: u32, checklist: &mut Checklist) {
     match topic.read_back(0, 0, 1, Isolation::ReadCommitted).await {
-        Err(ReadBackError::Forbidden) => lines.note("transactions", Warning::WriteOnly),
-        Err(ReadBackError::Failed(reason)) => lines.add("transactions", Err(reason)),
+        Err(ReadBackError::Forbidden) => checklist.note("transactions", Warning::WriteOnly),
+        Err(ReadBackError::Failed(reason)) => checklist.add("transactions", Err(reason)),
         Ok(_) | Err(ReadBackError::Gone) => {
-            lines.add("transactions", Ok("the relay can read its records back".to_owned()))
+            checklist.add("transactions", Ok("the relay can read its records back".to_owned()))
         }
     }
     let name = topic.name();
     match topic.partitions().await {
-        Err(error) => lines.add("state", Err(error)),
-        Ok(None) => {
-            lines.note("state", format!("the relay will make the topic {name}, if Kafka allows it"))
-        }
+        Err(error) => checklist.add("state", Err(error)),
+        Ok(None) => checklist
+            .note("state", format!("the relay will make the topic {name}, if Kafka allows it")),
         Ok(Some(count)) => {
             let usable = topic.try_group().await;
-            lines.add(
+            checklist.add(
                 "state",
                 usable.map(|()| format!("{name} is compacted, with {count} partitions")),
             );
             if count < wanted {
-                lines.note("state", format!("the relay will give it {wanted}, if Kafka allows it"));
+                checklist
+                    .note("state", format!("the relay will give it {wanted}, if Kafka allows it"));
             }
         }
     }
@@ -161,10 +168,10 @@ fn writable(dir: &Path) -> Result<String> {
     Ok(format!("{user} can {} {}", if nearest == dir { "write to" } else { "make" }, dir.display()))
 }
 
-async fn positions(inspector: &Inspector<'_>, lines: &mut Lines) {
-    let (mut positions, origin) = match inspector.positions(Reach::TrueEnd).await {
+async fn positions(inspector: &Inspector<'_>, checklist: &mut Checklist) {
+    let (mut positions, origin) = match inspector.positions(ReadDepth::TrueEnd).await {
         Ok(found) => found,
-        Err(error) => return lines.add("positions", Err(error)),
+        Err(error) => return checklist.add("positions", Err(error)),
     };
     let whence = match origin {
         Origin::Checkpoint if inspector.settings.mode == Mode::ExactlyOnce => {
@@ -180,9 +187,9 @@ async fn positions(inspector: &Inspector<'_>, lines: &mut Lines) {
     match inspector.earlier_start().await {
         Ok(Some(warning)) if origin == Origin::FirstStart => {
             start = Start::Earliest;
-            lines.note("positions", warning);
+            checklist.note("positions", warning);
         }
-        _ => lines.add("positions", Ok(whence.to_owned())),
+        _ => checklist.add("positions", Ok(whence.to_owned())),
     }
     // A broker that does not answer has its line already.
     let Ok(logs) = inspector.logs(inspector.source).await else { return };
@@ -194,10 +201,14 @@ async fn positions(inspector: &Inspector<'_>, lines: &mut Lines) {
     }
     let obstacles = inspector.obstacles(&positions, &logs).await;
     let obstacles = obstacles.inspect_err(|reason| {
-        lines.note("next records", format!("they could not be looked at: {reason}"))
+        checklist.note("next records", format!("they could not be looked at: {reason}"))
     });
     for (partition, Obstacle { text, halts }) in obstacles.unwrap_or_default() {
         let what = format!("partition {partition}");
-        if halts { lines.add(&what, Err(Error::halt(text))) } else { lines.note(&what, text) }
+        if halts {
+            checklist.add(&what, Err(Error::halt(text)))
+        } else {
+            checklist.note(&what, text)
+        }
     }
 }

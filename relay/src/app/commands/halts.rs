@@ -40,11 +40,11 @@ impl Inspector<'_> {
         let found = if self.source == Peer::Kafka {
             self.halts_in_kafka(positions, logs).await?
         } else {
-            let (mut client, rules, mut found) =
-                (self.booblik().await?, self.rules().await, BTreeMap::new());
+            let (mut client, topic_config, mut found) =
+                (self.booblik().await?, self.topic_config().await, BTreeMap::new());
             for (&at, &position) in positions {
                 let Some(&log) = logs.get(&at) else { continue };
-                let halt = self.halt_in_booblik(&mut client, at, position, log, rules).await;
+                let halt = self.halt_in_booblik(&mut client, at, position, log, topic_config).await;
                 found.extend(halt?.map(|halt| (at, halt)));
             }
             found
@@ -81,7 +81,7 @@ impl Inspector<'_> {
         partition: u32,
         position: Position,
         log: Bounds,
-        rules: TopicConfig,
+        topic_config: TopicConfig,
     ) -> Result<Option<Halt>, ClientError> {
         let is_other_log =
             contradicts(position, client.fingerprint(partition, position.next).await?);
@@ -92,7 +92,7 @@ impl Inspector<'_> {
         while offset < log.end && seen_bytes < AHEAD_BYTES {
             let (end, cause) = match client.look_up(partition, offset, AHEAD_BYTES).await? {
                 Lookup::Batch(batch) => {
-                    if let Some(halt) = self.first_bad(&batch, rules) {
+                    if let Some(halt) = self.first_bad(&batch, topic_config) {
                         return Ok(Some(halt));
                     }
                     (offset, seen_bytes) = (batch.end().next, seen_bytes + batch.bytes());
@@ -141,7 +141,7 @@ impl Inspector<'_> {
         Ok(found)
     }
 
-    fn first_bad(&self, batch: &Batch, rules: TopicConfig) -> Option<Halt> {
+    fn first_bad(&self, batch: &Batch, topic_config: TopicConfig) -> Option<Halt> {
         let (content, client) = (Content::of(&self.settings), self.cli.kafka().client);
         let flaw = |record: &[u8]| {
             let opened = content.open(record).filter(|_| self.destination == Peer::Kafka)?;
@@ -150,13 +150,13 @@ impl Inspector<'_> {
                 return Some(Cause::OverRequestSize { bytes });
             }
             if !client.compresses()
-                && rules
+                && topic_config
                     .max_message_bytes
                     .is_some_and(|max_bytes| bytes + KAFKA_FRAMING_BYTES > max_bytes)
             {
                 return Some(Cause::TooLarge { bytes });
             }
-            rules.flaw(&opened, now_ms()).filter(|_| self.settings.envelope)
+            topic_config.flaw(&opened, now_ms()).filter(|_| self.settings.envelope)
         };
         batch.records().find_map(|(offset, record)| {
             let cause = content.flaw(record).or_else(|| flaw(record))?;

@@ -10,7 +10,7 @@ use crate::core::{
     Logs, Mode, Origin, Peer, Positions, Result, Settings, TopicId, Warning, is_other_topic,
 };
 use crate::kafka::topic_config::TopicConfig;
-use crate::modes::exactly_once::state_store::{Reach, StateStore};
+use crate::modes::exactly_once::state_store::{ReadDepth, StateStore};
 use crate::pipeline::stores::start_mark::judge_lost_position;
 use crate::ports::{Adapters, Group, Handover, StartMark, StateTopic, leaderless};
 
@@ -60,23 +60,23 @@ impl<'a> Inspector<'a> {
             return Ok(self.booblik().await?.describe().await?);
         }
         let (_, logs, count) = self.kafka.logs().await?;
-        let unled = (0..count).find(|partition| !logs.contains_key(partition));
-        unled.map_or(Ok(logs), |partition| Err(leaderless(partition)))
+        let missing = (0..count).find(|partition| !logs.contains_key(partition));
+        missing.map_or(Ok(logs), |partition| Err(leaderless(partition)))
     }
 
     /// The destination topic's settings, if it is in Kafka and as far as the relay may ask.
-    pub(super) async fn rules(&self) -> TopicConfig {
+    pub(super) async fn topic_config(&self) -> TopicConfig {
         if self.destination == Peer::Booblik {
             return TopicConfig::default();
         }
-        self.kafka.brokers().rules(&self.settings.topics.kafka_topic).await
+        self.kafka.brokers().topic_config(&self.settings.topics.kafka_topic).await
     }
 
     /// Reads the stored positions, without taking a lock or joining a group. Positions that are lost,
     /// or another route's, count as damaged.
-    pub(super) async fn positions(&self, reach: Reach) -> Result<(Positions, Origin)> {
+    pub(super) async fn positions(&self, depth: ReadDepth) -> Result<(Positions, Origin)> {
         if let Some(store) = self.store()
-            && let Some(positions) = store.peek(reach).await?
+            && let Some(positions) = store.peek(depth).await?
         {
             return Ok((positions, Origin::StateTopic));
         }

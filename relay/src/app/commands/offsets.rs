@@ -13,7 +13,7 @@ use crate::core::{
     Error, ErrorKind, Fingerprint, Logs, Mode, Origin, Peer, Position, Positions, Result, Start,
 };
 use crate::format::commit_metadata::Stamp;
-use crate::modes::exactly_once::state_store::{Reach, partition_count};
+use crate::modes::exactly_once::state_store::{ReadDepth, partition_count};
 use crate::ports::{Adapters, Group, Handover, OffsetStore};
 
 pub(in crate::app) async fn offsets(cli: &Cli, command: &Offsets) -> Result<bool> {
@@ -27,7 +27,7 @@ pub(in crate::app) async fn offsets(cli: &Cli, command: &Offsets) -> Result<bool
 
 /// The positions are shown even if booblik does not answer.
 async fn show(inspector: &Inspector<'_>, output: Output) -> Result<bool> {
-    let (positions, _) = inspector.positions(Reach::Visible).await?;
+    let (positions, _) = inspector.positions(ReadDepth::Visible).await?;
     let source = async {
         let logs = inspector.logs(inspector.source).await?;
         Ok::<_, Error>((inspector.obstacles(&positions, &logs).await?, logs))
@@ -77,7 +77,7 @@ async fn change(
             found => found,
         }
     } else {
-        inspector.positions(Reach::Visible).await
+        inspector.positions(ReadDepth::Visible).await
     };
     // Positions that are damaged have no origin.
     let (old, origin) = match stored {

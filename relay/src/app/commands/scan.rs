@@ -16,14 +16,14 @@ use crate::format::envelope::{Envelope, PROVENANCE};
 use crate::pipeline::Content;
 use crate::ports::{Group, Polled, ReadError, Reader};
 use crate::verify::findings::Finding;
-use crate::verify::scan::{Ranges, Scan, Seen, Side};
+use crate::verify::scan::{Ranges, Scan, Scanned, Side};
 
 pub(super) const SILENCE: Duration = Duration::from_secs(30);
 const SILENT: &str = "Kafka sent nothing for 30 s";
 const LOG_CHANGED: &str = "Kafka's retention or a new leader changed the log during the reading";
 const FETCH_BYTES: usize = 1 << 20;
 
-type Visit<'a> = &'a mut dyn FnMut(u32, u64, Seen);
+type Visit<'a> = &'a mut dyn FnMut(u32, u64, Scanned);
 
 pub(super) struct Scanner<'a> {
     pub(super) inspector: &'a Inspector<'a>,
@@ -98,7 +98,7 @@ impl Scanner<'_> {
                     }
                     range.start = loss.offsets.end.min(range.end);
                     (loss.offsets.start..range.start)
-                        .for_each(|at| visit(partition, at, Seen::Flawed(Finding::Unreadable)));
+                        .for_each(|at| visit(partition, at, Scanned::Flawed(Finding::Unreadable)));
                     // The reader has left that partition.
                     in_vain = usize::MAX;
                 }
@@ -141,7 +141,7 @@ impl Scanner<'_> {
                     .unwrap_or(offsets.end),
             };
             (offset..next)
-                .for_each(|offset| visit(partition, offset, Seen::Flawed(Finding::Unreadable)));
+                .for_each(|offset| visit(partition, offset, Scanned::Flawed(Finding::Unreadable)));
             (offset, bad_reads) = (next, 0);
         }
         Ok(())
@@ -158,14 +158,14 @@ impl Scanner<'_> {
             visit(
                 partition,
                 offset,
-                opened.map_or(Seen::Flawed(Finding::Bad), |record| self.reduce(&record)),
+                opened.map_or(Scanned::Flawed(Finding::Bad), |record| self.reduce(&record)),
             );
         }
         self.progress.inc(batch.end().next.min(end).saturating_sub(batch.first()));
     }
 
     /// Timestamps are left out, since a topic may set its own.
-    fn reduce(&self, record: &Envelope) -> Seen {
+    fn reduce(&self, record: &Envelope) -> Scanned {
         let mut hasher = DefaultHasher::new();
         record.value.hash(&mut hasher);
         if self.inspector.settings.envelope {
@@ -179,6 +179,6 @@ impl Scanner<'_> {
         let origin = || Some((partition?.parse().ok()?, offset?.parse().ok()?));
         let origin =
             origin().filter(|_| topic == Some(&self.inspector.settings.topics.booblik_topic));
-        Seen::Record { hash: hasher.finish(), origin }
+        Scanned::Record { hash: hasher.finish(), origin }
     }
 }

@@ -15,7 +15,7 @@ use crate::app::command_line::Verify;
 use crate::app::log::show_progress;
 use crate::core::{Error, Origin, Peer, Result, offset_count};
 use crate::format::dead_letter::Line;
-use crate::modes::exactly_once::state_store::Reach;
+use crate::modes::exactly_once::state_store::ReadDepth;
 use crate::verify::by_content::by_content;
 use crate::verify::by_provenance::{SLICE_RECORDS, by_provenance};
 use crate::verify::findings::{Audit, Finding, MAX_RANGES, Offsets, Scope};
@@ -33,7 +33,7 @@ pub(in crate::app) async fn verify(
     // destination then has every record that the positions cover, and the source every record that the
     // destination has.
     let stored =
-        if command.to_end { None } else { Some(inspector.positions(Reach::TrueEnd).await?) };
+        if command.to_end { None } else { Some(inspector.positions(ReadDepth::TrueEnd).await?) };
     if let Some((_, Origin::FirstStart)) = stored {
         return Err(Error::halt("no position is stored, so no record would be expected")
             .remedy("check STATE_DIR, RELAY_STATE or KAFKA_GROUP, or add --to-end"));
@@ -54,7 +54,7 @@ pub(in crate::app) async fn verify(
             ))
         })?,
         is_mirrored: kafka.mirror && inspector.source == Peer::Booblik,
-        is_compacted: inspector.rules().await.is_compacted,
+        is_compacted: inspector.topic_config().await.is_compacted,
         source: logs.clone(),
         began: command.from.iter().copied().collect(),
         destination,

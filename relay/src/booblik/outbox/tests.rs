@@ -1,18 +1,19 @@
 use bytes::Buf;
 
 use super::*;
-use crate::kafka::batch_builder::BatchBuilder;
+use crate::core::batch::tests::batch;
 
 /// With the Java hash and three partitions, the keys `b`, `c` and `a` go to 0, 1 and 2, and `e` to 0.
 /// Each word is a key, a colon and a value.
 fn records(words: &str) -> Batch {
-    let mut builder = BatchBuilder::default();
-    for (offset, word) in (0..).zip(words.split(' ')) {
-        let (key, value) = word.split_once(':').unwrap();
-        let record = Envelope { key: Some(key.as_bytes()), ..Envelope::plain(value.as_bytes()) };
-        builder.push(0, offset, 0, |out| record.write(out));
-    }
-    builder.batches().remove(0).1
+    let envelope = |word: &str| {
+        let ((key, value), mut bytes) = (word.split_once(':').unwrap(), Vec::new());
+        Envelope { key: Some(key.as_bytes()), ..Envelope::plain(value.as_bytes()) }
+            .write(&mut bytes);
+        bytes
+    };
+    let envelopes: Vec<_> = words.split(' ').map(envelope).collect();
+    batch(0, &envelopes.iter().map(Vec::as_slice).collect::<Vec<_>>())
 }
 
 /// Each request that may leave now, as its partition and its values.
@@ -30,8 +31,9 @@ fn leave(outbox: &mut Outbox) -> Vec<String> {
 
 /// Values of one byte are proven, and a request holds this many of them.
 fn proven(records_each: usize, partitions: u32) -> Outbox {
-    let rules = Rules { key_hash: KeyHash::Java, envelope: false, request_bytes: 5 * records_each };
-    let mut outbox = Outbox::new(rules, (0..partitions).collect());
+    let config =
+        RequestConfig { key_hash: KeyHash::Java, envelope: false, request_bytes: 5 * records_each };
+    let mut outbox = Outbox::new(config, (0..partitions).collect());
     outbox.add(records("a:."));
     assert_eq!(leave(&mut outbox).len(), 1);
     outbox.answer(Ok(()));

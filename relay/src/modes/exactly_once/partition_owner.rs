@@ -110,8 +110,9 @@ impl<'a, 's, A: Adapters, T: StateTopic> PartitionOwner<'a, 's, A, T> {
         let stored = replica.state_record(position, None);
         replica.store.commit(&producer, partition, &stored).await?;
         // A late copy of an earlier commit request can have committed some of the abandoned records.
-        let fates = replica.read_back(&std::mem::take(&mut self.abandoned), Duration::ZERO).await;
-        replica.report_repeats(partition, fates.ok().flatten().map_or(0, |it| it.committed));
+        let outcomes =
+            replica.read_back(&std::mem::take(&mut self.abandoned), Duration::ZERO).await;
+        replica.report_repeats(partition, outcomes.ok().flatten().map_or(0, |it| it.committed));
         replica.mark_started(partition).await;
         in_flight.start([(partition, position)].into(), origin);
 

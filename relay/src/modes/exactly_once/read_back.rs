@@ -10,7 +10,7 @@ use futures_util::future::try_join_all;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::core::Error;
-use crate::core::transaction::{Fates, Span, Spans, Trace};
+use crate::core::transaction::{OutcomeCounts, OutcomeTracker, Span, Spans};
 use crate::pipeline::ANSWER_DEADLINE;
 use crate::ports::{Isolation, Page, ReadBackError, StateTopic};
 
@@ -25,34 +25,35 @@ const LEFTOVER_SEARCH: Duration = Duration::from_secs(2);
 
 /// What became of a transaction's records. Records that are not counted at all are no longer in the log. A
 /// record counts as open if it has no marker after `patience`, or after [`STABLE_WAIT`] if that is longer.
-pub(super) async fn fates(
+pub(super) async fn outcomes(
     topic: &impl StateTopic,
     spans: &Spans,
     patience: Duration,
-) -> Result<Fates, ReadBackError> {
+) -> Result<OutcomeCounts, ReadBackError> {
     let follow = async |(&partition, span): (&u32, &Span)| {
-        let (mut trace, began) = (Trace::new(span.offsets.clone(), None), Instant::now());
+        let (mut tracker, began) =
+            (OutcomeTracker::new(span.offsets.clone(), None), Instant::now());
         let (mut isolation, mut pause) = (Isolation::ReadCommitted, FIRST_PAUSE);
         // Other producers may keep the log growing, so the search stops where it ended when patience did.
         let mut last = None;
-        while !trace.is_done() && last.is_none_or(|end| trace.next < end) {
+        while !tracker.is_done() && last.is_none_or(|end| tracker.next < end) {
             let is_overdue = isolation == Isolation::ReadUncommitted && began.elapsed() >= patience;
-            let records = if trace.next < span.offsets.end {
+            let records = if tracker.next < span.offsets.end {
                 span.records
             } else {
-                trace.next - span.offsets.start
+                tracker.next - span.offsets.start
             };
-            let before = trace.next;
-            match page(topic, partition, trace.next, records, isolation).await {
+            let before = tracker.next;
+            match page(topic, partition, tracker.next, records, isolation).await {
                 Err(ReadBackError::Gone) => break,
                 Err(ReadBackError::Failed(_)) if began.elapsed() < patience => {}
                 page => {
                     let Page { batches, end, .. } = page?;
-                    trace.read(&batches);
+                    tracker.read(&batches);
                     last = last.or(is_overdue.then_some(end));
                 }
             }
-            if trace.next > before {
+            if tracker.next > before {
                 continue;
             }
             if is_overdue {
@@ -65,13 +66,13 @@ pub(super) async fn fates(
             }
         }
         // Surplus records in one partition must not hide missing ones in another.
-        Ok::<_, ReadBackError>(Fates {
-            committed: trace.fates.committed.min(span.records),
-            ..trace.fates
+        Ok::<_, ReadBackError>(OutcomeCounts {
+            committed: tracker.outcomes.committed.min(span.records),
+            ..tracker.outcomes
         })
     };
     let each = try_join_all(spans.iter().map(follow)).await?;
-    Ok(each.into_iter().fold(Fates::default(), |sum, it| Fates {
+    Ok(each.into_iter().fold(OutcomeCounts::default(), |sum, it| OutcomeCounts {
         committed: sum.committed + it.committed,
         aborted: sum.aborted + it.aborted,
         open: sum.open + it.open,
@@ -90,15 +91,17 @@ pub(super) async fn leftovers(
     };
     let Page { batches, stable, .. } = read(first, 1).await?;
     let producer = batches.first().and_then(|batch| batch.producer).ok_or(ReadBackError::Gone)?;
-    let mut trace =
-        Trace::new(stable.max(first.saturating_sub(MAX_LEFTOVER_OFFSETS))..first, Some(producer));
+    let mut tracker = OutcomeTracker::new(
+        stable.max(first.saturating_sub(MAX_LEFTOVER_OFFSETS))..first,
+        Some(producer),
+    );
     let began = Instant::now();
-    while trace.next < first && began.elapsed() < LEFTOVER_SEARCH {
-        let batches = read(trace.next, first - trace.next).await?.batches;
+    while tracker.next < first && began.elapsed() < LEFTOVER_SEARCH {
+        let batches = read(tracker.next, first - tracker.next).await?.batches;
         batches.first().ok_or(ReadBackError::Gone)?;
-        trace.read(&batches);
+        tracker.read(&batches);
     }
-    Ok(if trace.next < first { 0 } else { trace.fates.open })
+    Ok(if tracker.next < first { 0 } else { tracker.outcomes.open })
 }
 
 pub(super) async fn page(

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use super::hanging::OpenSince;
 use super::read_back::page;
-use super::state_store::{Reach, StateStore, lost, partition_count};
+use super::state_store::{ReadDepth, StateStore, lost, partition_count};
 use super::takeover::disagreement;
 use crate::core::transaction::Spans;
 use crate::core::{Component, ErrorKind, Logs, Peer, Position, Result, Warning};
@@ -123,7 +123,7 @@ impl<'a, A: Adapters, T: StateTopic> Replica<'a, A, T> {
         let problem = match self.adapters.handover().peek().await {
             Ok((files, _)) if files.is_empty() => return,
             Err(error) if error.kind != ErrorKind::Damaged => return,
-            files => match (files, self.store.start(Reach::Visible).await) {
+            files => match (files, self.store.start(ReadDepth::Visible).await) {
                 (Ok((files, _)), Ok(Some(start))) => disagreement(&files, &start, |_| true),
                 (Err(_), Ok(Some(_))) => {
                     Some("STATE_DIR has positions that are damaged".to_owned())

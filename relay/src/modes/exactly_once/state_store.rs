@@ -17,7 +17,7 @@ use crate::format::checkpoint::{self, FormatError};
 use crate::format::state_record::StateRecord;
 use crate::pipeline::sender::{FIRST_PATIENCE, SILENT};
 use crate::pipeline::{ANSWER_DEADLINE, FIRST_BATCH_BYTES, with_deadline};
-use crate::ports::{Found, Isolation, StateTopic, Transactor};
+use crate::ports::{Isolation, LastValue, StateTopic, Transactor};
 
 pub const POSITION: &str = "position";
 pub const START: &str = "start";
@@ -29,7 +29,7 @@ const PEEKS_AT_ONCE: usize = 8;
 
 /// How far to read the state topic.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Reach {
+pub enum ReadDepth {
     /// Past every transaction that is open now, as an owner must.
     TrueEnd,
     /// As far as a `read_committed` reader can see now.
@@ -80,25 +80,29 @@ impl<T: StateTopic> StateStore<'_, T> {
 
     /// Reads a partition's record. An owner calls this after [`take`](Self::take). A partition has no
     /// record before its first owner's first commit.
-    pub(super) async fn load(&self, partition: u32, reach: Reach) -> Result<Option<StateRecord>> {
-        match self.last_record(partition, Reach::Uncommitted).await {
+    pub(super) async fn load(
+        &self,
+        partition: u32,
+        depth: ReadDepth,
+    ) -> Result<Option<StateRecord>> {
+        match self.last_record(partition, ReadDepth::Uncommitted).await {
             found @ Ok(None | Some(StateRecord { trusts_commit: false, .. })) => found,
             Err(error) if error.is_retry() => Err(error),
-            _ => self.last_record(partition, reach).await,
+            _ => self.last_record(partition, depth).await,
         }
     }
 
     pub(super) async fn last_record(
         &self,
         partition: u32,
-        reach: Reach,
+        depth: ReadDepth,
     ) -> Result<Option<StateRecord>> {
         let decode = |value: &[u8]| StateRecord::decode(value, self.topics, partition);
-        self.find(partition, POSITION, reach, decode).await
+        self.find(partition, POSITION, depth, decode).await
     }
 
-    pub(super) async fn start(&self, reach: Reach) -> Result<Option<Positions>> {
-        self.find(0, START, reach, |value| checkpoint::decode(value, self.topics)).await
+    pub(super) async fn start(&self, depth: ReadDepth) -> Result<Option<Positions>> {
+        self.find(0, START, depth, |value| checkpoint::decode(value, self.topics)).await
     }
 
     /// Writes the last record of the producer's transaction, and commits it.
@@ -125,12 +129,12 @@ impl<T: StateTopic> StateStore<'_, T> {
     }
 
     /// Reads all proven positions without owning any. There are none before the first start.
-    pub async fn peek(&self, reach: Reach) -> Result<Option<Positions>> {
+    pub async fn peek(&self, depth: ReadDepth) -> Result<Option<Positions>> {
         let Some(count) = self.topic.partitions().await? else { return Ok(None) };
-        let read = async |at| Ok::<_, Error>(self.load(at, reach).await?.map(|it| (at, it.proven)));
+        let read = async |at| Ok::<_, Error>(self.load(at, depth).await?.map(|it| (at, it.proven)));
         let found: Vec<_> =
             stream::iter(0..count).map(read).buffered(PEEKS_AT_ONCE).try_collect().await?;
-        let start = if found.contains(&None) { self.start(reach).await? } else { None };
+        let start = if found.contains(&None) { self.start(depth).await? } else { None };
         let positions: Positions =
             start.into_iter().flatten().chain(found.into_iter().flatten()).collect();
         Ok((!positions.is_empty()).then_some(positions))
@@ -139,14 +143,14 @@ impl<T: StateTopic> StateStore<'_, T> {
     /// Stores the start for `offsets set`, while no replica runs. A start that can be read is kept.
     pub async fn set_start(&self, start: &Positions) -> Result<()> {
         let producer = self.take(0, FIRST_BATCH_BYTES).await?;
-        match self.start(Reach::TrueEnd).await {
+        match self.start(ReadDepth::TrueEnd).await {
             Ok(None) | Err(Error { kind: ErrorKind::Damaged, .. }) => {
                 self.commit_start(&producer, start).await?
             }
             found => return found.map(drop),
         }
         // Until readers can see it, an operator's abort would undo it.
-        self.start(Reach::TrueEnd).await.map(drop)
+        self.start(ReadDepth::TrueEnd).await.map(drop)
     }
 
     /// Stores positions for `offsets set`, one partition after another.
@@ -163,12 +167,12 @@ impl<T: StateTopic> StateStore<'_, T> {
         &self,
         partition: u32,
         key: &str,
-        reach: Reach,
+        depth: ReadDepth,
         decode: impl Fn(&[u8]) -> Result<V, FormatError>,
     ) -> Result<Option<V>> {
-        let isolation = match reach {
-            Reach::Uncommitted => Isolation::ReadUncommitted,
-            Reach::TrueEnd | Reach::Visible => Isolation::ReadCommitted,
+        let isolation = match depth {
+            ReadDepth::Uncommitted => Isolation::ReadUncommitted,
+            ReadDepth::TrueEnd | ReadDepth::Visible => Isolation::ReadCommitted,
         };
         let unreadable = |error: FormatError| {
             let name = self.topic.name();
@@ -181,9 +185,9 @@ impl<T: StateTopic> StateStore<'_, T> {
             (from, tail) = (log.end.saturating_sub(tail).max(log.start), tail.saturating_mul(16));
             let deadline = Instant::now() + ANSWER_DEADLINE;
             let value = loop {
-                let Found { value, reached } =
+                let LastValue { value, reached } =
                     self.topic.last(partition, key, from, isolation).await?;
-                if reached >= log.end || reach == Reach::Visible {
+                if reached >= log.end || depth == ReadDepth::Visible {
                     break value;
                 }
                 if Instant::now() >= deadline {

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::read_back::fates;
+use super::read_back::outcomes;
 use super::replica::Replica;
-use super::state_store::{Reach, lost};
+use super::state_store::{ReadDepth, lost};
 use super::transaction::PACE;
-use crate::core::transaction::{Fates, Spans, record_count};
+use crate::core::transaction::{OutcomeCounts, Spans, record_count};
 use crate::core::{Error, Event, Origin, Peer, Position, Positions, Result};
 use crate::format::state_record::StateRecord;
 use crate::pipeline::partition_discovery::PartitionDiscovery;
@@ -49,7 +49,7 @@ impl<A: Adapters, T: StateTopic> Replica<'_, A, T> {
         batch_bytes: usize,
     ) -> Result<(T::Producer, Position, Origin)> {
         let producer = self.store.take(partition, batch_bytes).await?;
-        let (position, origin) = match self.store.load(partition, Reach::TrueEnd).await? {
+        let (position, origin) = match self.store.load(partition, ReadDepth::TrueEnd).await? {
             Some(record) => (self.resolve(partition, &record).await?, Origin::StateTopic),
             None => self.first_position(partition, &producer).await?,
         };
@@ -59,10 +59,10 @@ impl<A: Adapters, T: StateTopic> Replica<'_, A, T> {
     /// The position to go on from: behind the last transaction if it reads back whole, and before it if not.
     async fn resolve(&self, partition: u32, record: &StateRecord) -> Result<Position> {
         let Some((newest, spans)) = &record.unproven else { return Ok(record.proven) };
-        let Some(Fates { committed, aborted, open }) =
+        let Some(OutcomeCounts { committed, aborted, open }) =
             self.read_back(spans, Duration::ZERO).await?
         else {
-            let trusted = self.store.last_record(partition, Reach::TrueEnd).await?;
+            let trusted = self.store.last_record(partition, ReadDepth::TrueEnd).await?;
             return Ok(trusted.map_or(record.proven, |it| it.newest()));
         };
         if committed == record_count(spans) {
@@ -70,7 +70,7 @@ impl<A: Adapters, T: StateTopic> Replica<'_, A, T> {
         }
         // A transaction that was aborted whole, its position included, is what any crash leaves.
         if aborted < record_count(spans)
-            || self.store.last_record(partition, Reach::Visible).await?.as_ref() == Some(record)
+            || self.store.last_record(partition, ReadDepth::Visible).await?.as_ref() == Some(record)
         {
             self.health
                 .emit(Event::Unproven { partition, offsets: record.proven.next..newest.next });
@@ -91,8 +91,8 @@ impl<A: Adapters, T: StateTopic> Replica<'_, A, T> {
         &self,
         spans: &Spans,
         patience: Duration,
-    ) -> Result<Option<Fates>> {
-        self.if_allowed(fates(self.store.topic, spans, patience).await)
+    ) -> Result<Option<OutcomeCounts>> {
+        self.if_allowed(outcomes(self.store.topic, spans, patience).await)
     }
 
     pub(super) fn if_allowed<V: Default>(
@@ -125,7 +125,7 @@ impl<A: Adapters, T: StateTopic> Replica<'_, A, T> {
             let is_marked = adapters.start_mark().read().await.is_some()
                 || with_deadline(Peer::Kafka, store.topic.is_marked()).await?;
             // Only a start that readers can see may have been used. Any other is simply stored anew.
-            match store.start(Reach::Visible).await? {
+            match store.start(ReadDepth::Visible).await? {
                 Some(start) => {
                     let (files, _) = adapters.handover().peek().await?;
                     return match disagreement(&files, &start, |at| at == partition) {
@@ -145,7 +145,7 @@ impl<A: Adapters, T: StateTopic> Replica<'_, A, T> {
                     }
                     store.commit_start(producer, &start).await?;
                     store
-                        .start(Reach::TrueEnd)
+                        .start(ReadDepth::TrueEnd)
                         .await?
                         .ok_or_else(|| Error::retry("Kafka has aborted the start"))?;
                     return Ok((start_of(&start, partition), origin));

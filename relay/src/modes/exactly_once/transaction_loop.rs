@@ -177,8 +177,8 @@ async fn prove(
     stored: &StateRecord,
 ) -> Result<Position, SendError> {
     if let Some((_, spans)) = &stored.unproven
-        && let Some(fates) = replica.read_back(spans, ANSWER_DEADLINE).await?
-        && fates.committed < record_count(spans)
+        && let Some(outcomes) = replica.read_back(spans, ANSWER_DEADLINE).await?
+        && outcomes.committed < record_count(spans)
     {
         return Err(Error::retry(UNPROVEN).into());
     }

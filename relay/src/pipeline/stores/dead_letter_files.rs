@@ -23,14 +23,14 @@ impl<D> DeadLetterFiles<D> {
 }
 
 impl<D: Disk> DeadLetters for DeadLetterFiles<D> {
-    async fn store(&self, letters: &[DeadLetter]) -> Result<()> {
+    async fn store(&self, dead_letters: &[DeadLetter]) -> Result<()> {
         self.dir.create().await?;
         self.dir.sync_parents().await?;
-        let mut letters = letters.iter().peekable();
-        while let Some(&first) = letters.peek() {
+        let mut dead_letters = dead_letters.iter().peekable();
+        while let Some(&first) = dead_letters.peek() {
             let mut lines = Vec::new();
-            while let Some(letter) = letters.next_if(|_| lines.len() < FILE_BYTES) {
-                letter.write(&self.settings, &mut lines).map_err(Error::retry)?;
+            while let Some(dead_letter) = dead_letters.next_if(|_| lines.len() < FILE_BYTES) {
+                dead_letter.write(&self.settings, &mut lines).map_err(Error::retry)?;
             }
             // The checksum keeps routes and replayed logs apart, and lets a retry replace its own file.
             let stem = format!(

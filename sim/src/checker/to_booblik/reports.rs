@@ -6,7 +6,6 @@ use booblik_relay::core::halt::{Cause, Halt, Loss};
 
 use super::{Checker, Incarnation, Record};
 use crate::checker::Judge;
-
 use crate::plan::guarantee::Guarantee::{BoundedDuplicates, NoLoss, Progress};
 
 impl Checker {

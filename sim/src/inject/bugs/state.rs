@@ -8,7 +8,7 @@ use booblik_relay::core::position::{Bounds, MAX_PARTITIONS};
 use booblik_relay::core::transaction::{Outcome, Spans};
 use booblik_relay::modes::exactly_once::state_store::POSITION;
 use booblik_relay::ports::{
-    Found, Isolation, Membership, OpenTransaction, Page, ReadBackError, Revocation, StateTopic,
+    Isolation, LastValue, Membership, OpenTransaction, Page, ReadBackError, Revocation, StateTopic,
     Transactor,
 };
 
@@ -19,7 +19,7 @@ pub struct BuggyTopic<T> {
     topic: T,
     bug: Option<Bug>,
     ids: RefCell<fastrand::Rng>,
-    read_early: RefCell<BTreeMap<u32, Found>>,
+    read_early: RefCell<BTreeMap<u32, LastValue>>,
 }
 
 impl<T> BuggyTopic<T> {
@@ -79,7 +79,9 @@ impl<T: StateTopic> StateTopic for BuggyTopic<T> {
     async fn fence(&self, partition: u32, batch_bytes: usize) -> Result<Self::Producer> {
         if self.bug == Some(Bug::PositionReadTooEarly) {
             let found = self.topic.last(partition, POSITION, 0, Isolation::ReadCommitted).await?;
-            self.read_early.borrow_mut().insert(partition, Found { reached: u64::MAX, ..found });
+            self.read_early
+                .borrow_mut()
+                .insert(partition, LastValue { reached: u64::MAX, ..found });
         }
         let id = if self.bug == Some(Bug::NoFencing) {
             self.ids.borrow_mut().u32(MAX_PARTITIONS..)
@@ -127,7 +129,7 @@ impl<T: StateTopic> StateTopic for BuggyTopic<T> {
         key: &str,
         from: u64,
         isolation: Isolation,
-    ) -> Result<Found> {
+    ) -> Result<LastValue> {
         if let Some(found) = self.read_early.borrow().get(&partition).filter(|_| key == POSITION) {
             return Ok(found.clone());
         }
@@ -135,7 +137,7 @@ impl<T: StateTopic> StateTopic for BuggyTopic<T> {
         let isolation = if self.trusts() { Isolation::ReadCommitted } else { isolation };
         match self.topic.last(partition, key, from, isolation).await {
             Err(_) if self.bug == Some(Bug::UnreadableAsAbsent) => {
-                Ok(Found { value: None, reached: u64::MAX })
+                Ok(LastValue { value: None, reached: u64::MAX })
             }
             found => found,
         }

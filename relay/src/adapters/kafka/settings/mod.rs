@@ -79,7 +79,7 @@ impl ClientSettings {
                 Verdict::Ignore => settings.ignored.push(name),
                 Verdict::Warn(warning) => settings.warnings.push(format!("{place}: {warning}")),
                 Verdict::Refuse(refusal) => refusals.push(format!("{place}: {refusal}")),
-                Verdict::Pass | Verdict::AsItIs => {}
+                Verdict::Pass | Verdict::AlreadyApplies => {}
             }
         }
         refusals.extend(settings.settle_security());

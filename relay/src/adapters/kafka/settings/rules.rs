@@ -98,7 +98,7 @@ pub(super) enum Verdict {
     Pass,
     Ignore,
     /// The relay does this anyway.
-    AsItIs,
+    AlreadyApplies,
     /// It is ignored with this warning.
     Warn(String),
     /// To go on without it would be less secure than it asks.
@@ -131,7 +131,7 @@ pub(super) fn judge(name: &str, value: &str) -> Verdict {
     let bare = name.strip_prefix("topic.").unwrap_or(name);
     if let Some((_, usual, reason)) = GUARDED.iter().find(|(names, ..)| is_in(names, bare)) {
         let warning = Verdict::Warn(format!("{name} is overridden, because {reason}"));
-        return if is_in(usual, &value.to_lowercase()) { Verdict::AsItIs } else { warning };
+        return if is_in(usual, &value.to_lowercase()) { Verdict::AlreadyApplies } else { warning };
     }
     let refuse = |why: &str| Verdict::Refuse(format!("{name} {why}"));
     match name {
@@ -140,7 +140,7 @@ pub(super) fn judge(name: &str, value: &str) -> Verdict {
         }
         "ssl.enabled.protocols" | "ssl.protocol" => Verdict::Ignore,
         // A store's content shows its type.
-        "ssl.truststore.type" | "ssl.keystore.type" => Verdict::AsItIs,
+        "ssl.truststore.type" | "ssl.keystore.type" => Verdict::AlreadyApplies,
         _ if is_in(IGNORED, name) || is_in(CLASSES, name) && value.is_empty() => Verdict::Ignore,
         _ if is_in(PASSED, name) => Verdict::Pass,
         _ if is_in(CLASSES, name) => refuse("names a Java class, whose work the relay cannot do; remove it"),

@@ -13,18 +13,18 @@ use kafka_protocol::protocol::buf::ByteBuf;
 use crate::core::{Error, Result};
 
 pub(super) fn decode<T: Decodable>(mut reply: Bytes, version: i16) -> Result<T> {
-    T::decode(&mut Wary { rest: reply.clone(), varint: (0, 0) }, version)
+    T::decode(&mut BoundedBuf { rest: reply.clone(), varint: (0, 0) }, version)
         .and_then(|_| T::decode(&mut reply, version))
         .map_err(Error::retry)
 }
 
-struct Wary {
+struct BoundedBuf {
     rest: Bytes,
     /// The value and the bits of a number that is being read in groups of seven.
     varint: (usize, u32),
 }
 
-impl Buf for Wary {
+impl Buf for BoundedBuf {
     fn remaining(&self) -> usize {
         self.rest.len()
     }
@@ -53,7 +53,7 @@ impl Buf for Wary {
     }
 }
 
-impl ByteBuf for Wary {
+impl ByteBuf for BoundedBuf {
     fn peek_bytes(&mut self, range: Range<usize>) -> Bytes {
         self.rest.peek_bytes(range)
     }

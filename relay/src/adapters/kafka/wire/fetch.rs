@@ -17,7 +17,7 @@ const WITH_EPOCH: i16 = 12;
 const MAX_THROTTLE_MS: u64 = 30_000;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Wanted {
+pub(crate) struct FetchOffset {
     pub(crate) partition: u32,
     pub(crate) offset: u64,
     /// The leader epoch of the batch before that offset, or -1. The broker says if its log differs there.
@@ -26,7 +26,7 @@ pub(crate) struct Wanted {
 
 #[derive(Default)]
 pub(crate) struct Fetch {
-    pub(crate) wanted: Vec<Wanted>,
+    pub(crate) wanted: Vec<FetchOffset>,
     pub(crate) isolation: Isolation,
     pub(crate) wait_ms: i32,
     pub(crate) min_bytes: i32,
@@ -45,7 +45,7 @@ impl Brokers {
         fetch: &Fetch,
     ) -> Result<Vec<PartitionData>, WireError> {
         let request = |version| {
-            let partition = |it: &Wanted| {
+            let partition = |it: &FetchOffset| {
                 FetchPartition::default()
                     .with_partition(it.partition.cast_signed())
                     .with_fetch_offset(it.offset.cast_signed())

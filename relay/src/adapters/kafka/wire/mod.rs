@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 pub(super) use self::connection::WireError;
 use self::connection::{Call, Connection};
-pub(super) use self::fetch::{Fetch, Wanted, batches};
+pub(super) use self::fetch::{Fetch, FetchOffset, batches};
 pub(super) use self::topic::Topic;
 use super::{ClientSettings, DEADLINE, KafkaOptions, Remedies};
 use crate::adapters::tcp::Address;

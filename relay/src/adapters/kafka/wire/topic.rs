@@ -163,7 +163,7 @@ impl Brokers {
 
     /// A topic's limits on records. None is known if Kafka does not say, as when the relay lacks the
     /// right to ask.
-    pub async fn rules(&self, topic: &str) -> TopicConfig {
+    pub async fn topic_config(&self, topic: &str) -> TopicConfig {
         TopicConfig::new(&self.settings(topic).await.ok().and_then(Result::ok).unwrap_or_default())
     }
 }
