@@ -13,8 +13,13 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use booblik_sim::checker::check;
+use booblik_sim::history::Entry;
 use booblik_sim::history::message::Message;
+use booblik_sim::plan::Plan;
 use booblik_sim::real::victim::KillOnDrop;
+use booblik_sim::report::timeline;
+use booblik_sim::world;
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rustix::process::{Pid, Signal, kill_process};
@@ -256,4 +261,18 @@ pub fn assert_says(log: &str, texts: &[&str]) {
         log.lines().any(|line| texts.iter().all(|text| line.contains(text))),
         "no line has all of {texts:?} in:\n{log}"
     );
+}
+
+/// The history of a plan in which every guarantee must hold.
+#[track_caller]
+pub fn holds(plan: &Plan) -> Vec<Entry> {
+    let history = world::play(plan);
+    let violations = check(&plan.setup, &history);
+    assert!(
+        violations.is_empty(),
+        "{}\n{}",
+        timeline::trace(&history, &violations),
+        plan.to_json()
+    );
+    history
 }

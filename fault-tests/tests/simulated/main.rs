@@ -3,35 +3,20 @@
 
 mod exactly_once;
 mod guarantees;
-mod harness;
+
 mod limits;
 mod markers;
 mod scenarios;
 mod scripted;
 mod to_booblik;
 
-use booblik_sim::checker::check;
 use booblik_sim::history::{Entry, Fact};
 use booblik_sim::plan::{Action, Plan, Setup};
-use booblik_sim::report::timeline;
 use booblik_sim::world;
+use fault_tests::holds;
 
 fn append(partition: u8, count: u8) -> Action {
     Action::Append { partition, count, bytes: 24 }
-}
-
-/// The history of a plan in which every guarantee must hold.
-#[track_caller]
-fn holds(plan: &Plan) -> Vec<Entry> {
-    let history = world::play(plan);
-    let violations = check(&plan.setup, &history);
-    assert!(
-        violations.is_empty(),
-        "{}\n{}",
-        timeline::trace(&history, &violations),
-        plan.to_json()
-    );
-    history
 }
 
 /// The offsets of a partition as they were written to Kafka, repeats included.

@@ -1,5 +1,6 @@
 //! The process around a route: the log, signals, the HTTP server and the exit status.
 
+use std::backtrace::Backtrace;
 use std::process::ExitCode;
 
 use indicatif::ProgressBar;
@@ -23,12 +24,11 @@ pub fn main(
     run: impl AsyncFnOnce(Route<'_>) -> Result<(), RunError>,
 ) -> ExitCode {
     let progress = log::start(cli.log_level, cli.log_format);
-    // A panic means a broken invariant. The process ends before any thread can store anything more.
+    // A panic means a broken invariant, so the route must not go on, and must not unwind into code that
+    // could store a position.
     std::panic::set_hook(Box::new(|panic| {
-        error!(
-            reason = panic.to_string(),
-            "stopping on a fault in the relay itself; please report it"
-        );
+        let (reason, backtrace) = (panic.to_string(), Backtrace::capture().to_string());
+        error!(reason, backtrace, "stopping on a fault in the relay itself; please report it");
         std::process::exit(101);
     }));
     // Each partition has a connection, and in exactly once also a client with a dozen descriptors.

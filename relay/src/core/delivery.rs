@@ -73,9 +73,10 @@ impl Fate {
         match self {
             Self::Acknowledged => 0,
             Self::Retry(Failure::Abandoned | Failure::Bystander) => 1,
-            Self::Retry(Failure::TooLarge) => 4,
-            Self::Retry(_) => 2,
-            Self::Bad(_) => 3,
+            Self::Retry(Failure::Unconfirmed) => 2,
+            Self::Retry(Failure::TooLarge) => 5,
+            Self::Retry(_) => 3,
+            Self::Bad(_) => 4,
         }
     }
 }
@@ -114,6 +115,12 @@ mod tests {
         assert_eq!(collector.add(0, Ok(-1001)), None);
         let report = Report::from([(0, Failure::Unconfirmed), (1, Failure::TooLarge)]);
         assert_eq!(collector.add(1, Err(Failure::TooLarge)), Some(report));
+    }
+
+    #[test]
+    fn a_refusal_with_a_reason_is_named_before_the_failures_that_it_can_cause() {
+        let failures = [Failure::Abandoned, Failure::Unconfirmed, Failure::Refused("no".into())];
+        assert!(failures.map(|failure| Fate::Retry(failure).rank()).is_sorted_by(|a, b| a < b));
     }
 
     #[test]

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::crash_point::CrashPoint;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, strum::EnumDiscriminants)]
+#[strum_discriminants(derive(strum::VariantArray))]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub enum Action {
     Wait,

@@ -22,6 +22,8 @@ use super::crash_point::CrashPoint;
 use super::{Mode, Plan, Setup, ToBooblik};
 
 const MAX_SHRINK_RUNS: u32 = 3000;
+// Each kind of action needs a bit of its own in a plan's switches.
+const _: () = assert!(ActionDiscriminants::VARIANTS.len() <= u64::BITS as usize);
 
 /// A seed's plan, together with proptest's means of simplifying it.
 pub struct Generated {
@@ -87,7 +89,7 @@ impl Generated {
 fn plans(mode: Mode) -> impl Strategy<Value = Plan> {
     let wait_ms =
         prop_oneof![10 => Just(0), 30 => 0..100_u16, 8 => 0..1000_u16, 1 => 0..15_000_u16];
-    (any::<u32>().no_shrink(), vec((wait_ms, actions(mode)), 0..60), setups(mode)).prop_map(
+    (any::<u64>().no_shrink(), vec((wait_ms, actions(mode)), 0..60), setups(mode)).prop_map(
         |(switches, mut steps, setup)| {
             steps.retain(|(_, action)| {
                 matches!(action, Action::Append { .. })
@@ -224,7 +226,6 @@ fn actions(mode: Mode) -> Union<BoxedStrategy<Action>> {
         24 => Append { partition: partition(), count: count(), bytes: prop_oneof![4 => 0..40_u8, 1 => any::<u8>()] },
         3 => Stop { down_ms: 0..300_u16 },
         5 => DiskError { call: option::of(select(DiskCall::VARIANTS)), full: any::<bool>(), applied: any::<bool>(), times: 1..5_u8 },
-        2 => SlowDisk { ms: millis() },
         2 => Delay { ms: millis() },
         1 => SplitFrames { bytes: 1..20_u8 },
         2 => Reset { after_bytes: any::<u8>() },
@@ -255,6 +256,8 @@ fn actions(mode: Mode) -> Union<BoxedStrategy<Action>> {
         ]);
         rows.push((16, transaction_faults().prop_map(Action::Transaction).boxed()));
         rows.push((8, select(MarkerFault::VARIANTS).prop_map(Action::Marker).boxed()));
+    } else {
+        rows.extend(rows![2 => SlowDisk { ms: millis() },]);
     }
     if mode == Mode::ToBooblik {
         rows.extend(rows![

@@ -122,13 +122,13 @@ impl<'a> Transaction<'a> {
                 pin!(permits.acquire_many(chunk.batch.count().try_into().unwrap_or(u32::MAX)));
             while !sender.has_failed() {
                 tokio::select! {
-                                    biased;
-                                    permits = &mut acquire => {
-                sender.send(chunk.clone(), permits);
-                break;
+                    biased;
+                    permits = &mut acquire => if !sender.has_failed() {
+                        sender.send(chunk.clone(), permits);
+                        break;
+                    },
+                    answer = sender.flush_next() => drop(answer?),
                 }
-                                    answer = sender.flush_next() => answer?,
-                                };
             }
         }
         Ok(())

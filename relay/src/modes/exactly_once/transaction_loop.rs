@@ -82,10 +82,9 @@ impl<'l, 'a, 's, A: Adapters, T: StateTopic> TransactionLoop<'l, 'a, 's, A, T> {
             };
             let (proven, transaction) = try_join(prove(replica, &stored), relay).await?;
             // Checkpoint: write the position into the same transaction, and commit it.
-            let flushed_at = Instant::now();
-            stored = self.checkpoint(stored, proven, transaction.is_some()).await?;
+            let commit_time = self.checkpoint(&mut stored, proven, transaction.is_some()).await?;
             let Some(transaction) = transaction else { return Ok(()) };
-            self.committed(transaction, flushed_at);
+            self.committed(transaction, commit_time);
         }
     }
 
@@ -111,13 +110,14 @@ impl<'l, 'a, 's, A: Adapters, T: StateTopic> TransactionLoop<'l, 'a, 's, A, T> {
         Some(transaction)
     }
 
-    /// Commits the open transaction with the window's position, and returns what the state topic now holds.
+    /// Commits the open transaction with the window's position, which becomes `stored`. Returns the time
+    /// that Kafka took over it.
     async fn checkpoint(
         &mut self,
-        mut stored: StateRecord,
+        stored: &mut StateRecord,
         proven: Position,
         is_flushed: bool,
-    ) -> Result<StateRecord> {
+    ) -> Result<Duration> {
         let PartitionOwner { replica, partition, component, .. } = *self.owner;
         let snapshot = self.in_flight.window().snapshot().filter(|_| is_flushed);
         let newest = snapshot.as_ref().and_then(|it| it.positions.get(&partition).copied());
@@ -125,8 +125,8 @@ impl<'l, 'a, 's, A: Adapters, T: StateTopic> TransactionLoop<'l, 'a, 's, A, T> {
         let (began, spans) = (Instant::now(), self.producer.take_spans());
         self.count_leftovers(&spans).await?;
         if newest.is_some() || stored.unproven.is_some() {
-            stored = replica.state_record(proven, newest.map(|newest| (newest, spans)));
-            let commit = replica.store.commit(self.producer, partition, &stored);
+            *stored = replica.state_record(proven, newest.map(|newest| (newest, spans)));
+            let commit = replica.store.commit(self.producer, partition, stored);
             replica.health.degraded_if_slow(component, KAFKA_STALLED, commit).await?;
             snapshot.inspect(|snapshot| self.in_flight.saved(snapshot, began));
             replica
@@ -134,15 +134,15 @@ impl<'l, 'a, 's, A: Adapters, T: StateTopic> TransactionLoop<'l, 'a, 's, A, T> {
                 .emit(Event::Checkpointed { positions: [(partition, stored.proven)].into() });
         }
         replica.health.working(component);
-        Ok(stored)
+        Ok(began.elapsed())
     }
 
     /// Sets the size and the time of the next transaction by how this one went.
-    fn committed(&mut self, mut transaction: Transaction<'_>, flushed_at: Instant) {
+    fn committed(&mut self, mut transaction: Transaction<'_>, commit_time: Duration) {
         // A transaction that the limit has cut short has left records waiting.
         let is_full = transaction.bytes >= self.owner.limit.bytes();
         self.due = transaction.sent_at + if is_full { Duration::ZERO } else { PACE };
-        transaction.took += flushed_at.elapsed();
+        transaction.took += commit_time;
         if transaction.bytes > 0 {
             self.adapt_limit(transaction.bytes, &transaction);
         }

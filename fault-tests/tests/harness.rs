@@ -1,4 +1,5 @@
 //! The harness itself: it finds planted bugs, repeats exactly, and keeps its plans readable.
+#![allow(clippy::unwrap_used, clippy::panic)]
 
 use std::collections::BTreeSet;
 
@@ -13,16 +14,15 @@ use booblik_sim::report::timeline;
 use booblik_sim::search::explore::{explore, with_crashes, workloads};
 use booblik_sim::search::sweep::Sweep;
 use booblik_sim::world;
+use fault_tests::holds;
 use indicatif::ProgressBar;
 use strum::VariantArray;
 
-use crate::holds;
-
 const SAMPLES: [&str; 4] = [
-    include_str!("../fixtures/v1.plan.json"),
-    include_str!("../fixtures/v2.plan.json"),
-    include_str!("../fixtures/v3.plan.json"),
-    include_str!("../fixtures/v4.plan.json"),
+    include_str!("fixtures/v1.plan.json"),
+    include_str!("fixtures/v2.plan.json"),
+    include_str!("fixtures/v3.plan.json"),
+    include_str!("fixtures/v4.plan.json"),
 ];
 
 #[test]
