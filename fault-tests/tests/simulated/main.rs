@@ -12,7 +12,6 @@ mod to_booblik;
 
 use booblik_sim::history::{Entry, Fact};
 use booblik_sim::plan::{Action, Plan, Setup};
-use booblik_sim::world;
 use fault_tests::holds;
 
 fn append(partition: u8, count: u8) -> Action {
