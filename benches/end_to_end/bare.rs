@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use booblik_relay::app::command_line;
 use booblik_relay::pipeline::context::FIRST_BATCH_BYTES;
+use booblik_relay::ports::Adapters;
 use rdkafka::ClientContext;
 use rdkafka::error::RDKafkaErrorCode::QueueFull;
 use rdkafka::producer::{BaseRecord, DeliveryResult, Producer, ProducerContext, ThreadedProducer};

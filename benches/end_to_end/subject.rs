@@ -2,7 +2,6 @@
 //! used.
 
 use std::fs;
-use std::io::{self, Read};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};

@@ -231,8 +231,8 @@ impl KafkaGroup {
                 && error.rdkafka_error_code() == Some(RDKafkaErrorCode::UnknownMemberId);
             Err(match is_outsider.then(|| offsets::members(client, &group)).flatten() {
                 Some(members) => Error::retry(format!(
-"another consumer owns the group's partitions, and Kafka takes no change while the group {group:?} has any member, whatever it reads: {members}"
-)).remedy("stop every member first, and after a kill wait 10 s"),
+                    "another consumer owns the group's partitions, and Kafka takes no change while the group {group:?} has any member, whatever it reads: {members}"
+                )).remedy("stop every member first, and after a kill wait 10 s"),
                 None => remedies.explain_error(&error, &topic),
             })
         };

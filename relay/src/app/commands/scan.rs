@@ -50,7 +50,7 @@ impl Scan for Scanner<'_> {
 fn held_up(unread: &Ranges) -> Error {
     let places = unread.iter().take(10).map(|(at, range)| format!("{at}:{}", range.start));
     Error::retry(format!("{SILENT} at partition:offset {}", places.collect::<Vec<_>>().join(" "))).remedy(
-"a killed replica's transaction holds readers up until a replica takes over, or for a minute. If it lasts, Kafka has failed to end it; start a replica, whose /ready gives the remedy",
+        "a killed replica's transaction holds readers up until a replica takes over, or for a minute. If it lasts, Kafka has failed to end it; start a replica, whose /ready gives the remedy",
     )
 }
 

@@ -31,8 +31,10 @@ impl OpenSince {
         } else {
             "if it is this relay's, the next commit in that partition ends it; do not abort it, which could lose records, since the login lacks Read on KAFKA_TOPIC".to_owned()
         };
-        Err(Error::retry(format!(
-"partition {partition} of {topic} has had a transaction open at offset {offset} for over 30 s, which holds up its consumers ({} such partitions in all)",
-1 + hanging.count())).remedy(remedy))
+        let count = 1 + hanging.count();
+        let cause = format!(
+            "partition {partition} of {topic} has had a transaction open at offset {offset} for over 30 s, which holds up its consumers ({count} such partitions in all)"
+        );
+        Err(Error::retry(cause).remedy(remedy))
     }
 }

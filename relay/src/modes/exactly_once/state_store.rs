@@ -210,7 +210,7 @@ impl<T: StateTopic> StateStore<'_, T> {
     /// abort repeats them, which is for an operator to accept.
     fn hidden(&self, partition: u32, offset: u64) -> Error {
         Error::retry("an open transaction hides the end of the state topic").remedy(format!(
-"if that lasts for minutes Kafka has failed to end it, so run `kafka-transactions.sh --bootstrap-server ... abort --topic {} --partition {partition} --start-offset {offset}`, after which its records may repeat",
+            "if that lasts for minutes Kafka has failed to end it, so run `kafka-transactions.sh --bootstrap-server ... abort --topic {} --partition {partition} --start-offset {offset}`, after which its records may repeat",
             self.topic.name()
         ))
     }

@@ -46,8 +46,8 @@ fn key_store(values: &mut Values) -> Result<()> {
         let bytes = read("ssl.keystore.location", &path)?;
         if bytes.starts_with(&JKS_MAGIC) {
             return Err(Error::usage("ssl.keystore.location must be PEM or PKCS12, not JKS").remedy(format!(
-"convert it with `keytool -importkeystore -srckeystore {path} -destkeystore client.p12 -deststoretype PKCS12`"
-)));
+                "convert it with `keytool -importkeystore -srckeystore {path} -destkeystore client.p12 -deststoretype PKCS12`"
+            )));
         }
         if is_pem(&bytes) {
             values.retain(|name, _| !name.starts_with("ssl.keystore."));
