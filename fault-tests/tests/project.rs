@@ -1,6 +1,7 @@
 //! What the project says about itself must stay true: its import order, and its settings reference.
 #![allow(clippy::unwrap_used)]
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -47,6 +48,27 @@ fn each_module_imports_only_from_those_above_it() {
     assert_eq!([imports_from_below("relay"), imports_from_below("sim")].concat(), [""; 0]);
 }
 
+/// The files of the same folder that this one imports.
+fn siblings_used(file: &Path) -> Vec<PathBuf> {
+    let text = fs::read_to_string(file).unwrap();
+    let imports = text.split("\nuse super::").skip(1).filter_map(|rest| rest.split(';').next());
+    let words = imports.flat_map(|it| it.split(|c: char| !c.is_alphanumeric() && c != '_'));
+    let siblings = words.map(|word| file.with_file_name(format!("{word}.rs")));
+    siblings.filter(|it| it.exists() && !file.ends_with("mod.rs")).collect()
+}
+
+#[test]
+fn no_files_of_one_folder_import_each_other_in_a_cycle() {
+    let files = ["relay/src", "sim/src"].into_iter().flat_map(|it| rust_files(&root().join(it)));
+    let mut left: BTreeMap<_, _> = files.map(|file| (file.clone(), siblings_used(&file))).collect();
+    // Taking away each file that imports none of those left leaves only what leads into a cycle.
+    while let Some(leaf) = left.keys().find(|it| !left[*it].iter().any(|to| left.contains_key(to)))
+    {
+        left.remove(&leaf.clone());
+    }
+    assert_eq!(left, BTreeMap::new());
+}
+
 fn help(argument: &Arg) -> String {
     let mut text = argument.get_help().unwrap().to_string();
     if let [default] = argument.get_default_values()
@@ -90,7 +112,8 @@ fn settings_page() -> String {
     let mut page = "# Settings
 
 This page lists every command and setting of `booblik-relay`. [Configuration](configuration.md) explains how they work together.
-It is made from the command line's own definitions: to change it, edit those and run `UPDATE_DOCS=1 cargo test --test project`.
+
+<!-- Made from the command line's definitions. Edit those, and run: UPDATE_DOCS=1 cargo test --test project -->
 
 ## Commands
 

@@ -169,6 +169,6 @@ fn a_lost_checkpoint_is_told_from_a_first_start_by_the_start_mark() {
     fs::write(&mark[0], include_str!("../fixtures/v1.started")).unwrap();
     assert_says(&rig.catch_up("--start latest", 1), &["has run before", "offsets set"]);
     assert_says(&rig.ask("offsets set 1=0 --start latest --yes", 1), &["name all 3"]);
-    assert_says(&rig.catch_up("", 0), &["stored position is lost"]);
+    assert_says(&rig.catch_up("", 0), &["stored position is lost", "RELAY_STATE=kafka"]);
     assert_eq!(rig.arrived().len(), 10);
 }

@@ -88,6 +88,7 @@ fn from_kafka_to_booblik_envelopes_are_compared_whole() {
     write_to_kafka(&rig, &["a", "", "b"]);
     rig.catch_up(flags, 0);
     assert_says(&rig.ask(&format!("verify {flags}"), 0), &["partition 0: 3 arrived"]);
+    assert_says(&rig.ask("verify --direction kafka-to-booblik", 1), &["check that --envelope"]);
     let changed = Message { key: Some(vec![1]), value: Some("b".into()), ..Message::default() };
     rig.log(2, |log| (log.lose_tail(0), log.append(&[changed.envelope()])));
     assert_says(&rig.ask(&format!("verify {flags}"), 1), &["1 MISSING: offsets 2"]);

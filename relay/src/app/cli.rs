@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
-use super::log::{LogFormat, LogLevel};
+use super::log::LogFormat;
 use super::values::{self, Bootstrap, Port, number, topic, word};
 use crate::adapters::kafka::{ClientSettings, KafkaOptions, Remedies};
 use crate::booblik::codec::Ack;
@@ -134,8 +134,8 @@ pub struct Cli {
     #[arg(long, env = "RELAY_SHOW_LAST_RECORD")]
     pub(super) show_last_record: bool,
     /// error, warn, info or debug
-    #[arg(long, env = "RELAY_LOG_LEVEL", default_value = "info", value_parser = word::<LogLevel>)]
-    pub(super) log_level: LogLevel,
+    #[arg(long, env = "RELAY_LOG_LEVEL", default_value = "info", value_parser = values::level)]
+    pub(super) log_level: tracing::Level,
     /// text or json
     #[arg(long, env = "RELAY_LOG_FORMAT", default_value = "text",  value_parser = word::<LogFormat>)]
     pub(super) log_format: LogFormat,

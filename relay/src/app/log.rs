@@ -7,14 +7,6 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tracing::Level;
 
 #[derive(Clone, Copy, ValueEnum)]
-pub(super) enum LogLevel {
-    Error,
-    Warn,
-    Info,
-    Debug,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
 pub(super) enum LogFormat {
     Text,
     Json,
@@ -33,19 +25,14 @@ impl Write for AboveTheBar {
 }
 
 /// Starts the log, and returns the progress bar, which is hidden for now.
-pub(super) fn start(level: LogLevel, format: LogFormat) -> ProgressBar {
+pub(super) fn start(level: Level, format: LogFormat) -> ProgressBar {
     let progress = ProgressBar::hidden();
     let bar = progress.clone();
     // A closed standard error must not stop the relay, and reporting it there would panic.
     let log = tracing_subscriber::fmt()
         .with_writer(move || AboveTheBar(bar.clone()))
         .log_internal_errors(false);
-    let log = log.with_target(false).with_max_level(match level {
-        LogLevel::Error => Level::ERROR,
-        LogLevel::Warn => Level::WARN,
-        LogLevel::Info => Level::INFO,
-        LogLevel::Debug => Level::DEBUG,
-    });
+    let log = log.with_target(false).with_max_level(level);
     match format {
         LogFormat::Text => log.init(),
         LogFormat::Json => log.json().flatten_event(true).init(),

@@ -7,6 +7,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
+use tracing::Level;
 
 use crate::core::text::clean;
 use crate::core::{Error, Result};
@@ -41,6 +42,11 @@ pub(super) fn word<T: ValueEnum>(raw: &str) -> Result<T> {
         let words: Vec<_> = words.map(|word| word.get_name().to_owned()).collect();
         Error::usage(format!("use {}", words.join(" or ")))
     })
+}
+
+pub(super) fn level(raw: &str) -> Result<Level> {
+    let level = clean(raw).parse().ok().filter(|&level| level <= Level::DEBUG);
+    level.ok_or(Error::usage("use error or warn or info or debug"))
 }
 
 pub(super) fn switch(raw: &str) -> Result<bool> {
@@ -154,6 +160,7 @@ mod tests {
         assert_eq!(parse("A_B\r"), Ok(Word::AB));
         assert_eq!(parse("x"), Err(Error::usage("use a-b or c")));
 
+        assert_eq!((level("Warn\r"), level("trace").ok()), (Ok(Level::WARN), None));
         assert_eq!((switch("Yes"), switch("OFF"), switch("2").ok()), (Ok(true), Ok(false), None));
     }
 

@@ -90,15 +90,15 @@ impl Batch {
     }
 }
 
-impl PartialEq for Batch {
-    fn eq(&self, other: &Self) -> bool {
-        self.end() == other.end() && self.records().eq(other.records())
-    }
-}
-
 #[cfg(test)]
 pub(crate) mod tests {
     use super::*;
+
+    impl PartialEq for Batch {
+        fn eq(&self, other: &Self) -> bool {
+            self.end() == other.end() && self.records().eq(other.records())
+        }
+    }
 
     pub(crate) fn batch(first: u64, payloads: &[&[u8]]) -> Batch {
         let mut end = 0;

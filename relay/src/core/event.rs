@@ -101,7 +101,7 @@ pub enum Warning {
     )]
     PassedOver(u64),
     #[error(
-        "this route has run before, and its stored position is lost; relaying from the log's start, which repeats records, and cannot tell what retention took meanwhile"
+        "this route has run before, and its stored position is lost; relaying from the log's start, which repeats records, and cannot tell what retention took meanwhile; if the route ran with RELAY_STATE=kafka, stop it and set that again"
     )]
     LostPosition,
     #[error("the Kafka topic was deleted and made again; reading the new one from its start")]

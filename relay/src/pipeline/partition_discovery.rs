@@ -62,15 +62,8 @@ impl<'a, D: Dial> PartitionDiscovery<'a, D> {
             let fetch = |partition| {
                 // A partition that appears later is read whole: none of it was there at the start.
                 let position = in_flight.change(|window| window.open(partition, Position::bare(0)));
-                let end = listed.get(&partition).map_or(0, |bounds| bounds.end);
-                PartitionFetcher::new(
-                    in_flight,
-                    dial,
-                    partition,
-                    position,
-                    until_caught_up.then_some(end),
-                )
-                .run()
+                let target = until_caught_up.then(|| listed.get(&partition).map_or(0, |it| it.end));
+                PartitionFetcher::new(in_flight, dial, partition, position, target).run()
             };
             all.filter(|&partition| known.insert(partition)).map(fetch).collect()
         };

@@ -1,11 +1,12 @@
-//! Builds the relay's settings and ports for one incarnation. The ports are the models, wrapped in
-//! crash points and planted bugs.
+//! Boots one incarnation of the relay, with its settings and ports. The ports are the models, wrapped
+//! in crash points and planted bugs.
 
 use std::rc::Rc;
 use std::time::Duration;
 
 use booblik_relay::booblik::codec::Ack;
 use booblik_relay::booblik::producer::BooblikSink;
+use booblik_relay::core::error::RunError;
 use booblik_relay::core::key_partitioner::KeyHash;
 use booblik_relay::core::rate::Rate;
 use booblik_relay::core::settings::{OnBadRecord, OnGap, OnRewind, Settings, Start};
@@ -15,8 +16,9 @@ use booblik_relay::pipeline::stores::start_mark::StartMarkFile;
 use booblik_relay::ports::{
     Adapters, DeadLetters, Dial, Group, Handover, OffsetStore, Sink, StartMark, StateTopic,
 };
+use booblik_relay::routes::Route;
 
-use super::process::Process;
+use super::process::{End, Incarnation, Process};
 use crate::history::Fact;
 use crate::inject::bugs::{self, BuggyGroup, BuggyStore, BuggyTopic};
 use crate::inject::crash_points::Gate;
@@ -28,8 +30,30 @@ use crate::models::state::SimState;
 use crate::plan::bug::Bug;
 use crate::plan::{Plan, SHUTDOWN_MS, Setup};
 
-pub(super) struct SimAdapters {
-    pub(super) settings: Settings,
+impl Process {
+    /// Begins an incarnation, and returns its `main`.
+    pub(crate) fn boot(&self, plan: &Plan) -> impl Future<Output = ()> + use<> {
+        let mut state = self.state.borrow_mut();
+        (state.incarnation, state.incarnations) = (Incarnation::default(), state.incarnations + 1);
+
+        self.disks().for_each(|disk| disk.freeze(false));
+        let (this, shutdown) = (self.clone(), state.incarnation.shutdown.clone());
+        drop(state);
+        self.record(Fact::Booted);
+        self.kafka.0.borrow_mut().has_envelopes = plan.setup.envelopes;
+        let adapters = SimAdapters::new(self.clone(), plan);
+        async move {
+            let route = Route { settings: &adapters.settings, observer: &this, shutdown };
+            let result = this.unless_paused(route.run(&adapters)).await;
+            let is_refusal = matches!(result, Err(RunError::Refused(_)));
+            this.record(Fact::Exited(result));
+            this.state.borrow_mut().incarnation.end.get_or_insert(End::Exited { is_refusal });
+        }
+    }
+}
+
+struct SimAdapters {
+    settings: Settings,
     process: Process,
     setup: Setup,
     bug: Option<Bug>,
@@ -38,7 +62,7 @@ pub(super) struct SimAdapters {
 }
 
 impl SimAdapters {
-    pub(super) fn new(process: Process, plan: &Plan) -> Self {
+    fn new(process: Process, plan: &Plan) -> Self {
         let (gated, incarnation) = (process.clone(), process.state.borrow().incarnations);
         let gate = Gate::new(move |point| gated.survives(point));
         Self {

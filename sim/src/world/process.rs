@@ -11,15 +11,12 @@ use std::rc::Rc;
 use std::task::{Poll, Waker};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use booblik_relay::core::error::RunError;
 use booblik_relay::core::event::Event;
 use booblik_relay::core::position::Positions;
 use booblik_relay::core::status::Status;
 use booblik_relay::ports::Observer;
-use booblik_relay::routes::Route;
 use tokio_util::sync::CancellationToken;
 
-use super::adapters::SimAdapters;
 use crate::history::{Fact, Fault, Recorder};
 use crate::models::disk::{Failing, SimDisk};
 use crate::models::group::SimGroup;
@@ -45,7 +42,7 @@ pub(crate) struct Incarnation {
     pub(crate) halts: BTreeMap<u32, u64>,
     pub(crate) has_started: bool,
     pub(crate) end: Option<End>,
-    shutdown: CancellationToken,
+    pub(super) shutdown: CancellationToken,
     /// When the current pause began, and when it ends.
     pub(crate) paused_ms: Option<(u64, u64)>,
     sleeper: Option<Waker>,
@@ -99,29 +96,9 @@ impl Process {
         }
     }
 
-    /// Begins an incarnation, and returns its `main`.
-    pub(crate) fn boot(&self, plan: &Plan) -> impl Future<Output = ()> + use<> {
-        let mut state = self.state.borrow_mut();
-        (state.incarnation, state.incarnations) = (Incarnation::default(), state.incarnations + 1);
-
-        self.disks().for_each(|disk| disk.freeze(false));
-        let (this, shutdown) = (self.clone(), state.incarnation.shutdown.clone());
-        drop(state);
-        self.record(Fact::Booted);
-        self.kafka.0.borrow_mut().has_envelopes = plan.setup.envelopes;
-        let adapters = SimAdapters::new(self.clone(), plan);
-        async move {
-            let route = Route { settings: &adapters.settings, observer: &this, shutdown };
-            let result = this.unless_paused(route.run(&adapters)).await;
-            let is_refusal = matches!(result, Err(RunError::Refused(_)));
-            this.record(Fact::Exited(result));
-            this.state.borrow_mut().incarnation.end.get_or_insert(End::Exited { is_refusal });
-        }
-    }
-
     /// Polls `main` except while the process is paused. The clock goes on during a pause, so
     /// deadlines may have passed when the process wakes.
-    async fn unless_paused<T>(&self, main: impl Future<Output = T>) -> T {
+    pub(super) async fn unless_paused<T>(&self, main: impl Future<Output = T>) -> T {
         let mut main = pin!(main);
         poll_fn(|cx| {
             if self.state.borrow().incarnation.paused_ms.is_some() {
@@ -146,7 +123,7 @@ impl Process {
         incarnation.status.problems().split_off(incarnation.halts.len())
     }
 
-    fn disks(&self) -> impl Iterator<Item = &SimDisk> {
+    pub(super) fn disks(&self) -> impl Iterator<Item = &SimDisk> {
         [&self.disk, &self.dead_letters].into_iter()
     }
 

@@ -175,7 +175,7 @@ async fn positions(inspector: &Inspector<'_>, checklist: &mut Checklist) {
     };
     let whence = match origin {
         Origin::Checkpoint if inspector.settings.mode == Mode::ExactlyOnce => {
-            "the checkpoint will be taken over"
+            "the checkpoint will be taken over, once its relay has stopped"
         }
         Origin::Checkpoint => "the checkpoint opens",
         Origin::Group => "the group has offsets",

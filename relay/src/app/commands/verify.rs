@@ -208,8 +208,8 @@ fn print_text(audit: &Audit, method: &str) {
         (0, count) => format!(
             "{count} records are UNCERTAIN: lost, or else deleted by the destination. Use --from to verify recent ones alone."
         ),
-        (count, _) if audit.foreign > 0 && method == "provenance" => format!(
-            "{count} records are MISSING, by {method}. If some were relayed without the headers, use --provenance-headers=off."
+        (count, _) if audit.foreign > 0 => format!(
+            "{count} records are MISSING, by {method}. The foreign ones may be these in another form, so first check that --envelope and --provenance-headers are as they were when the records were relayed."
         ),
         (count, _) => format!(
             "{count} records are MISSING, by {method}. `booblik-relay offsets set` can relay again those that the source still has."

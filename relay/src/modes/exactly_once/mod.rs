@@ -18,7 +18,6 @@ use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 use tokio::time::sleep;
 
-use self::partition_owner::PartitionOwner;
 use self::replica::Replica;
 use crate::core::{Release, RunError};
 use crate::pipeline::Context;
@@ -42,7 +41,7 @@ async fn relay(
     let Context { settings, shutdown, .. } = replica.context;
     replica.started.take();
     let owners =
-        assignment.partitions.iter().map(|&at| PartitionOwner::new(replica, assignment, at).run());
+        assignment.partitions.iter().map(|&at| partition_owner::run(replica, assignment, at));
     let work = async {
         let halts = try_join_all(owners).await?;
         tokio::select! {

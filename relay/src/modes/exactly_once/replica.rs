@@ -10,8 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use super::hanging::OpenSince;
 use super::read_back::page;
-use super::state_store::{ReadDepth, StateStore, lost, partition_count};
-use super::takeover::disagreement;
+use super::state_store::{ReadDepth, StateStore, disagreement, lost, partition_count};
 use crate::core::transaction::Spans;
 use crate::core::{Component, ErrorKind, Logs, Peer, Position, Result, Warning};
 use crate::format::state_record::StateRecord;

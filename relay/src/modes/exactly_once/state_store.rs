@@ -12,7 +12,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::core::{Error, ErrorKind, Logs, Peer, Positions, Result, Topics};
+use crate::core::{Error, ErrorKind, Logs, Peer, Position, Positions, Result, Topics};
 use crate::format::checkpoint::{self, FormatError};
 use crate::format::state_record::StateRecord;
 use crate::pipeline::sender::{FIRST_PATIENCE, SILENT};
@@ -47,6 +47,26 @@ pub fn partition_count(logs: &Logs) -> u32 {
 pub fn lost(topic: &str) -> Error {
     Error::retry(format!("the state topic {topic} has lost its positions"))
         .remedy("stop all replicas and run `booblik-relay offsets set` with the last positions that the metrics or the logs show")
+}
+
+/// A partition that appears later is read whole: none of it was there at the start.
+pub(super) fn start_of(start: &Positions, partition: u32) -> Position {
+    start.get(&partition).copied().unwrap_or(Position::bare(0))
+}
+
+/// Describes the first partition, of those that are meant, where the files and the stored start differ.
+pub(super) fn disagreement(
+    files: &Positions,
+    start: &Positions,
+    is_meant: impl Fn(u32) -> bool,
+) -> Option<String> {
+    let (&partition, mine) =
+        files.iter().find(|&(&at, it)| is_meant(at) && it.next != start_of(start, at).next)?;
+    Some(format!(
+        "STATE_DIR has partition {partition} at {}, but a replica without those files began it at {}",
+        mine.next,
+        start_of(start, partition).next
+    ))
 }
 
 pub struct StateStore<'a, T> {

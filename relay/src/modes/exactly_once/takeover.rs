@@ -9,10 +9,10 @@ use tokio::time::sleep;
 
 use super::read_back::outcomes;
 use super::replica::Replica;
-use super::state_store::{ReadDepth, lost};
+use super::state_store::{ReadDepth, disagreement, lost, start_of};
 use super::transaction::PACE;
 use crate::core::transaction::{OutcomeCounts, Spans, record_count};
-use crate::core::{Error, Event, Origin, Peer, Position, Positions, Result};
+use crate::core::{Error, Event, Origin, Peer, Position, Result};
 use crate::format::state_record::StateRecord;
 use crate::pipeline::partition_discovery::PartitionDiscovery;
 use crate::pipeline::stores::start_mark::judge_lost_position;
@@ -21,26 +21,6 @@ use crate::ports::{Adapters, Handover, ReadBackError, StartMark, StateTopic};
 
 /// The owner of partition 0 stores the start. The others look for it this often before they report the wait.
 const START_POLLS: u32 = 50;
-
-/// A partition that appears later is read whole: none of it was there at the start.
-fn start_of(start: &Positions, partition: u32) -> Position {
-    start.get(&partition).copied().unwrap_or(Position::bare(0))
-}
-
-/// Describes the first partition, of those that are meant, where the files and the stored start differ.
-pub(super) fn disagreement(
-    files: &Positions,
-    start: &Positions,
-    is_meant: impl Fn(u32) -> bool,
-) -> Option<String> {
-    let (&partition, mine) =
-        files.iter().find(|&(&at, it)| is_meant(at) && it.next != start_of(start, at).next)?;
-    Some(format!(
-        "STATE_DIR has partition {partition} at {}, but a replica without those files began it at {}",
-        mine.next,
-        start_of(start, partition).next
-    ))
-}
 
 impl<A: Adapters, T: StateTopic> Replica<'_, A, T> {
     pub(super) async fn take_over(

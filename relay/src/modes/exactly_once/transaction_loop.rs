@@ -10,91 +10,89 @@ use futures_util::FutureExt;
 use futures_util::future::{try_join, try_join_all};
 use tokio::time::Instant;
 
-use super::partition_owner::PartitionOwner;
 use super::read_back::leftovers;
 use super::replica::Replica;
 use super::transaction::{PACE, Transaction};
+use crate::core::send_limit::SendLimit;
 use crate::core::transaction::{Spans, record_count};
-use crate::core::{Error, Event, Position, Result};
+use crate::core::{Component, Error, Event, Position, Result};
 use crate::format::state_record::StateRecord;
+use crate::pipeline::assignment::Assignment;
 use crate::pipeline::checkpointer::store_dead_letters;
-use crate::pipeline::sender::{KAFKA_STALLED, SendError, Sender, adapt};
+use crate::pipeline::sender::{BadRecord, KAFKA_STALLED, SendError, Sender, adapt};
 use crate::pipeline::{ANSWER_DEADLINE, InFlight};
 use crate::ports::{Adapters, StateTopic, Transactor};
 
 const UNPROVEN: &str =
     "Kafka has confirmed a commit that its log does not show; fencing, and reading it back again";
 
-pub(super) struct TransactionLoop<'l, 'a, 's, A, T: StateTopic> {
-    owner: &'l mut PartitionOwner<'a, 's, A, T>,
+/// An assigned partition, and what its producers have learnt for those that follow them.
+pub(super) struct OwnedPartition<'a, 's, A, T> {
+    pub(super) replica: &'a Replica<'a, A, T>,
+    pub(super) assignment: &'a Assignment<'s>,
+    pub(super) partition: u32,
+    pub(super) component: Component,
+    /// The record that made an earlier attempt fail. Its policy is applied when it comes up again.
+    pub(super) bad_record: Option<BadRecord>,
+    /// The most bytes in one transaction.
+    pub(super) limit: SendLimit,
+}
+
+/// Ends once the last transaction is proven, after the assignment or the `fetcher` has ended.
+pub(super) async fn run<T: StateTopic>(
+    owned: &mut OwnedPartition<'_, '_, impl Adapters, T>,
+    in_flight: &InFlight<'_>,
+    producer: &T::Producer,
+    batch_bytes: usize,
+    mut stored: StateRecord,
+    fetcher: impl Future<Output = ()> + Clone,
+) -> Result<(), SendError> {
+    let OwnedPartition { replica, component, .. } = *owned;
+    let mut steps =
+        Steps { owned, in_flight, producer, due: Instant::now(), written: BTreeSet::new() };
+    loop {
+        let relay = async {
+            // Fetch: take what the partition's fetcher has put into the window.
+            let Some(mut transaction) = steps.collect(&stored, fetcher.clone()).await else {
+                return Ok(None);
+            };
+            let mut sender = Sender::new(replica.context, producer, component, batch_bytes);
+            let send_and_flush = async {
+                // Send those records to Kafka, in the open transaction.
+                transaction.send(&mut sender, &replica.send_permits).await?;
+                // Flush: wait until Kafka has acknowledged each one.
+                transaction.flush(&mut sender).await
+            };
+            let flushed = send_and_flush.await;
+            transaction.took = transaction.sent_at.elapsed();
+            flushed.inspect_err(|_| steps.adapt_limit(0, &transaction)).map(|()| Some(transaction))
+        };
+        let (proven, transaction) = try_join(prove(replica, &stored), relay).await?;
+        // Checkpoint: write the position into the same transaction, and commit it.
+        let commit_time = steps.checkpoint(&mut stored, proven, transaction.is_some()).await?;
+        let Some(transaction) = transaction else { return Ok(()) };
+        steps.committed(transaction, commit_time);
+    }
+}
+
+struct Steps<'l, 'a, 's, A, T: StateTopic> {
+    owned: &'l mut OwnedPartition<'a, 's, A, T>,
     in_flight: &'l InFlight<'l>,
     producer: &'l T::Producer,
-    batch_bytes: usize,
     /// The earliest time for the next transaction, unless the window is filling.
     due: Instant,
     /// The partitions of the destination that this producer has written to.
     written: BTreeSet<u32>,
 }
 
-impl<'l, 'a, 's, A: Adapters, T: StateTopic> TransactionLoop<'l, 'a, 's, A, T> {
-    pub(super) fn new(
-        owner: &'l mut PartitionOwner<'a, 's, A, T>,
-        in_flight: &'l InFlight<'l>,
-        producer: &'l T::Producer,
-        batch_bytes: usize,
-    ) -> Self {
-        Self {
-            owner,
-            in_flight,
-            producer,
-            batch_bytes,
-            due: Instant::now(),
-            written: BTreeSet::new(),
-        }
-    }
-
-    /// Ends once the last transaction is proven, after the assignment or the `fetcher` has ended.
-    pub(super) async fn run(
-        mut self,
-        mut stored: StateRecord,
-        fetcher: impl Future<Output = ()> + Clone,
-    ) -> Result<(), SendError> {
-        let PartitionOwner { replica, component, .. } = *self.owner;
-        loop {
-            let relay = async {
-                // Fetch: take what the partition's fetcher has put into the window.
-                let Some(mut transaction) = self.collect(&stored, fetcher.clone()).await else {
-                    return Ok(None);
-                };
-                let mut sender =
-                    Sender::new(replica.context, self.producer, component, self.batch_bytes);
-                let send_and_flush = async {
-                    // Send those records to Kafka, in the open transaction.
-                    transaction.send(&mut sender, &replica.send_permits).await?;
-                    // Flush: wait until Kafka has acknowledged each one.
-                    transaction.flush(&mut sender).await
-                };
-                let flushed = send_and_flush.await;
-                transaction.took = transaction.sent_at.elapsed();
-                flushed
-                    .inspect_err(|_| self.adapt_limit(0, &transaction))
-                    .map(|()| Some(transaction))
-            };
-            let (proven, transaction) = try_join(prove(replica, &stored), relay).await?;
-            // Checkpoint: write the position into the same transaction, and commit it.
-            let commit_time = self.checkpoint(&mut stored, proven, transaction.is_some()).await?;
-            let Some(transaction) = transaction else { return Ok(()) };
-            self.committed(transaction, commit_time);
-        }
-    }
-
+impl<'l, A: Adapters, T: StateTopic> Steps<'l, '_, '_, A, T> {
     /// The next transaction, or `None` if there will be no other.
     async fn collect(
         &self,
         stored: &StateRecord,
         fetcher: impl Future<Output = ()>,
     ) -> Option<Transaction<'l>> {
-        let PartitionOwner { replica, assignment, component, bad_record, limit, .. } = *self.owner;
+        let OwnedPartition { replica, assignment, component, bad_record, limit, .. } = *self.owned;
         // If no record follows soon, an empty transaction stores the proof of the last one.
         let empty_at = stored.unproven.as_ref().map(|_| Instant::now() + PACE);
         let collect =
@@ -118,7 +116,7 @@ impl<'l, 'a, 's, A: Adapters, T: StateTopic> TransactionLoop<'l, 'a, 's, A, T> {
         proven: Position,
         is_flushed: bool,
     ) -> Result<Duration> {
-        let PartitionOwner { replica, partition, component, .. } = *self.owner;
+        let OwnedPartition { replica, partition, component, .. } = *self.owned;
         let snapshot = self.in_flight.window().snapshot().filter(|_| is_flushed);
         let newest = snapshot.as_ref().and_then(|it| it.positions.get(&partition).copied());
         store_dead_letters(self.in_flight, &replica.adapters.dead_letters()).await;
@@ -140,33 +138,33 @@ impl<'l, 'a, 's, A: Adapters, T: StateTopic> TransactionLoop<'l, 'a, 's, A, T> {
     /// Sets the size and the time of the next transaction by how this one went.
     fn committed(&mut self, mut transaction: Transaction<'_>, commit_time: Duration) {
         // A transaction that the limit has cut short has left records waiting.
-        let is_full = transaction.bytes >= self.owner.limit.bytes();
+        let is_full = transaction.bytes >= self.owned.limit.bytes();
         self.due = transaction.sent_at + if is_full { Duration::ZERO } else { PACE };
         transaction.took += commit_time;
         if transaction.bytes > 0 {
             self.adapt_limit(transaction.bytes, &transaction);
         }
         if transaction.committed() {
-            self.owner.bad_record = None;
+            self.owned.bad_record = None;
         }
     }
 
     fn adapt_limit(&mut self, committed_bytes: usize, sent: &Transaction<'_>) {
-        let PartitionOwner { replica, limit, .. } = self.owner;
+        let OwnedPartition { replica, limit, .. } = self.owned;
         adapt(replica.health, limit, committed_bytes, sent.bytes, sent.took);
     }
 
     /// If Kafka dropped the marker of an earlier producer's last transaction, this producer's first
     /// commit in that partition commits those records too. They are counted as repeats.
     async fn count_leftovers(&mut self, spans: &Spans) -> Result<()> {
-        let replica = self.owner.replica;
+        let replica = self.owned.replica;
         let new =
             spans.iter().filter(|&(&at, _)| replica.reads_back.get() && self.written.insert(at));
         let counts = new.map(async |(&at, span)| {
             replica.if_allowed(leftovers(replica.store.topic, at, span.offsets.start).await)
         });
         let count = try_join_all(counts).await?.into_iter().flatten().sum();
-        replica.report_repeats(self.owner.partition, count);
+        replica.report_repeats(self.owned.partition, count);
         Ok(())
     }
 }

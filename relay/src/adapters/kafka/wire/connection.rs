@@ -11,7 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, timeout};
 
 use super::decode::decode;
-use super::{sasl, tls};
+use super::tls;
 use crate::adapters::kafka::ClientSettings;
 use crate::adapters::tcp::Address;
 use crate::ports::{Dial, Socket};
@@ -120,9 +120,6 @@ impl Connection {
             })?;
         this.versions = greeting.api_keys.iter().map(|it| (it.api_key, it.max_version)).collect();
         this.max_reply_bytes = client.max_batch_bytes() + FRAMING_BYTES;
-        if client.protocol().starts_with("sasl") {
-            this.expires = sasl::log_in(&mut this, client).await?;
-        }
         Ok(this)
     }
 

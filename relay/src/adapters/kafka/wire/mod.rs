@@ -63,7 +63,7 @@ impl Brokers {
             let is_new = idle.is_none();
             let mut connection = match idle.take() {
                 Some(connection) => connection,
-                None => Connection::open(address, &self.client).await?,
+                None => sasl::connect(address, &self.client).await?,
             };
             match talk(&mut connection).await {
                 Ok(answer) => {

@@ -15,15 +15,24 @@ use tokio::time::Instant;
 
 use super::connection::{Connection, WireError};
 use crate::adapters::kafka::ClientSettings;
+use crate::adapters::tcp::Address;
 
 /// Kafka's own range. A server that asks for more could keep the relay busy.
 const ITERATIONS: std::ops::RangeInclusive<usize> = 4096..=16_384;
 
-/// Returns when to give the connection up, if the broker limits how long a login lasts.
-pub(super) async fn log_in(
-    connection: &mut Connection,
+/// Opens a connection, and logs in if the protocol asks for that.
+pub(super) async fn connect(
+    address: &Address,
     client: &ClientSettings,
-) -> Result<Option<Instant>, WireError> {
+) -> Result<Connection, WireError> {
+    let mut connection = Connection::open(address, client).await?;
+    if client.protocol().starts_with("sasl") {
+        log_in(&mut connection, client).await?;
+    }
+    Ok(connection)
+}
+
+async fn log_in(connection: &mut Connection, client: &ClientSettings) -> Result<(), WireError> {
     let [mechanism, user, password] = ["sasl.mechanism", "sasl.username", "sasl.password"]
         .map(|it| client.value(it).unwrap_or_default());
     let handshake = SaslHandshakeRequest::default().with_mechanism(mechanism.to_owned().into());
@@ -35,14 +44,14 @@ pub(super) async fn log_in(
     let digest = match mechanism {
         "SCRAM-SHA-256" => MessageDigest::sha256(),
         "SCRAM-SHA-512" => MessageDigest::sha512(),
-        _ => return Ok(step(connection, format!("\0{user}\0{password}")).await?.1),
+        _ => return step(connection, format!("\0{user}\0{password}")).await.map(drop),
     };
     let refused = |error: ErrorStack| WireError::Login(error.to_string());
     let mut nonce = [0; 24];
     openssl::rand::rand_bytes(&mut nonce).map_err(refused)?;
     let nonce = BASE64_STANDARD.encode(nonce);
     let first = format!("n={},r={nonce}", user.replace('=', "=3D").replace(',', "=2C"));
-    let (challenge, _) = step(connection, format!("n,,{first}")).await?;
+    let challenge = step(connection, format!("n,,{first}")).await?;
 
     let field = |name| challenge.split(',').find_map(|it| it.strip_prefix(name));
     let parse = || {
@@ -59,11 +68,11 @@ pub(super) async fn log_in(
     let transcript = format!("{first},{challenge},{last}");
     let (proof, signature) =
         prove(digest, password, &salt, iterations, &transcript).map_err(refused)?;
-    let (answer, expires) = step(connection, format!("{last},p={proof}")).await?;
+    let answer = step(connection, format!("{last},p={proof}")).await?;
     if answer.split(',').next() != Some(&format!("v={signature}")) {
         return Err(WireError::Login("the server does not know the password".to_owned()));
     }
-    Ok(expires)
+    Ok(())
 }
 
 /// The client's proof, and the signature that the server must answer with.
@@ -88,10 +97,7 @@ fn prove(
     ))
 }
 
-async fn step(
-    connection: &mut Connection,
-    message: String,
-) -> Result<(String, Option<Instant>), WireError> {
+async fn step(connection: &mut Connection, message: String) -> Result<String, WireError> {
     let request = SaslAuthenticateRequest::default().with_auth_bytes(message.into());
     let answer = connection.call(&request, connection.version::<SaslAuthenticateRequest>()).await?;
     if answer.error_code != 0 {
@@ -99,6 +105,7 @@ async fn step(
     }
     let lifetime_ms =
         u32::try_from(answer.session_lifetime_ms.min(u32::MAX.into())).ok().filter(|&ms| ms > 0);
-    let expires = lifetime_ms.map(|ms| Instant::now() + Duration::from_millis(ms.into()) / 2);
-    Ok((String::from_utf8_lossy(&answer.auth_bytes).into_owned(), expires))
+    connection.expires =
+        lifetime_ms.map(|ms| Instant::now() + Duration::from_millis(ms.into()) / 2);
+    Ok(String::from_utf8_lossy(&answer.auth_bytes).into_owned())
 }
