@@ -3,11 +3,11 @@
 
 mod exactly_once;
 mod guarantees;
-
 mod limits;
 mod markers;
 mod scenarios;
-mod scripted;
+mod scripted_booblik;
+mod scripted_kafka;
 mod to_booblik;
 
 use booblik_sim::history::{Entry, Fact};

@@ -83,3 +83,14 @@ pub enum RunError {
     )]
     Unfinished,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_has_the_context_the_cause_and_the_remedy() {
+        let error = Error::halt("no space").remedy("free some").context("cannot save");
+        assert_eq!(error.to_string(), "cannot save: no space; free some");
+    }
+}

@@ -204,3 +204,47 @@ impl Halt {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn loss(cause: Cause) -> Loss {
+        Loss { offsets: 4..5, cause }
+    }
+
+    #[test]
+    fn a_remedy_offers_only_what_can_work_for_its_cause() {
+        let offers = ["--on-bad-record dead-letter", "--on-bad-record skip", "offsets set 0=5"];
+        for (halt, expected) in [
+            (Halt::Loss(loss(Cause::Corrupt)), [true, true, true]),
+            (Halt::Loss(loss(Cause::Unreadable)), [false, true, true]),
+            (Halt::Loss(loss(Cause::Hole)), [false, false, true]),
+            (Halt::Loss(loss(Cause::WrongSize { size: 1 })), [false; 3]),
+            (Halt::Loss(loss(Cause::BatchOverLimit { max_bytes: 1 })), [false; 3]),
+            (Halt::AllRefused(loss(Cause::NoKey)), [true, false, false]),
+        ] {
+            assert_eq!(offers.map(|it| halt.remedy(0).contains(it)), expected, "{halt}");
+        }
+    }
+
+    #[test]
+    fn a_refused_timestamp_names_the_setting_of_its_side() {
+        for (ms, words) in [
+            (130, "30 ms ahead"),
+            (130, "after.max.ms of 9"),
+            (100, "0 ms old"),
+            (80, "before.max.ms of 9"),
+        ] {
+            let text = Cause::Timestamp { ms, now_ms: 100, max_ms: Some(9) }.to_string();
+            assert!(text.contains(words), "{text}");
+        }
+    }
+
+    #[test]
+    fn only_a_cause_that_a_setting_decides_can_hit_every_record() {
+        let causes = [Cause::NoKey, Cause::Corrupt, Cause::NoValue];
+        assert_eq!(causes.map(Cause::can_hit_all), [true, false, false]);
+        assert_eq!(causes.map(Cause::name), ["no-key", "corrupt", "no-value"]);
+    }
+}

@@ -62,3 +62,14 @@ pub type TopicId = Option<u128>;
 pub fn is_other_topic(one: TopicId, other: TopicId) -> bool {
     one.zip(other).is_some_and(|(one, other)| one != other)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_offsets_of_all_logs_are_counted_from_their_starts() {
+        let logs = [(0, Bounds { start: 2, end: 10 }), (1, Bounds { start: 0, end: 3 })];
+        assert_eq!(offset_count(&logs.into()), 11);
+    }
+}

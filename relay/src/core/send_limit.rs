@@ -70,4 +70,13 @@ mod tests {
         assert!((150_000..300_000).contains(&settled(|bytes| bytes as u64 / 200)));
         assert!(settled(|_| 1) > 1 << 24 && settled(|_| 3000) > 1 << 24);
     }
+
+    #[test]
+    fn a_late_answer_leaves_what_would_have_taken_a_second() {
+        for (ms, is_late, bytes) in [(1000, false, 100_000), (4000, true, 10_000)] {
+            let mut limit = SendLimit { bytes: 100_000, ..SendLimit::REQUESTS };
+            assert_eq!(limit.answered(0, 40_000, Duration::from_millis(ms)), is_late);
+            assert_eq!(limit.bytes(), bytes);
+        }
+    }
 }

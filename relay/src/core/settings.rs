@@ -114,3 +114,54 @@ pub enum OnBadRecord {
     Skip,
     DeadLetter,
 }
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+    use crate::core::Loss;
+
+    pub(crate) fn settings(mode: Mode) -> Settings {
+        Settings {
+            mode,
+            topics: Topics { booblik_topic: "b".into(), kafka_topic: "k".into() },
+            booblik_address: "booblik:9092".into(),
+            envelope: false,
+            group: "g".into(),
+            start: Start::Earliest,
+            on_gap: OnGap::Halt,
+            on_rewind: OnRewind::Halt,
+            on_bad_record: OnBadRecord::Halt,
+            rate: Rate::default(),
+            until_caught_up: false,
+            window_bytes: 4096,
+            window_records: 100,
+            shutdown_timeout: Duration::from_secs(1),
+            seed: 0,
+        }
+    }
+
+    #[test]
+    fn the_source_is_named_first() {
+        assert_eq!(settings(Mode::ExactlyOnce).topic_names(), ("b", "k"));
+        assert_eq!(settings(Mode::ToBooblik).topic_names(), ("k", "b"));
+    }
+
+    #[test]
+    fn each_bad_record_policy_passes_only_what_it_can_account_for() {
+        for (cause, expected) in [
+            (Cause::Corrupt, [false, true, true]),
+            (Cause::Unreadable, [false, true, false]),
+            (Cause::WrongSize { size: 1 }, [false; 3]),
+            (Cause::BatchOverLimit { max_bytes: 1 }, [false; 3]),
+        ] {
+            let halt = Halt::Loss(Loss { offsets: 0..1, cause });
+            let allows =
+                |on_bad_record| Settings { on_bad_record, ..settings(Mode::ToKafka) }.allows(&halt);
+            assert_eq!(
+                [OnBadRecord::Halt, OnBadRecord::Skip, OnBadRecord::DeadLetter].map(allows),
+                expected,
+                "{cause}"
+            );
+        }
+    }
+}

@@ -126,6 +126,7 @@ mod tests {
     #[test]
     fn each_record_takes_the_outcome_of_its_producers_next_marker() {
         assert_eq!(outcomes("rRrAc", 0..3), (2, 0, 0, true));
+        assert_eq!(outcomes("Rrc", 1..2), (1, 0, 0, true));
         assert_eq!(outcomes("rrC", 0..2), (0, 0, 2, false));
         assert_eq!(outcomes("rrra", 0..2), (0, 2, 0, true));
         assert_eq!(outcomes("rcrarc", 0..5), (2, 1, 0, true));

@@ -108,4 +108,22 @@ mod tests {
             [(2, None), over(49), over(50), junk]
         );
     }
+
+    #[test]
+    fn a_waiting_record_shares_a_flaw_only_if_kafka_would_refuse_it_too() {
+        let shares = |cause, key, timestamp_ms| {
+            let mut bytes = Vec::new();
+            Envelope { timestamp_ms, key, ..Envelope::plain(b"v") }.write(&mut bytes);
+            Content::Envelopes.shares_flaw(cause, &bytes)
+        };
+        assert_eq!(
+            [None, Some(&b"k"[..])].map(|key| shares(Cause::NoKey, key, 0)),
+            [Some(true), Some(false)]
+        );
+        let ahead = Cause::Timestamp { ms: 200, now_ms: 100, max_ms: Some(10) };
+        assert_eq!(
+            [111, 110, 50].map(|ms| shares(ahead, None, ms)),
+            [true, false, false].map(Some)
+        );
+    }
 }

@@ -59,3 +59,45 @@ impl SkipGuard {
         is_allowed
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::Position;
+    use crate::core::batch::tests::batch;
+    use crate::core::rate::Rate;
+    use std::ops::Range;
+
+    const TOO_LARGE: Cause = Cause::TooLarge { bytes: 1 };
+
+    /// Asks to skip `offsets`, while `waiting` records without a key are in the window.
+    fn allows(guard: &mut SkipGuard, cause: Cause, offsets: Range<u64>, waiting: u64) -> bool {
+        let records = |offsets: Range<u64>| {
+            batch(offsets.start, &offsets.map(|_| &b"x"[..]).collect::<Vec<_>>())
+        };
+        let mut window = Window::new(100, Rate::default());
+        window.open(0, Position::bare(offsets.start));
+        window.push(0, records(offsets.start..offsets.start + waiting), ());
+        let chunk = Chunk { partition: 0, sequence: 0, batch: records(offsets) };
+        guard.allows(&chunk, cause, &window, Content::Values)
+    }
+
+    #[test]
+    fn a_thousand_in_a_row_are_skipped_and_a_delivery_starts_the_count_again() {
+        let guard = &mut SkipGuard::default();
+        assert!(allows(guard, TOO_LARGE, 0..400, 1) && allows(guard, TOO_LARGE, 400..1000, 1));
+        assert!(!allows(guard, TOO_LARGE, 1000..1001, 1));
+        assert!(allows(guard, TOO_LARGE, 990..1000, 1), "these are counted already");
+        guard.delivered(0);
+        assert!(allows(guard, TOO_LARGE, 1002..1003, 1));
+    }
+
+    #[test]
+    fn before_any_delivery_ten_waiting_records_may_share_the_flaw() {
+        assert!(allows(&mut SkipGuard::default(), Cause::NoKey, 0..1, 10));
+        let guard = &mut SkipGuard::default();
+        assert!(!allows(guard, Cause::NoKey, 0..1, 11));
+        guard.delivered(1);
+        assert!(allows(guard, Cause::NoKey, 0..1, 11));
+    }
+}

@@ -38,3 +38,18 @@ impl OpenSince {
         Err(Error::retry(cause).remedy(remedy))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_transactions_that_have_stayed_open_for_30_seconds_are_reported_and_counted() {
+        let open = |partition| OpenTransaction { topic: "t".into(), partition, offset: 7 };
+        let long_ago = Instant::now() - HANGING;
+        let mut since = OpenSince([1, 2, 3].map(|at| (open(at), long_ago)).into());
+        let text = since.check([0, 1, 2].map(open).into(), true).unwrap_err().to_string();
+        assert!(text.starts_with("partition 1 of t") && text.contains("(2 such"), "{text}");
+        assert_eq!(since.check([0, 3].map(open).into(), true), Ok(()));
+    }
+}

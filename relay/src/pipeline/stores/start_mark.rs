@@ -81,3 +81,17 @@ pub(crate) async fn leave_mark(health: &Health<'_>, mark: &impl StartMark, topic
         health.warn(Warning::Unmarked(error.to_string()));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::settings::tests::settings;
+
+    #[test]
+    fn a_route_that_lost_its_position_goes_on_only_where_repeats_are_allowed() {
+        assert_eq!(judge_lost_position(&settings(Mode::ToKafka)), Ok(Warning::LostPosition));
+        assert!(judge_lost_position(&settings(Mode::ExactlyOnce)).is_err());
+        let latest = Settings { start: Start::Latest, ..settings(Mode::ToBooblik) };
+        assert!(judge_lost_position(&latest).is_err());
+    }
+}

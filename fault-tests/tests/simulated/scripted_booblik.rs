@@ -1,4 +1,4 @@
-//! The pipeline against a scripted peer, for answers that the simulated broker never gives.
+//! The pipeline against a scripted booblik, for answers that the simulated broker never gives.
 //! The clock is paused, replies take no time, and Kafka acknowledges everything at once.
 
 use std::cell::{Cell, RefCell};
@@ -173,7 +173,7 @@ impl Outcome {
     }
 }
 
-fn settings(until_caught_up: bool) -> Settings {
+pub(crate) fn settings(until_caught_up: bool) -> Settings {
     Settings {
         booblik_address: String::new(),
         group: String::new(),
@@ -333,6 +333,15 @@ fn offsets_at_which_the_broker_closes_the_connection_belong_to_the_damage() {
         _ => Ok((5, stored_record(b"a").into_iter().take(fetch.max_bytes as usize).collect())),
     };
     assert_eq!(play(&[0], false, |_| vec![5], script).count("offsets: 0..3, cause: Unreadable"), 1);
+}
+
+#[test]
+fn a_damaged_size_whose_right_value_shows_halts_with_that_value_after_three_reads() {
+    let mut records = [stored_record(b"abc"), stored_record(b"d")].concat();
+    records[3] = 4;
+    let outcome = one_record(|_| Ok((2, records.clone())));
+    assert_eq!(outcome.count("offsets: 0..1, cause: WrongSize { size: 3 }"), 1);
+    assert_eq!(outcome.full_fetches_ms().len(), 3);
 }
 
 #[test]
