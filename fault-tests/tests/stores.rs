@@ -42,6 +42,8 @@ fn a_damaged_checkpoint_is_copied_aside_and_an_overlong_offset_file_is_not_cut_s
     with_state_dir(async |cli| {
         let file = |name| cli.state_dir.join(name);
         let padding = " ".repeat(booblik_relay::format::offset_file::MAX_FILE_BYTES - 1);
+        fs::write(file("t-0.offset"), format!("{padding}1")).unwrap();
+        assert_eq!(cli.checkpoint().peek().await.unwrap().0[&0].next, 1);
         fs::write(file("t-0.offset"), padding + "12").unwrap();
         assert_eq!(cli.checkpoint().peek().await.unwrap_err().kind, ErrorKind::Damaged);
 

@@ -1,7 +1,7 @@
 //! What the guarantees leave open: deadlines, pacing and what the relay says. All time is simulated.
 
 use booblik_sim::history::{Entry, Fact, Fault};
-use booblik_sim::plan::{Action, DiskCall, KafkaFault, Plan, Quirk, Setup};
+use booblik_sim::plan::{Action, DiskCall, KafkaFault, Plan, Quirk, Setup, ToBooblik};
 
 use crate::{append, holds, landed};
 
@@ -355,6 +355,26 @@ fn an_error_while_reading_the_checkpoint_is_retried_and_is_no_first_start() {
         (times(&history, "cannot read").len(), times(&history, "loaded p0=3").len()),
         (1, 1)
     );
+}
+
+#[test]
+fn an_error_while_listing_the_state_directory_is_no_first_start() {
+    let error =
+        Action::DiskError { call: Some(DiskCall::List), full: false, applied: false, times: 1 };
+    let history = play(
+        Setup { backlog: 3, imported: Some(2), ..Setup::default() },
+        [(0, error), (2000, Action::Wait)],
+    );
+    assert_eq!((times(&history, "cannot list").len(), landed(&history, 0)), (1, vec![2, 3]));
+}
+
+#[test]
+fn a_lost_connection_to_booblik_as_the_destination_is_reported_once() {
+    let setup = Setup { to_booblik: Some(ToBooblik::default()), ..Setup::default() };
+    let history =
+        play(setup, [(1000, Action::RestartBooblik { down_ms: 500 }), (9000, Action::Wait)]);
+    assert!(!times(&history, "not ready, booblik").is_empty());
+    assert_eq!(times(&history, "not ready, delivery"), [0; 0]);
 }
 
 #[test]

@@ -12,7 +12,7 @@ use booblik_relay::core::batch::Batch;
 use booblik_relay::core::delivery::Report;
 use booblik_relay::core::error::{Result, RunError};
 use booblik_relay::core::event::{Event, Origin};
-use booblik_relay::core::position::{Position, Positions};
+use booblik_relay::core::position::{Fingerprint, Position, Positions};
 use booblik_relay::core::rate::Rate;
 use booblik_relay::core::settings::{Mode, OnBadRecord, OnGap, OnRewind, Settings, Start};
 use booblik_relay::core::topics::Topics;
@@ -200,13 +200,19 @@ fn play(
     ends: impl Fn(u128) -> Vec<u64>,
     script: impl Fn(Fetch) -> Answer,
 ) -> Outcome {
+    let stored = (0..).zip(stored.iter().copied().map(Position::bare)).collect();
+    play_from(stored, until_caught_up, ends, script)
+}
+
+fn play_from(
+    stored: Positions,
+    until_caught_up: bool,
+    ends: impl Fn(u128) -> Vec<u64>,
+    script: impl Fn(Fetch) -> Answer,
+) -> Outcome {
     let settings = settings(until_caught_up);
     let ((dialled, mut accepted), fetches) = (mpsc::unbounded_channel(), RefCell::new(Vec::new()));
-    let peers = Peers {
-        stored: (0..).zip(stored.iter().copied().map(Position::bare)).collect(),
-        dialled,
-        events: RefCell::default(),
-    };
+    let peers = Peers { stored, dialled, events: RefCell::default() };
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_time()
         .start_paused(true)
@@ -333,6 +339,21 @@ fn offsets_at_which_the_broker_closes_the_connection_belong_to_the_damage() {
         _ => Ok((5, stored_record(b"a").into_iter().take(fetch.max_bytes as usize).collect())),
     };
     assert_eq!(play(&[0], false, |_| vec![5], script).count("offsets: 0..3, cause: Unreadable"), 1);
+}
+
+#[test]
+fn a_position_behind_damage_that_closes_the_connection_goes_on_unverified_after_four_tries() {
+    let script = |fetch: Fetch| match fetch.offset {
+        ..3 => Err(CLOSE),
+        3 => Ok((4, stored_record(b"a").into_iter().take(fetch.max_bytes as usize).collect())),
+        _ => Ok((4, Vec::new())),
+    };
+    let from =
+        |before| play_from([(0, Position { next: 3, before })].into(), true, |_| vec![4], script);
+    let outcome = from(Fingerprint::Unknown);
+    assert_eq!(["Degraded", "Unverified", "Acknowledged"].map(|it| outcome.count(it)), [4, 1, 1]);
+    // A position that has a fingerprint is never trusted without it.
+    assert_eq!(from(Fingerprint::Record { size: 1, crc: 1 }).count("Acknowledged"), 0);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use booblik_relay::core::transaction::Outcome::{Abort, Commit};
 use booblik_relay::core::transaction::Span;
-use booblik_relay::core::{Error, Mode, Position, Positions, RunError, Start};
+use booblik_relay::core::{Error, Mode, Position, Positions, RunError};
 use booblik_relay::format::checkpoint;
 use booblik_relay::format::state_record::StateRecord;
 use booblik_relay::modes::exactly_once::state_store::{POSITION, ReadDepth, START, StateStore};
@@ -273,11 +273,17 @@ fn a_state_partition_that_booblik_lacks_does_not_keep_a_backfill_waiting() {
 }
 
 #[test]
-fn latest_says_how_much_it_passes_over() {
-    let mut script = replica(State::default());
-    script.settings.start = Start::Latest;
-    script.play(pass(1000)).unwrap();
-    assert_eq!((script.count("PassedOver(3)"), script.count("send ")), (1, 0));
+fn a_takeover_does_not_take_a_failed_read_for_missing_records() {
+    let script =
+        replica(State { read_back_error: Some(Error::retry("away").into()), ..State::default() });
+    script.leave_transaction(&["CCc"], true);
+    let steps = async {
+        pass(3000).await;
+        script.state.borrow_mut().read_back_error = None;
+        pass(9000).await;
+    };
+    script.play(steps).unwrap();
+    assert_eq!((script.starts_at(2).len(), script.count("Repeated")), (1, 0));
 }
 
 #[test]

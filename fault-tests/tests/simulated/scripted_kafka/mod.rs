@@ -4,6 +4,7 @@
 mod exactly_once;
 mod ports;
 mod to_booblik;
+mod to_kafka;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
@@ -41,6 +42,8 @@ struct State {
     hides_state: bool,
     failed_state_reads: u32,
     fails_fences: bool,
+    /// How long each of the next sends waits for its acknowledgement.
+    ack_ms: VecDeque<u64>,
     /// The destination's partitions. A batch has no outcome while its transaction is open.
     destination: BTreeMap<u32, Vec<BatchHead>>,
     /// Whether another producer's transaction stops `read_committed` readers of the destination.

@@ -1,7 +1,7 @@
 //! The relay's ports, answered from a [`Script`].
 
 use std::collections::BTreeMap;
-use std::future::{pending, ready};
+use std::future::pending;
 use std::io;
 
 use booblik_relay::core::transaction::{BatchHead, Outcome, Spans, extend};
@@ -51,7 +51,13 @@ impl Producer for &Script {
             extend(&mut state.spans, partition, log.len() as u64);
             append(log, false, None);
         }
-        ready(Report::new())
+        let ack_ms = state.ack_ms.pop_front();
+        async move {
+            if let Some(ms) = ack_ms {
+                pass(ms).await;
+            }
+            Report::new()
+        }
     }
 
     async fn check(&self) -> Result<()> {

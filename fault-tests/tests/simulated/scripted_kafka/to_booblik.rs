@@ -130,7 +130,7 @@ fn an_unreadable_batch_is_skipped_and_a_new_reader_goes_on_behind_it() {
     script.settings.on_bad_record = OnBadRecord::Skip;
     script.play(pass(1000)).unwrap();
     let texts = ["Skipped", "read from {0: 7}", "commit 0=7"];
-    assert_eq!(texts.map(|text| script.count(text)), [1; 3]);
+    assert_eq!((texts.map(|text| script.count(text)), script.count("Degraded")), ([1; 3], 0));
 }
 
 #[test]
@@ -139,6 +139,14 @@ fn an_end_that_the_position_has_reached_changes_nothing() {
     let script = member(Some(5), [ends(4), ends(5)]);
     script.play(pass(1000)).unwrap();
     assert_eq!(script.count("commit "), 1);
+}
+
+#[test]
+fn a_kafka_without_topic_ids_takes_commits() {
+    let script = member(Some(5), [Ok(records(5..7))]);
+    script.state.borrow_mut().topic_id = None;
+    script.play(pass(1000)).unwrap();
+    assert_eq!(script.count("commit 0=7"), 1);
 }
 
 #[test]
