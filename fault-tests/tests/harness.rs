@@ -156,3 +156,17 @@ fn each_crash_strikes_the_point_it_was_listed_for_and_no_point_is_left_over() {
         assert_eq!((0..).map_while(struck).collect::<Vec<_>>(), listed, "{name}");
     }
 }
+
+#[test]
+fn every_guarantee_holds_in_random_plans_which_reach_every_fault_and_crash_point() {
+    let Sweep { coverage, failure } = Sweep::seeds(0..2000, None, &ProgressBar::hidden());
+    if let Some(failure) = failure {
+        panic!("{}\n{}", failure.violation, failure.plan.to_json());
+    }
+    // A hanging transaction needs a dropped marker and a long outage together, so it has a test of
+    // its own.
+    let mut faults = coverage.faults;
+    faults.insert(Fault::HangingTransaction, 1);
+    assert_eq!(faults.into_keys().collect::<Vec<_>>(), Fault::VARIANTS);
+    assert_eq!(coverage.points.into_keys().collect::<Vec<_>>(), CrashPoint::VARIANTS);
+}

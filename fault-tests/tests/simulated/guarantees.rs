@@ -174,18 +174,11 @@ fn every_guarantee_holds_after_every_single_crash() {
     assert_eq!(Vec::from_iter(points), CrashPoint::VARIANTS);
 }
 
+/// The `harness` tests play more seeds. These few keep the loop of editing and testing short.
 #[test]
-fn every_guarantee_holds_in_random_plans_which_reach_every_fault_and_crash_point() {
-    let Sweep { coverage, failure } = Sweep::seeds(0..2000, None, &ProgressBar::hidden());
-    if let Some(failure) = failure {
-        panic!("{}\n{}", failure.violation, failure.plan.to_json());
-    }
-    // A hanging transaction needs a dropped marker and a long outage together, so it has a test of
-    // its own.
-    let mut faults = coverage.faults;
-    faults.insert(Fault::HangingTransaction, 1);
-    assert_eq!(faults.into_keys().collect::<Vec<_>>(), Fault::VARIANTS);
-    assert_eq!(coverage.points.into_keys().collect::<Vec<_>>(), CrashPoint::VARIANTS);
+fn every_guarantee_holds_in_the_first_random_plans() {
+    let Sweep { failure, .. } = Sweep::seeds(0..500, None, &ProgressBar::hidden());
+    assert!(failure.is_none(), "{failure:#?}");
 }
 
 #[test]
