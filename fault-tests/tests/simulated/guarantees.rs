@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use booblik_sim::history::{Entry, Fact, Fault};
+use booblik_sim::history::{Entry, Fact};
 use booblik_sim::plan::crash_point::CrashPoint;
 use booblik_sim::plan::{Action, Crash, Damage, Data, KafkaFault, Names, Plan, PowerCut, Setup};
 use booblik_sim::search::explore::{explore, workloads};

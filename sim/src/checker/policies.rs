@@ -77,7 +77,8 @@ impl Checker {
             }
             Halt::AllRefused(loss) => {
                 let is_bad = |it: &&Record| {
-                    it.partition == partition && (it.is_too_far_ahead || it.is_no_envelope)
+                    it.partition == partition
+                        && (it.is_too_far_ahead || it.is_no_envelope || it.is_oversize)
                 };
                 let is_widespread =
                     self.setup.envelopes && self.ledger.records.iter().filter(is_bad).count() > 10;
