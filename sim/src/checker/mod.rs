@@ -195,6 +195,8 @@ impl Judge for Checker {
             Fact::Exited(result) => self.on_exited(result),
             Fact::Skipped { partition, loss } => self.on_skipped(*partition, loss),
             Fact::Replaying { partition, position } => {
+                // A replay sends doubted records again through the producer that is failing.
+                self.incarnation.doubted.clear();
                 self.on_replaying(*partition, *position, true)
             }
             Fact::Unverified { partition, position } => {

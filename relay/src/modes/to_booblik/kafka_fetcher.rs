@@ -165,7 +165,7 @@ impl<G: Group> KafkaFetcher<'_, G> {
     /// A partition has no position here once it has reached its target, or sending has halted it.
     fn position(&mut self, partition: u32) -> Option<Position> {
         if !self.in_flight.window().is_open(partition) {
-            self.wanted.remove(&partition);
+            self.go_on(partition, None);
         }
         self.wanted.get(&partition).copied()
     }

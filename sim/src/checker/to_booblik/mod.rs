@@ -247,7 +247,11 @@ impl Checker {
             Some(was) if next < was && partition.may_go_back => {
                 (partition.may_go_back, partition.beyond, partition.settled) = (false, None, 0);
                 let owed = partition.log.start.max(next)..;
-                partition.records.range_mut(owed).for_each(|(_, it)| it.is_excused = false);
+                // The replay may have skipped an unreadable record before this commit.
+                partition
+                    .records
+                    .range_mut(owed)
+                    .for_each(|(_, it)| it.is_excused &= it.is_unreadable);
             }
             Some(was) if next < was => {
                 return self.broken(
