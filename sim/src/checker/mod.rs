@@ -46,15 +46,11 @@ impl fmt::Display for Violation {
 /// Returns the first violation of each broken guarantee, earliest first. `setup` is what the
 /// operator chose.
 pub fn check(setup: &Setup, history: &[Entry]) -> Vec<Violation> {
-    if let Some(to_booblik) = setup.to_booblik {
-        judge(to_booblik::Checker::new(setup, to_booblik), setup, history)
-    } else {
-        let checker = Checker { setup: setup.clone(), ..Checker::default() };
-        if setup.exactly_once {
-            judge(replicas::Replicas::new(checker), setup, history)
-        } else {
-            judge(checker, setup, history)
-        }
+    let checker = Checker { setup: setup.clone(), ..Checker::default() };
+    match setup.to_booblik {
+        Some(to_booblik) => judge(to_booblik::Checker::new(setup, to_booblik), setup, history),
+        None if setup.exactly_once => judge(replicas::Replicas::new(checker), setup, history),
+        None => judge(checker, setup, history),
     }
 }
 
@@ -115,6 +111,7 @@ struct Incarnation {
     /// cleared when the relay sends a doubted record again.
     has_kafka_fault: bool,
     doubted: BTreeSet<usize>,
+    replayed: BTreeSet<usize>,
     halts: BTreeMap<u32, u64>,
     /// A replica's partitions. This is `None` for a relay with a checkpoint file, which owns them
     /// all.
@@ -195,8 +192,6 @@ impl Judge for Checker {
             Fact::Exited(result) => self.on_exited(result),
             Fact::Skipped { partition, loss } => self.on_skipped(*partition, loss),
             Fact::Replaying { partition, position } => {
-                // A replay sends doubted records again through the producer that is failing.
-                self.incarnation.doubted.clear();
                 self.on_replaying(*partition, *position, true)
             }
             Fact::Unverified { partition, position } => {
@@ -221,9 +216,10 @@ impl Checker {
     fn on_sent(&mut self, records: &Records) {
         for number in self.ledger.numbers(records) {
             self.sent.numbers.insert(number);
-            if self.incarnation.doubted.contains(&number) {
-                (self.incarnation.has_kafka_fault, self.incarnation.doubted) =
-                    (false, BTreeSet::new());
+            // A replay sends each record once more, and may do so through the producer that is failing.
+            let Incarnation { doubted, replayed, has_kafka_fault, .. } = &mut self.incarnation;
+            if doubted.contains(&number) && !replayed.remove(&number) {
+                (*has_kafka_fault, *doubted) = (false, BTreeSet::new());
             }
         }
     }

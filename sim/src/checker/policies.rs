@@ -63,8 +63,9 @@ impl Checker {
         {
             self.broken(BoundedDuplicates, format!("p{partition} replays without cause or policy"));
         }
-        for record in self.ledger.records.iter_mut().filter(|record| record.partition == partition)
-        {
+        let records = self.ledger.records.iter_mut().enumerate();
+        for (number, record) in records.filter(|(_, record)| record.partition == partition) {
+            self.incarnation.replayed.insert(number);
             record.allowed_landings += u32::from(is_new);
             record.is_excused |= record.is_reuse && record.is_removed && record.offset < position;
         }

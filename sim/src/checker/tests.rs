@@ -58,6 +58,7 @@ fn facts(line: &str) -> Vec<Fact> {
         "oversize" => vec![Fact::Oversize(run())],
         "land" => vec![Fact::Landed(run())],
         "misplace" => vec![Fact::Landed(Records { first: 9, ..run() })],
+        "send" => vec![Fact::Sent(run())],
         "doubt" => vec![Fact::Doubted(run())],
         "unverified" => vec![Fact::Unverified { partition: 0, position: from }],
         "deliver" => vec![Fact::Sent(run()), Fact::Landed(run()), Fact::Acknowledged(run())],
@@ -377,4 +378,12 @@ fn replicas_commit_each_record_once_with_its_position_and_never_after_a_newer_ow
         let setup = Setup { exactly_once: true, ..lenient() };
         judge(&setup, &[(&format!("#0 owns, #0 starts a0, {story}"), expected)]);
     }
+}
+
+#[test]
+fn a_replay_through_a_failing_producer_does_not_use_up_its_fault() {
+    let replayed =
+        "rewind a3, replay a4, outage, land a0-3, doubt a0-3, send a0-3, land a0-3, doubt a0-3";
+    let history = format!("save a0, {replayed}, land a0-3, deliver a0-3, save a3");
+    judge(&Setup { replay_rewinds: true, ..strict() }, &[(&history, &[])]);
 }
