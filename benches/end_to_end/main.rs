@@ -1,5 +1,5 @@
-//! The shipped binary between the simulated broker and a Kafka in another process, beside a bare
-//! producer and any other relay. `ci/bench` runs it, and `docs/performance.md` explains it.
+//! The shipped binary between the simulated broker and a Kafka in another process, with either
+//! producer, beside a bare loop and any other relay. `ci/bench` runs it, and `docs/performance.md` explains it.
 #![allow(clippy::disallowed_types, clippy::disallowed_methods, clippy::cast_precision_loss)]
 
 mod bare;
@@ -68,7 +68,7 @@ enum Child {
     #[command(hide = true)]
     Mock { partitions: i32, round_trip_ms: u64 },
     #[command(hide = true)]
-    Bare(bare::Bare),
+    Bare,
 }
 
 fn workloads(quick: bool) -> Vec<Workload> {
@@ -81,6 +81,7 @@ fn workloads(quick: bool) -> Vec<Workload> {
         round_trip_ms: 0,
         variables: &[],
         is_compared: false,
+        is_exactly_once: false,
         is_to_booblik: false,
     };
     let (small, large) = (|name| of(name, 10_000_000, 100), |name| of(name, 2_000_000, 1024));
@@ -100,13 +101,23 @@ fn workloads(quick: bool) -> Vec<Workload> {
         Workload { is_compared: true, ..small("100 B") },
         Workload { is_compared: true, ..large("1 KiB") },
         of("100 B, a tenth of the backlog", 1_000_000, 100),
-        Workload { variables: traced, ..of("100 B, mirrored, with headers", 3_000_000, 100) },
+        Workload {
+            variables: traced,
+            is_compared: true,
+            ..of("100 B, mirrored, with headers", 6_000_000, 100)
+        },
         Workload { is_compared: true, ..wide(small("100 B, 64 partitions")) },
-        far(of("1 KiB, Kafka 10 ms away", 500_000, 1024)),
+        Workload { is_compared: true, ..far(large("1 KiB, Kafka 10 ms away")) },
         stalled(of("100 B, Kafka frozen", 2_000_000, 100)),
         stalled(of("1 KiB, Kafka frozen", 500_000, 1024)),
         wide(stalled(of("1 KiB, 64 partitions, Kafka frozen", 500_000, 1024))),
         Workload { kind: workload::Kind::Idle, ..of("idle", 3000, 100) },
+        Workload {
+            kind: workload::Kind::Idle,
+            partitions: if quick { 10 } else { 1000 },
+            is_exactly_once: true,
+            ..of("idle, 1,000 partitions", 6000, 100)
+        },
         wrapped(of("100 B, out of envelopes", 3_000_000, 100)),
         Workload { is_compared: true, ..back(of("to booblik, 100 B", 1_800_000, 100)) },
         Workload { is_compared: true, ..back(of("to booblik, 1 KiB", 220_000, 1024)) },
@@ -134,8 +145,10 @@ fn compare(
         }
     };
     let is_fit = |subject: &&Subject| match subject {
-        Subject::Bare => !workload.is_to_booblik,
         Subject::ExactlyOnce(_) => !workload.is_to_booblik && real.is_some(),
+        _ if workload.is_exactly_once => false,
+        Subject::Bare => !workload.is_to_booblik && workload.kind == workload::Kind::Drain,
+        Subject::Librdkafka(_) => !workload.is_to_booblik,
         Subject::Relay(_) | Subject::Peer(..) => true,
     };
     let subjects: Vec<_> = subjects.iter().filter(is_fit).collect();
@@ -162,11 +175,12 @@ fn measure(options: &Options, report: &mut Report) -> anyhow::Result<()> {
     let relay =
         std::env::var_os("RELAY_BINARY").context("RELAY_BINARY is not set; run ci/bench")?;
     let peers = (1..).zip(&options.peer).map(|(number, line)| Subject::Peer(number, line.clone()));
-    let subjects: Vec<_> =
-        [Subject::Relay(relay.clone().into()), Subject::ExactlyOnce(relay.into()), Subject::Bare]
-            .into_iter()
-            .chain(peers)
-            .collect();
+    let subjects: Vec<_> = [Subject::Relay, Subject::ExactlyOnce, Subject::Librdkafka]
+        .map(|subject| subject(relay.clone().into()))
+        .into_iter()
+        .chain([Subject::Bare])
+        .chain(peers)
+        .collect();
     let rounds = if options.quick { 1 } else { options.rounds };
     let (mut workloads, only) = (workloads(options.quick), options.only.trim().to_lowercase());
     let names: Vec<_> = workloads.iter().map(|workload| workload.name).collect();
@@ -177,10 +191,13 @@ fn measure(options: &Options, report: &mut Report) -> anyhow::Result<()> {
         let subjects = if workload.is_compared { &subjects[..] } else { &subjects[..1] };
         report.0.extend(compare(workload, subjects, None, rounds));
     }
-    workloads.retain(|it| it.is_compared && it.round_trip_ms == 0 && !options.mock_only);
+    workloads.retain(|it| {
+        (it.is_compared || it.is_exactly_once) && it.round_trip_ms == 0 && !options.mock_only
+    });
     if !workloads.is_empty() {
         let cluster =
             Cluster::start(Shape { brokers: 1, is_short_lived: options.quick }, &Extra::default())?;
+        cluster.start_coordinators()?;
         for workload in &workloads {
             report.0.extend(compare(workload, &subjects, Some(&cluster), rounds));
         }
@@ -223,7 +240,7 @@ fn main() -> ExitCode {
         Cli { child: Some(Child::Mock { partitions, round_trip_ms }), .. } => {
             kafka::serve_mock(partitions, round_trip_ms)
         }
-        Cli { child: Some(Child::Bare(bare)), .. } => bare.main(),
+        Cli { child: Some(Child::Bare), .. } => bare::main(),
         Cli { child: None, options } => benchmark(&options),
     };
     result

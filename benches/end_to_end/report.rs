@@ -72,7 +72,7 @@ impl Row {
 pub(crate) struct Report(pub(crate) Vec<Row>);
 
 impl Report {
-    /// The median rate, its range, and its ratios to the bare producer's and the usual relay's in the same runs.
+    /// The median rate, its range, and its ratios to the bare loop's and the usual relay's in the same runs.
     fn rate_cells(&self, row: &Row) -> Vec<String> {
         let (rates, rate) = (row.sorted(RATE), row.median(RATE));
         let ratio = |subject: Subject| {
@@ -116,6 +116,7 @@ impl Report {
                 &[
                     ("% of a core", |run| run.waiting_cpu_percent, 1),
                     ("bytes to disk", |run| run.waiting_disk_bytes, 0),
+                    ("threads", |run| run.threads, 0),
                     PEAK,
                 ],
             ),

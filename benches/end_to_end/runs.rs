@@ -27,6 +27,7 @@ pub(crate) struct Figures {
     pub(crate) p99_ms: Option<f64>,
     pub(crate) waiting_cpu_percent: Option<f64>,
     pub(crate) waiting_disk_bytes: Option<f64>,
+    pub(crate) threads: Option<f64>,
 }
 
 /// The records of a workload, made once for all its runs.
@@ -84,7 +85,7 @@ pub(crate) fn run(
             if matches!(subject, Subject::ExactlyOnce(_)) { &committed } else { kafka };
         let figures = match workload.kind {
             Kind::Drain | Kind::Stalled => drain(workload, running, counter)?,
-            Kind::Steady => steady(workload, source, subject, running, kafka)?,
+            Kind::Steady => steady(workload, source, running, kafka)?,
             Kind::Idle => {
                 drain(workload, running, counter).and_then(|_| idle(workload, running))?
             }
@@ -154,7 +155,6 @@ pub(crate) fn drain(
 fn steady(
     workload: &Workload,
     source: &Backlog,
-    subject: &Subject,
     running: &Running,
     kafka: &Kafka,
 ) -> anyhow::Result<Figures> {
@@ -165,9 +165,7 @@ fn steady(
         });
     };
     let mut delays = thread::scope(|scope| {
-        if !matches!(subject, Subject::Bare) {
-            scope.spawn(write);
-        }
+        scope.spawn(write);
         kafka.read(workload, workload.records)
     })?;
     // The first second is a warm-up, unless there is little else.
@@ -196,6 +194,7 @@ fn waiting(running: &Running, time: Duration) -> anyhow::Result<Figures> {
     let after = running.usage()?;
     Ok(Figures {
         peak_mib: Some(after.peak_mib),
+        threads: Some(after.threads),
         waiting_cpu_percent: Some(
             (after.cpu_seconds - before.cpu_seconds) / time.as_secs_f64() * 100.0,
         ),

@@ -14,10 +14,12 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::kafka::Kafka;
-use crate::workload::{Kind, TOPIC, Workload};
+use crate::workload::{TOPIC, Workload};
 
 pub(crate) enum Subject {
     Relay(PathBuf),
+    /// The relay with `RELAY_PRODUCER=librdkafka`.
+    Librdkafka(PathBuf),
     /// The relay with `RELAY_STATE=kafka`, which the mock cluster cannot serve.
     ExactlyOnce(PathBuf),
     Bare,
@@ -37,6 +39,7 @@ pub(crate) struct Usage {
     pub(crate) cpu_seconds: f64,
     pub(crate) peak_mib: f64,
     pub(crate) disk_bytes: f64,
+    pub(crate) threads: f64,
 }
 
 impl Subject {
@@ -44,7 +47,8 @@ impl Subject {
         match self {
             Self::Relay(_) => "booblik-relay".to_owned(),
             Self::ExactlyOnce(_) => "relay, exactly once".to_owned(),
-            Self::Bare => "bare producer".to_owned(),
+            Self::Librdkafka(_) => "relay, librdkafka".to_owned(),
+            Self::Bare => "bare loop".to_owned(),
             Self::Peer(number, _) => format!("peer {number}"),
         }
     }
@@ -68,15 +72,8 @@ impl Subject {
         match self {
             Self::Relay(program) => command.arg(program),
             Self::ExactlyOnce(program) => command.arg(program).env("RELAY_STATE", "kafka"),
-            Self::Bare => command
-                .arg(std::env::current_exe()?)
-                .args([
-                    "bare",
-                    &workload.records.to_string(),
-                    &workload.bytes.to_string(),
-                    &workload.partitions.to_string(),
-                ])
-                .args((workload.kind == Kind::Steady).then_some("--steady")),
+            Self::Librdkafka(program) => command.arg(program).env("RELAY_PRODUCER", "librdkafka"),
+            Self::Bare => command.arg(std::env::current_exe()?).arg("bare"),
             Self::Peer(_, line) => command.args(["sh", "-c", &format!("exec env {line}")]),
         };
         let http_port = free_port()?;
@@ -151,6 +148,7 @@ impl Running {
         Ok(Usage {
             cpu_seconds: ticks / rustix::param::clock_ticks_per_second() as f64,
             peak_mib: number("status", "VmHWM:", 0)? / 1024.0,
+            threads: number("status", "Threads:", 0)?,
             disk_bytes: number("io", "\nwrite_bytes:", 0)?,
         })
     }

@@ -21,12 +21,14 @@ pub(crate) struct Workload {
     pub(crate) kind: Kind,
     pub(crate) records: u64,
     pub(crate) bytes: usize,
-    pub(crate) partitions: u8,
+    pub(crate) partitions: u16,
     /// How long the mock cluster holds each answer back.
     pub(crate) round_trip_ms: u64,
     pub(crate) variables: &'static [(&'static str, &'static str)],
     /// Whether the other subjects and real Kafka also run this workload.
     pub(crate) is_compared: bool,
+    /// Whether only exactly once runs it, which needs real Kafka.
+    pub(crate) is_exactly_once: bool,
     /// Whether the relay runs from Kafka to booblik. `partitions` then counts Kafka's partitions.
     pub(crate) is_to_booblik: bool,
 }

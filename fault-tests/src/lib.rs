@@ -3,6 +3,8 @@
 //! **Every Rust item here is internal to this workspace.**
 #![allow(clippy::unwrap_used, clippy::disallowed_types, clippy::disallowed_methods)]
 
+pub mod pipes;
+
 use std::cell::OnceCell;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
@@ -13,6 +15,9 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use booblik_relay::booblik::frames;
+use booblik_relay::core::Batch;
+use booblik_sim::brokers::booblik::stored_record;
 use booblik_sim::checker::check;
 use booblik_sim::history::Entry;
 use booblik_sim::history::message::Message;
@@ -28,6 +33,12 @@ use tempfile::NamedTempFile;
 /// Payloads that name their own partition and offset. Each takes sixteen bytes with its header.
 pub fn payloads(partition: u32, offsets: Range<u64>) -> Vec<String> {
     offsets.map(|offset| format!("{partition}:{offset:06}")).collect()
+}
+
+/// The batch that booblik would serve with these records, from offset `first`.
+pub fn batch(first: u64, records: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Batch {
+    let frames = records.into_iter().flat_map(|record| stored_record(record.as_ref())).collect();
+    frames::parse(first, &frames).0.unwrap()
 }
 
 /// Waits for something that must happen. The deadline is only there to end a failing test.
@@ -79,8 +90,13 @@ pub fn produce(producer: &BaseProducer, topic: &str, messages: &[Message]) {
     }
 }
 
+/// The producer under test, which is `RELAY_PRODUCER` as the tests themselves were given it.
+pub fn producer() -> String {
+    std::env::var("RELAY_PRODUCER").unwrap_or("auto".to_owned())
+}
+
 /// The environment variables that make a relay copy booblik's topic `in` into Kafka.
-pub fn topics(booblik_port: u16, bootstrap: &str, topic: &str) -> [(&'static str, String); 6] {
+pub fn topics(booblik_port: u16, bootstrap: &str, topic: &str) -> [(&'static str, String); 7] {
     [
         ("RELAY_DIRECTION", "booblik-to-kafka"),
         ("BOOBLIK_PORT", &booblik_port.to_string()),
@@ -88,6 +104,7 @@ pub fn topics(booblik_port: u16, bootstrap: &str, topic: &str) -> [(&'static str
         ("KAFKA_BOOTSTRAP", bootstrap),
         ("KAFKA_TOPIC", topic),
         ("HTTP_PORT", "0"),
+        ("RELAY_PRODUCER", &producer()),
     ]
     .map(|(name, value)| (name, value.to_owned()))
 }

@@ -7,11 +7,11 @@ use std::net::TcpStream;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use booblik_relay::adapters::tcp::Address;
 use booblik_relay::booblik::client::{Client, ClientError};
 use booblik_relay::booblik::codec::{Ack, Fetch, Produce, ReplyError, largest_record_bytes};
 use booblik_relay::booblik::frames;
 use booblik_relay::booblik::frames::Tail;
+use booblik_relay::core::address::Address;
 use booblik_relay::core::batch::Batch;
 use booblik_relay::core::position::Fingerprint;
 use booblik_sim::brokers::booblik::{Broker, DEFAULT_SEGMENT_BYTES, Server};

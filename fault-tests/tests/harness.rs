@@ -18,11 +18,12 @@ use fault_tests::holds;
 use indicatif::ProgressBar;
 use strum::VariantArray;
 
-const SAMPLES: [&str; 4] = [
+const SAMPLES: [&str; 5] = [
     include_str!("fixtures/v1.plan.json"),
     include_str!("fixtures/v2.plan.json"),
     include_str!("fixtures/v3.plan.json"),
     include_str!("fixtures/v4.plan.json"),
+    include_str!("fixtures/v5.plan.json"),
 ];
 
 #[test]
@@ -104,7 +105,7 @@ fn the_sample_of_each_plan_version_opens_whole_however_it_was_saved() {
 #[test]
 fn a_plan_that_cannot_be_played_says_why() {
     for (json, cause) in [
-        (r#"{"version":5,"other":1}"#, "it has version 5"),
+        (r#"{"version":6,"other":1}"#, "it has version 6"),
         (r#"{"version":3,"steps":[],"setup":{"to_booblik":{},"exactly_once":true}}"#, "remove one"),
         (r#"{"version":2,"steps":[],"setup":{"to_booblik":{"partitions":0}}}"#, "from 1 to 8"),
         (r#"{"steps":[]}"#, "missing field `version`"),

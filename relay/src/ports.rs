@@ -5,6 +5,7 @@
 #![allow(async_fn_in_trait)]
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::future::pending;
 use std::io;
 use std::path::Path;
@@ -133,6 +134,10 @@ pub trait StateTopic: Membership {
     /// transaction of every earlier producer with that id, and none of them can write again. See also
     /// [`Sink::connect`].
     async fn fence(&self, partition: u32, batch_bytes: usize) -> Result<Self::Producer>;
+    /// Does the I/O that the fenced producers share. They get on only while this is polled.
+    async fn work(&self) -> Infallible {
+        pending().await
+    }
     /// A partition's bounds. The end is the high watermark, which lies beyond open transactions.
     async fn bounds(&self, partition: u32) -> Result<Bounds>;
     /// Finds the last record with `key`, reading from an offset as far as the isolation level allows.
@@ -157,6 +162,11 @@ pub trait StateTopic: Membership {
     ) -> Result<Page, ReadBackError>;
     /// The oldest open transaction in each partition of the destination topic and of this one.
     async fn open_transactions(&self) -> Result<Vec<OpenTransaction>>;
+}
+
+/// Runs a job that uses a state topic's producers, and their I/O beside it.
+pub async fn with_producers<T>(topic: &impl StateTopic, job: impl Future<Output = T>) -> T {
+    tokio::select! { biased; result = job => result, never = topic.work() => match never {} }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -6,7 +6,8 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::Context;
-use booblik_sim::brokers::booblik::{Broker, Server};
+use booblik_sim::brokers::booblik::{Broker, Server, is_topic_name};
+use booblik_sim::brokers::kafka;
 use booblik_sim::checker::check;
 use booblik_sim::plan::Plan;
 use booblik_sim::plan::bug::Bug;
@@ -27,6 +28,47 @@ pub(crate) fn print(text: impl std::fmt::Display) -> io::Result<()> {
 fn progress(length: u64) -> anyhow::Result<ProgressBar> {
     Ok(ProgressBar::new(length)
         .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len}, {eta} left {msg}")?))
+}
+
+pub(crate) fn topic(text: &str) -> Result<(String, u16), &'static str> {
+    let (name, count) = text.split_once(':').unwrap_or((text, "1"));
+    if !is_topic_name(name.trim()) {
+        return Err("a topic's name is 1 to 249 letters, digits, '.', '_' or '-'");
+    }
+    let count = count.trim().parse().ok().filter(|count| (1..=4096).contains(count));
+    Ok((name.trim().to_owned(), count.ok_or("write NAME:COUNT, with 1 to 4096 partitions")?))
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Kafka {
+    /// The address of the first broker; port 0 takes any free one
+    #[arg(long, default_value = "127.0.0.1:19092")]
+    listen: String,
+    /// Topics and their partition counts, such as a:3,b:1
+    #[arg(long, required = true, value_delimiter = ',', value_parser = topic)]
+    topics: Vec<(String, u16)>,
+    /// How many brokers share the partitions; all but the first take any free port
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=16))]
+    brokers: u8,
+    /// The newest version of the transaction protocol that it offers
+    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=2))]
+    transaction_version: u8,
+}
+
+pub(crate) fn kafka(
+    Kafka { listen, topics, brokers, transaction_version }: &Kafka,
+) -> anyhow::Result<bool> {
+    // As for `broker`, the last count of a topic that is named twice holds.
+    let counts: std::collections::BTreeMap<_, _> = topics.iter().cloned().collect();
+    let topics =
+        counts.iter().map(|(name, &count)| kafka::Topic::new(name, count.into())).collect();
+    let server = kafka::Server::start(topics, (*brokers).into(), listen)
+        .with_context(|| format!("cannot listen on {listen:?}; give --listen a free HOST:PORT"))?;
+    let has_v2 = *transaction_version == 2;
+    server.change(move |cluster| cluster.has_transactions_v2 = has_v2);
+    print(format!("listening on {}", server.bootstrap()))?;
+    server.wait().context("cannot accept a connection")?;
+    Ok(true)
 }
 
 pub(crate) fn broker(

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use booblik_sim::brokers::booblik::{Broker, DEFAULT_SEGMENT_BYTES, is_topic_name};
+use booblik_sim::brokers::booblik::{Broker, DEFAULT_SEGMENT_BYTES};
 use booblik_sim::plan::Plan;
 use booblik_sim::plan::bug::Bug;
 use booblik_sim::plan::generate::Generated;
@@ -59,7 +59,7 @@ enum Command {
         #[arg(long, default_value = "127.0.0.1:9092")]
         listen: String,
         /// Topics and their partition counts, such as a:3,b:1
-        #[arg(long, required = true, value_delimiter = ',', value_parser = topic)]
+        #[arg(long, required = true, value_delimiter = ',', value_parser = commands::topic)]
         topics: Vec<(String, u16)>,
         /// The size of a segment, which no record can exceed
         #[arg(long, default_value_t = DEFAULT_SEGMENT_BYTES, value_parser = RangedU64ValueParser::<usize>::new().range(9..1 << 31))]
@@ -68,6 +68,8 @@ enum Command {
         #[arg(long)]
         retention_bytes: Option<usize>,
     },
+    /// Serve a Kafka cluster that keeps its records in memory, for producers and for consumers without a group
+    Kafka(commands::Kafka),
     /// The child process of the crash harness
     #[command(hide = true)]
     Victim(Victim),
@@ -98,15 +100,6 @@ fn seeds(text: &str) -> Result<Range<u64>, &'static str> {
         .ok_or("write two whole numbers, the smaller first, such as 0..1000")
 }
 
-fn topic(text: &str) -> Result<(String, u16), &'static str> {
-    let (name, count) = text.split_once(':').unwrap_or((text, "1"));
-    if !is_topic_name(name.trim()) {
-        return Err("a topic's name is 1 to 249 letters, digits, '.', '_' or '-'");
-    }
-    let count = count.trim().parse().ok().filter(|count| (1..=4096).contains(count));
-    Ok((name.trim().to_owned(), count.ok_or("write NAME:COUNT, with 1 to 4096 partitions")?))
-}
-
 fn main() -> ExitCode {
     let holds = match Command::parse() {
         Command::Victim(victim) => return victim.main(),
@@ -122,6 +115,7 @@ fn main() -> ExitCode {
             }
             Err(error) => return failure(&error, 2),
         },
+        Command::Kafka(kafka) => commands::kafka(&kafka),
         Command::Bugs => commands::bugs(),
         Command::Broker { listen, topics, segment_bytes, retention_bytes } => {
             commands::broker(Broker::new(segment_bytes, retention_bytes), &topics, &listen)

@@ -56,13 +56,15 @@ fn a_key_goes_where_javas_producer_puts_it_unless_partitions_are_mirrored() {
 
 #[test]
 fn provenance_follows_the_envelopes_own_headers_and_time_zero_stays_in_1970() {
-    let rig = Rig::new();
-    rig.log(0, |log| log.append(&[Message { timestamp_ms: 0, ..keyed("a") }.envelope()]));
-    rig.catch_up("--envelope --provenance-headers", 0);
-    let Message { timestamp_ms, headers, value, .. } = arrived(&rig).remove(0);
-    let names: Vec<_> = headers.iter().map(|(name, _)| name.as_str()).collect();
-    assert_eq!(names, ["trace", "booblik.topic", "booblik.partition", "booblik.offset"]);
-    assert_eq!((timestamp_ms, value), (1, None));
+    for (producer, arrives_at_ms) in [("direct", 0), ("librdkafka", 1)] {
+        let rig = Rig::new();
+        rig.log(0, |log| log.append(&[Message { timestamp_ms: 0, ..keyed("a") }.envelope()]));
+        rig.catch_up(&format!("--envelope --provenance-headers --producer {producer}"), 0);
+        let Message { timestamp_ms, headers, value, .. } = arrived(&rig).remove(0);
+        let names: Vec<_> = headers.iter().map(|(name, _)| name.as_str()).collect();
+        assert_eq!(names, ["trace", "booblik.topic", "booblik.partition", "booblik.offset"]);
+        assert_eq!((timestamp_ms, value), (arrives_at_ms, None));
+    }
 }
 
 #[test]

@@ -147,11 +147,15 @@ fn errors_at_any_of_the_first_requests_lose_nothing_and_keep_the_order() {
 
 #[test]
 fn a_batch_that_is_too_large_gets_smaller_and_no_record_is_called_bad() {
-    let rig = Rig::new();
-    rig.kafka.request_errors(Produce, &[NO_ERROR, TOO_LARGE]);
-    rig.append(0, 1000);
-    assert_says(&rig.catch_up("--partitioning mirror", 0), &["smaller", "bytes=500000"]);
-    assert_eq!(rig.arrived(), payloads(0, 0..1000));
+    // The direct producer splits the batch by itself, and librdkafka's is replaced.
+    for (producer, is_replaced) in [("direct", false), ("librdkafka", true)] {
+        let rig = Rig::new();
+        rig.kafka.request_errors(Produce, &[NO_ERROR, TOO_LARGE]);
+        rig.append(0, 1000);
+        let log = rig.catch_up(&format!("--partitioning mirror --producer {producer}"), 0);
+        assert_eq!(log.contains("bytes=500000"), is_replaced, "{log}");
+        assert_eq!(rig.arrived(), payloads(0, 0..1000));
+    }
 }
 
 /// Kafka answers the batch behind a refused one as out of order, and librdkafka then queues it
@@ -161,7 +165,7 @@ fn records_in_flight_behind_a_refused_one_are_not_stranded() {
     let rig = Rig::new();
     // The relay lets this much travel together only once Kafka has answered far more.
     rig.log(0, |log| log.append(&vec![[b'x'; 1000]; 30_000]));
-    let relay = rig.start("--partitioning mirror --on-bad-record skip");
+    let relay = rig.start("--partitioning mirror --on-bad-record skip --producer librdkafka");
     relay.checkpoints(&[30_000, 0, 0]);
     rig.kafka.broker_round_trip_time(1, std::time::Duration::from_millis(100)).unwrap();
     rig.kafka.request_errors(Produce, &[NO_ERROR, TOO_LARGE, OUT_OF_ORDER]);
@@ -190,4 +194,36 @@ fn a_record_that_is_too_large_meets_the_bad_record_policy_and_is_not_counted_as_
         &["relayed=2 skipped=1"],
     );
     assert_eq!(rig.arrived(), [payloads(0, 0..1), payloads(0, 2..4)].concat());
+}
+
+#[test]
+fn the_log_says_which_producer_runs_and_why() {
+    for (flags, setting, producer, reason) in [
+        ("--producer auto", "linger.ms=5", "direct", "no setting and no broker needs librdkafka"),
+        (
+            "--producer auto",
+            "socket.send.buffer.bytes=65536",
+            "librdkafka",
+            "does not have socket.send.buffer.bytes",
+        ),
+        ("--producer LIBRDKAFKA", "", "librdkafka", "RELAY_PRODUCER asks for it"),
+    ] {
+        let rig = Rig::new();
+        rig.append(0, 3);
+        std::fs::write(rig.file("client.properties"), setting).unwrap();
+        let flags =
+            format!("{flags} --kafka-properties {}", rig.file("client.properties").display());
+        assert_says(&rig.catch_up(&flags, 0), &[&format!("producer={producer:?}"), reason]);
+        assert_eq!(rig.arrived(), payloads(0, 0..3));
+    }
+}
+
+#[test]
+fn an_older_broker_gets_librdkafka_unless_the_direct_producer_is_demanded() {
+    let rig = Rig::new();
+    rig.kafka.apiversion(Produce, Some(3), Some(8)).unwrap();
+    rig.append(0, 3);
+    rig.start("--producer direct").becomes_unready("set RELAY_PRODUCER to auto");
+    assert_says(&rig.catch_up("--producer auto", 0), &["librdkafka", "older than Kafka 3.0"]);
+    assert_eq!(rig.arrived(), payloads(0, 0..3));
 }

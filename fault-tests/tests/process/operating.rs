@@ -27,7 +27,7 @@ fn a_healthy_relay_is_ready_and_quiet_and_shows_no_payload() {
     let log = relay.exits(0);
     assert_eq!(
         (log.lines().count(), log.matches(" INFO ").count(), log.contains("1:000000")),
-        (4, 4, false),
+        (5, 5, false),
         "{log}"
     );
 }

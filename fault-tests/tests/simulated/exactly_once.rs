@@ -42,7 +42,8 @@ fn a_kill_at_any_point_of_a_transaction_repeats_nothing() {
     {
         let crash =
             Crash { at: Some(at), skip: u16::try_from(seed % 4).unwrap(), ..Crash::default() };
-        let history = play(seed, setup(1, 60), [(0, Action::Crash(vec![crash]))]);
+        let history =
+            play(seed, setup(1, 60), [(0, Action::Crash(vec![crash])), (500, Action::Wait)]);
         assert_eq!(landed(&history, 0), up_to(60), "{at}");
         aborts += aborted(&history);
     }

@@ -270,7 +270,7 @@ fn failing_producers_back_off_and_name_the_cause() {
         attempts.len() == 8 && attempts[1] - attempts[0] < 200 && attempts[7] - attempts[6] > 2400,
         "{attempts:?}"
     );
-    assert_eq!(times(&history, "delivery: not authorised").len(), 1);
+    assert_eq!(times(&history, "TopicAuthorizationFailed").len(), 1);
 }
 
 #[test]
@@ -280,13 +280,11 @@ fn a_low_size_limit_makes_batches_smaller_at_once_and_no_record_bad() {
         [(0, Action::SizeLimit { bytes: 70 }), (3000, Action::Wait)],
     );
     assert_eq!(landed(before(&history, 3000), 0).len(), 100);
+    // The direct producer splits its batches, so no new producer is needed.
+    assert!(times(&history, "oversize-batch").len() > 1);
     assert_eq!(
-        (
-            times(&history, "batches are now").len(),
-            times(&history, "now 62 bytes").len(),
-            times(&history, "not ready")
-        ),
-        (14, 1, vec![])
+        (times(&history, "batches are now"), times(&history, "not ready")),
+        (vec![], vec![])
     );
 }
 

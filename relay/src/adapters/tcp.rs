@@ -1,37 +1,18 @@
 //! Dials a broker. The name is resolved at every connect, and every address gets its try.
 
+use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
-use std::{fmt, io};
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::timeout;
 
+use crate::core::address::Address;
 use crate::ports::Dial;
 
 /// If an address has not answered within this time, the next one is tried alongside it.
 const HEAD_START: Duration = Duration::from_millis(250);
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Address {
-    pub host: String,
-    pub port: u16,
-}
-
-impl Address {
-    /// Reads `host:port`. An IPv6 host may be in brackets.
-    pub fn parse(text: &str) -> Option<Self> {
-        let (host, port) = text.rsplit_once(':')?;
-        Some(Self { host: host.trim_matches(['[', ']']).to_owned(), port: port.parse().ok()? })
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.host, self.port)
-    }
-}
 
 impl Dial for Address {
     type Stream = TcpStream;

@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 
 use super::log::LogFormat;
 use super::values::{self, Bootstrap, Port, number, topic, word};
-use crate::adapters::kafka::{ClientSettings, KafkaOptions, Remedies};
+use crate::adapters::kafka::{ClientSettings, KafkaOptions, ProducerChoice};
 use crate::booblik::codec::Ack;
 use crate::core::key_partitioner::KeyHash;
 use crate::core::rate::Rate;
@@ -16,6 +16,7 @@ use crate::core::{
     Error, Mode, OnBadRecord, OnGap, OnRewind, Result, Settings, Start, Topics,
     check_booblik_topic, check_kafka_topic,
 };
+use crate::kafka::errors::Remedies;
 use crate::ports::Adapters;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -88,6 +89,9 @@ pub struct Cli {
     /// Add the headers booblik.topic, booblik.partition and booblik.offset
     #[arg(long, env = "RELAY_PROVENANCE_HEADERS", help_heading = TO_KAFKA)]
     provenance_headers: bool,
+    /// What writes to Kafka: direct, librdkafka, or auto for direct unless a setting or an old broker needs librdkafka
+    #[arg(long, env = "RELAY_PRODUCER", help_heading = TO_KAFKA, default_value = "auto", value_parser = word::<ProducerChoice>)]
+    producer: ProducerChoice,
     /// booblik's records are envelopes, which keep Kafka's key, headers, timestamp and null value
     #[arg(long, env = "RELAY_ENVELOPE")]
     envelope: bool,
@@ -180,6 +184,13 @@ impl Cli {
             return Err(Error::usage("RELAY_STATE_TOPIC is KAFKA_TOPIC")
                 .remedy("give the positions a topic of their own"));
         }
+        if self.producer == ProducerChoice::Direct
+            && self.direction == Direction::BooblikToKafka
+            && let Some(names) = self.client.needs_librdkafka()
+        {
+            return Err(Error::usage(format!("the direct producer does not have {names}"))
+                .remedy("remove that, or set RELAY_PRODUCER to auto"));
+        }
         if self.direction == Direction::KafkaToBooblik {
             let group = self.group_name().map_err(|error| error.context("KAFKA_GROUP"))?;
             if self.client.group.as_ref().is_some_and(|other| !other.is_empty() && *other != group)
@@ -270,6 +281,7 @@ impl Cli {
                 state_topic: (self.mode() == Mode::ExactlyOnce).then(|| self.state_topic_name()),
             },
             provenance_headers: self.provenance_headers,
+            producer: self.producer,
             group: self.group_name().unwrap_or_default(),
         }
     }

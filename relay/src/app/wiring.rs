@@ -4,8 +4,8 @@
 use super::cli::Cli;
 use crate::adapters::disk::RealDisk;
 use crate::adapters::kafka::{KafkaGroup, KafkaSink, KafkaState};
-use crate::adapters::tcp::Address;
 use crate::booblik::producer::BooblikSink;
+use crate::core::address::Address;
 use crate::pipeline::stores::checkpoint_file::CheckpointFile;
 use crate::pipeline::stores::dead_letter_files::DeadLetterFiles;
 use crate::pipeline::stores::start_mark::StartMarkFile;

@@ -64,7 +64,7 @@ impl Batch {
         self.sizes().sum::<usize>() as u64
     }
 
-    fn sizes(&self) -> impl Iterator<Item = usize> {
+    pub fn sizes(&self) -> impl Iterator<Item = usize> {
         self.slots[self.own.clone()].iter().map(|slot| slot.size as usize)
     }
 

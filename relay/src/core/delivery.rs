@@ -13,7 +13,7 @@ use super::window::Chunk;
 pub enum Failure {
     #[error("the batch is larger than the Kafka topic's max.message.bytes")]
     TooLarge,
-    #[error("Kafka's client reported a delivery without an offset, which does not prove one")]
+    #[error("a delivery was reported without an offset, which does not prove one")]
     Unconfirmed,
     /// The producer gave the record up because another record failed.
     #[error("the producer gave up its queue")]

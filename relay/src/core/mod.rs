@@ -1,5 +1,6 @@
 //! Decisions and their vocabulary. Nothing here does I/O or reads a clock.
 
+pub mod address;
 pub mod backoff;
 pub mod batch;
 pub mod continuity;

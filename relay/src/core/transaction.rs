@@ -35,11 +35,11 @@ pub struct Span {
 /// A transaction's span in each partition of the destination that it wrote to.
 pub type Spans = BTreeMap<u32, Span>;
 
-/// Notes a record that Kafka has acknowledged with this partition and offset.
-pub fn extend(spans: &mut Spans, partition: u32, offset: u64) {
-    let span = spans.entry(partition).or_insert(Span { offsets: offset..offset, records: 0 });
-    span.offsets = span.offsets.start.min(offset)..span.offsets.end.max(offset + 1);
-    span.records += 1;
+/// Notes records that Kafka has acknowledged with this partition and these offsets.
+pub fn extend(spans: &mut Spans, partition: u32, Range { start, end }: Range<u64>) {
+    let span = spans.entry(partition).or_insert(Span { offsets: start..end, records: 0 });
+    span.offsets = span.offsets.start.min(start)..span.offsets.end.max(end);
+    span.records += end - start;
 }
 
 pub fn record_count(spans: &Spans) -> u64 {

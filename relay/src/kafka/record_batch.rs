@@ -18,12 +18,12 @@ use crate::format::envelope::{NO_TIMESTAMP, field, int32};
 /// Every batch starts with its offset and its length, and has its format at a fixed place.
 const PREFIX_BYTES: usize = 12;
 const FORMAT_AT: usize = 16;
-const HEADER_BYTES: usize = 61;
+pub(crate) const HEADER_BYTES: usize = 61;
 /// A header up to its checksum and its last offset.
 const IDENTITY_BYTES: usize = 27;
 const CODEC: i16 = 0x07;
 const LOG_APPEND_TIME: i16 = 0x08;
-const TRANSACTIONAL: i16 = 0x10;
+pub(crate) const TRANSACTIONAL: i16 = 0x10;
 const CONTROL: i16 = 0x20;
 /// Java's producer wraps snappy's blocks in this framing.
 const XERIAL: &[u8] = b"\x82SNAPPY\0";
@@ -253,7 +253,8 @@ fn old_message<'a>(rest: &mut &'a [u8]) -> Option<(i16, Record<'a>)> {
     Some((attributes.into(), Record { offset, timestamp_ms, key, value, headers: Vec::new() }))
 }
 
-fn unpack(attributes: i16, packed: &[u8], max_bytes: usize) -> Result<Cow<'_, [u8]>, Cause> {
+/// Decompresses a batch's records with the codec that its attributes name.
+pub fn unpack(attributes: i16, packed: &[u8], max_bytes: usize) -> Result<Cow<'_, [u8]>, Cause> {
     let stream: Box<dyn Read> = match attributes & CODEC {
         0 => return Ok(packed.into()),
         1 => Box::new(flate2::bufread::MultiGzDecoder::new(packed)),

@@ -1,3 +1,4 @@
 //! Brokers that speak their wire protocol, on the simulated network and on real TCP.
 
 pub mod booblik;
+pub mod kafka;

@@ -119,6 +119,11 @@ pub enum Fault {
     FatalError,
     ReportWithoutOffset,
     SilentProducer,
+    LostRequest,
+    LateRequest,
+    CutReply,
+    MovedLeader,
+    RepeatedBatch,
     LandedAfterDeath,
 }
 

@@ -5,6 +5,7 @@
 #![allow(clippy::enum_glob_use, reason = "this file uses every crash point")]
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::future::pending;
 use std::io;
 use std::path::Path;
@@ -204,6 +205,10 @@ impl<T: StateTopic> StateTopic for Gated<T> {
     async fn fence(&self, partition: u32, batch_bytes: usize) -> Result<Self::Producer> {
         let fence = self.port.fence(partition, batch_bytes);
         Ok(self.gate.wrap(self.gate.between(BeforeFence, AfterFence, fence).await?))
+    }
+
+    async fn work(&self) -> Infallible {
+        self.port.work().await
     }
 
     async fn bounds(&self, partition: u32) -> Result<Bounds> {

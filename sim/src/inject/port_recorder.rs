@@ -8,7 +8,8 @@ use booblik_relay::core::delivery::{Failure, Report};
 use booblik_relay::core::error::{Error, Result};
 use booblik_relay::core::event::{Event, Origin};
 use booblik_relay::core::position::Positions;
-use booblik_relay::ports::{Observer, OffsetStore, Producer, Sink};
+use booblik_relay::core::transaction::Spans;
+use booblik_relay::ports::{Observer, OffsetStore, Producer, Sink, Transactor};
 
 use crate::history::{Entry, Fact, Records};
 
@@ -96,6 +97,20 @@ impl<P: Producer> Producer for Recorded<P> {
 
     async fn work(&self) -> Error {
         self.port.work().await
+    }
+}
+
+impl<P: Transactor> Transactor for Recorded<P> {
+    async fn write(&self, partition: u32, key: &str, value: &str) -> Result<()> {
+        self.port.write(partition, key, value).await
+    }
+
+    fn take_spans(&self) -> Spans {
+        self.port.take_spans()
+    }
+
+    async fn commit(&self) -> Result<()> {
+        self.port.commit().await
     }
 }
 

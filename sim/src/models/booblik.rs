@@ -14,8 +14,7 @@ use crate::history::{Fact, Fault, Recorder, Records};
 pub(crate) const TOPIC: &str = "orders";
 /// A payload must have room for its own number, which makes it unique.
 pub(crate) const MIN_RECORD_BYTES: u8 = 8;
-pub(crate) const MIN_ENVELOPE_BYTES: u8 = ENVELOPE_BYTES + MIN_RECORD_BYTES;
-const ENVELOPE_BYTES: u8 = 24;
+pub(crate) const ENVELOPE_BYTES: u8 = 24;
 const MAX_PARTITIONS: u8 = 8;
 
 pub(crate) struct Topic {
@@ -208,6 +207,6 @@ fn from_end(log: &Log, back: u8) -> u64 {
     log.end().saturating_sub(u64::from(back) + 1)
 }
 
-pub(crate) fn topics() -> Topics {
+pub fn topics() -> Topics {
     Topics { booblik_topic: TOPIC.to_owned(), kafka_topic: TOPIC.to_owned() }
 }

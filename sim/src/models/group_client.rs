@@ -23,10 +23,6 @@ pub struct Client {
 }
 
 impl Client {
-    pub(super) fn relay(&self) -> u8 {
-        self.group.look(|it| it.members[self.member].relay)
-    }
-
     /// Gives the group's topic this many partitions, and starts a rebalance.
     pub(super) fn grow(&self, partitions: u32) {
         self.group.change(|it| {

@@ -1,5 +1,4 @@
-//! Models the relay's connections to booblik. They use turmoil's TCP, and add the faults that
-//! turmoil lacks.
+//! Models the relay's connections, on turmoil's TCP. Those to booblik add the faults that turmoil lacks.
 
 use std::cell::RefCell;
 use std::io::{self, ErrorKind};
@@ -7,6 +6,7 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
+use booblik_relay::core::address::Address;
 use booblik_relay::ports::Dial;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use turmoil::net::TcpStream;
@@ -44,6 +44,17 @@ impl Dial for Network {
         // turmoil's own messages have port numbers in them, which would only clutter a trace.
         let tcp = TcpStream::connect((BOOBLIK, PORT)).await.map_err(|error| error.kind())?;
         Ok(Stream { tcp, network: self.clone(), cut: None, has_split: false })
+    }
+}
+
+/// One of Kafka's brokers. Its faults are the broker's own.
+pub(crate) struct KafkaBroker(pub(crate) Address);
+
+impl Dial for KafkaBroker {
+    type Stream = TcpStream;
+
+    async fn dial(&self) -> io::Result<TcpStream> {
+        TcpStream::connect((self.0.host.as_str(), self.0.port)).await
     }
 }
 

@@ -1,26 +1,27 @@
-//! Models a replica's client of the state topic, of the consumer group and of Kafka's transactions.
+//! Models a replica's client of the state topic and of the consumer group. It reads the simulated Kafka's
+//! logs in place. Only its producers are the relay's own, and go over the wire.
 
-use std::rc::Rc;
+use std::convert::Infallible;
+use std::future::pending;
 use std::time::Duration;
 
-use booblik_relay::core::batch::Batch;
-use booblik_relay::core::delivery::Report;
 use booblik_relay::core::error::{Error, Result};
 use booblik_relay::core::position::{Bounds, Positions};
-use booblik_relay::core::transaction::Spans;
+use booblik_relay::core::transaction::{BatchHead, Outcome};
 use booblik_relay::format::commit_metadata::Stamp;
+use booblik_relay::kafka::producer::{DirectProducer, DirectSink};
 use booblik_relay::modes::exactly_once::state_store::POSITION;
 use booblik_relay::ports::{
-    Group, Isolation, LastValue, Membership, OpenTransaction, Page, Producer, ReadBackError,
-    Revocation, StateTopic, Transactor,
+    Group, Isolation, LastValue, Membership, OpenTransaction, Page, ReadBackError, Revocation,
+    StateTopic,
 };
 use tokio::time::sleep;
 
 use super::group_client::Client;
-use super::kafka::{SimKafka, SimProducer};
-use super::marked_log::MarkedLog;
+use super::kafka::{DESTINATION, GROUP, STATE, SimKafka, StateDamage, last_value};
 use super::take_fault;
-use super::transactions::{Place, StateDamage, Transactions, Writer};
+use crate::brokers::kafka::log::{Log, Stored};
+use crate::brokers::kafka::{Cluster, Place};
 use crate::history::Fault;
 use crate::plan::TransactionFault;
 
@@ -28,36 +29,34 @@ const TRAVEL: Duration = Duration::from_millis(10);
 
 pub struct SimState {
     pub kafka: SimKafka,
+    pub sink: DirectSink,
     pub member: Client,
     pub may_read: bool,
-    /// Whether the process still lives. A killed process must not ask for an abort, although the
-    /// simulator runs its destructors.
-    pub is_alive: Rc<dyn Fn() -> bool>,
-}
-
-impl SimKafka {
-    async fn coordinator<T>(&self, call: impl FnOnce(&mut Transactions) -> T) -> Result<T> {
-        self.ask().await.map(|()| call(&mut self.0.borrow_mut().transactions))
-    }
 }
 
 impl SimState {
-    async fn read<T>(&self, read: impl FnOnce(&mut Transactions) -> T) -> Result<T> {
+    /// During an outage, a request fails or is never answered.
+    async fn ask<T>(&self, call: impl FnOnce(&mut Cluster) -> T) -> Result<T> {
+        if !self.kafka.cluster().blocks() {
+            return Ok(call(&mut self.kafka.cluster()));
+        }
+        let hangs = self.kafka.history.now_ms().is_multiple_of(70);
+        if hangs { pending().await } else { Err(Error::retry("Kafka does not answer")) }
+    }
+
+    async fn read<T>(&self, place: Place, read: impl FnOnce(&Log) -> T) -> Result<T> {
         sleep(TRAVEL).await;
-        self.fails(|it| *it == TransactionFault::FailedRead, Fault::FailedRead)?;
-        let cluster = &mut self.kafka.0.borrow_mut();
+        let mut cluster = self.kafka.cluster();
+        if take_fault(&mut cluster.faults.transactions, |it| *it == TransactionFault::FailedRead)
+            .is_some()
+        {
+            self.kafka.history.fired(Fault::FailedRead);
+            return Err(Error::retry(Fault::FailedRead));
+        }
         if cluster.blocks() {
             return Err(Error::retry("Kafka does not answer"));
         }
-        Ok(read(&mut cluster.transactions))
-    }
-
-    fn fails(&self, fits: fn(&TransactionFault) -> bool, fault: Fault) -> Result<()> {
-        let found = take_fault(&mut self.kafka.0.borrow_mut().transactions.faults, fits);
-        found.map_or(Ok(()), |_| {
-            self.kafka.0.borrow().history.fired(fault);
-            Err(Error::retry(fault))
-        })
+        Ok(read(cluster.log(place).unwrap_or(&Log::default())))
     }
 }
 
@@ -76,20 +75,22 @@ impl Membership for SimState {
 }
 
 impl StateTopic for SimState {
-    type Producer = SimTransactor;
+    type Producer = DirectProducer;
 
     fn name(&self) -> &'static str {
-        "state"
+        GROUP
     }
 
     async fn partitions(&self) -> Result<Option<u32>> {
-        self.kafka.coordinator(|it| Some(it.state_partitions).filter(|&count| count > 0)).await
+        self.ask(|it| it.topics[STATE].partitions.len().try_into().ok().filter(|&count| count > 0))
+            .await
     }
 
     async fn extend(&self, partitions: u32, _: bool) -> Result<()> {
-        self.kafka
-            .coordinator(|it| it.state_partitions = it.state_partitions.max(partitions))
-            .await?;
+        let grow = |logs: &mut Vec<Log>| {
+            logs.resize_with(logs.len().max(partitions as usize), Log::default)
+        };
+        self.ask(|it| grow(&mut it.topics[STATE].partitions)).await?;
         self.member.grow(partitions);
         Ok(())
     }
@@ -98,26 +99,23 @@ impl StateTopic for SimState {
         self.member.commit(&Positions::new(), &Stamp::default()).await
     }
 
-    async fn fence(&self, id: u32, batch_bytes: usize) -> Result<SimTransactor> {
-        let epoch = loop {
-            if let Some(epoch) = self.kafka.coordinator(|it| it.try_fence(id)).await? {
-                break epoch;
-            }
-            sleep(TRAVEL).await;
-        };
-        self.fails(|it| *it == TransactionFault::FailedFence, Fault::FailedFence)?;
-        let writer = Writer { relay: self.member.relay(), id, epoch };
-        let producer = self.kafka.producer(batch_bytes, Some(writer));
-        Ok(SimTransactor { producer, writer, is_alive: self.is_alive.clone() })
+    async fn fence(&self, partition: u32, batch_bytes: usize) -> Result<DirectProducer> {
+        self.sink.fence(partition, batch_bytes).await
+    }
+
+    async fn work(&self) -> Infallible {
+        self.sink.work().await
     }
 
     async fn bounds(&self, partition: u32) -> Result<Bounds> {
-        let end = |it: &mut Transactions| match it.damage {
+        let end = |cluster: &mut Cluster| match self.kafka.tracker().damage {
             Some(StateDamage::Emptied) => 0,
             Some(StateDamage::Garbled(at)) if at == partition => u64::MAX,
-            _ => it.log(Place::State(partition)).end,
+            _ => {
+                cluster.log((STATE, partition)).map_or(0, |log| log.end(Isolation::ReadUncommitted))
+            }
         };
-        Ok(Bounds { start: 0, end: self.kafka.coordinator(end).await? })
+        Ok(Bounds { start: 0, end: self.ask(end).await? })
     }
 
     async fn last(
@@ -127,17 +125,19 @@ impl StateTopic for SimState {
         from: u64,
         isolation: Isolation,
     ) -> Result<LastValue> {
-        self.read(|it| match it.damage {
-            Some(StateDamage::Garbled(at)) if at == partition && key == POSITION => {
-                LastValue { value: Some(b"garbage".into()), reached: u64::MAX }
+        let last = |log: &Log| {
+            let counts = |it: &&Stored| {
+                isolation == Isolation::ReadUncommitted || it.outcome == Some(Outcome::Commit)
+            };
+            let batches: Vec<_> = log.read(from, isolation).iter().filter(counts).collect();
+            let value = last_value(&batches, key).map(|(_, value)| value);
+            if self.kafka.tracker().damage == Some(StateDamage::Garbled(partition)) {
+                let value = if key == POSITION { Some(b"garbage".into()) } else { value };
+                return LastValue { value, reached: u64::MAX };
             }
-            Some(StateDamage::Garbled(at)) if at == partition => LastValue {
-                reached: u64::MAX,
-                ..it.log(Place::State(at)).last(key, from, isolation)
-            },
-            _ => it.log(Place::State(partition)).last(key, from, isolation),
-        })
-        .await
+            LastValue { value, reached: log.end(isolation) }
+        };
+        self.read((STATE, partition), last).await
     }
 
     async fn mark(&self) -> Result<()> {
@@ -146,7 +146,7 @@ impl StateTopic for SimState {
     }
 
     async fn is_marked(&self) -> Result<bool> {
-        self.kafka.ask().await.map(|()| self.member.group.look(|it| it.is_marked))
+        self.ask(|_| self.member.group.look(|it| it.is_marked)).await
     }
 
     async fn read_back(
@@ -158,67 +158,33 @@ impl StateTopic for SimState {
     ) -> Result<Page, ReadBackError> {
         // A page holds few batches, so that reading one transaction back takes several pages.
         let most = 1 + usize::try_from(records / 4).unwrap_or(0);
-        let page =
-            self.read(|it| it.log(Place::Destination(partition)).page(from, most, isolation));
-        let page = page.await.map_err(ReadBackError::Failed)?;
+        let head = |it: &Stored| BatchHead {
+            offsets: it.offsets.clone(),
+            records: it.offsets.end - it.offsets.start,
+            producer: Some(it.head.producer_id),
+            is_marker: it.client.is_none(),
+            outcome: it
+                .outcome
+                .filter(|_| it.client.is_none() || isolation == Isolation::ReadCommitted),
+        };
+        let page = |log: &Log| Page {
+            batches: log.read(from, isolation).iter().take(most).map(head).collect(),
+            stable: log.end(Isolation::ReadCommitted),
+            end: log.end(Isolation::ReadUncommitted),
+        };
+        let page = self.read((DESTINATION, partition), page).await?;
         self.may_read.then_some(page).ok_or(ReadBackError::Forbidden)
     }
 
     async fn open_transactions(&self) -> Result<Vec<OpenTransaction>> {
-        let open = |(place, log): (&Place, &MarkedLog)| {
-            let (topic, partition) = match *place {
-                Place::Destination(partition) => ("destination", partition),
-                Place::State(partition) => ("state", partition),
-            };
-            Some(OpenTransaction { topic: topic.to_owned(), partition, offset: log.open()?.0 })
-        };
-        self.kafka.coordinator(|it| it.logs.iter().filter_map(open).collect()).await
-    }
-}
-
-pub struct SimTransactor {
-    producer: SimProducer,
-    writer: Writer,
-    is_alive: Rc<dyn Fn() -> bool>,
-}
-
-impl Producer for SimTransactor {
-    fn send(&self, partition: u32, batch: Batch) -> impl Future<Output = Report> {
-        self.producer.send(partition, batch)
-    }
-
-    async fn check(&self) -> Result<()> {
-        self.producer.check().await
-    }
-}
-
-impl Transactor for SimTransactor {
-    async fn write(&self, partition: u32, key: &str, value: &str) -> Result<()> {
-        self.producer
-            .kafka
-            .coordinator(|it| it.write(self.writer, partition, key, value))
-            .await??;
-        sleep(TRAVEL).await;
-        Ok(())
-    }
-
-    fn take_spans(&self) -> Spans {
-        self.producer.take_spans()
-    }
-
-    async fn commit(&self) -> Result<()> {
-        if self.producer.has_failed() {
-            return Err(Error::retry("a record of the transaction has failed"));
-        }
-        let answer = self.producer.kafka.0.borrow_mut().transactions.commit(self.writer);
-        answer.await.unwrap_or_else(|_| Err(Error::retry("the commit was not answered")))
-    }
-}
-
-impl Drop for SimTransactor {
-    fn drop(&mut self) {
-        if !std::thread::panicking() && (self.is_alive)() {
-            self.producer.kafka.0.borrow_mut().transactions.abort(self.writer);
-        }
+        self.ask(|cluster| {
+            let open = cluster.logs().filter_map(|((topic, partition), log)| {
+                let (topic, offset) =
+                    (cluster.topics[topic].name.clone(), log.oldest_open()?.offsets.start);
+                Some(OpenTransaction { topic, partition, offset })
+            });
+            open.collect()
+        })
+        .await
     }
 }

@@ -105,7 +105,7 @@ pub enum Action {
         append: u8,
     },
 
-    /// Arms a fault for the next batch that the relay sends.
+    /// Arms a fault for the next request that has records for the destination.
     Kafka(KafkaFault),
     Outage {
         ms: u16,
@@ -232,7 +232,7 @@ pub enum TransactionFault {
     /// The abort of a dropped producer arrives during the next transaction of the same
     /// transactional id.
     DelayedAbort,
-    /// The client sends a commit twice and reports success. One copy arrives during the next transaction.
+    /// A commit succeeds, and a second copy of its request arrives during the next transaction.
     RepeatedCommit,
     /// The coordinator gives the transaction up just before its commit.
     Timeout,
@@ -332,23 +332,37 @@ pub enum KafkaFault {
     SlowAck {
         ms: u16,
     },
-    /// The batch is written, but is reported as failed.
+    /// The batch is written, but is answered with an error that no retry can help.
     Unacknowledged,
-    /// One record fails. With mirrored partitions, so does all that follows it.
+    /// The batch is refused for good, and any others in its request are taken. Kafka takes or refuses a
+    /// batch whole, so `at` has no effect, here or in the next fault.
     Partial {
         at: u8,
     },
+    /// The broker cannot take the batch now, and asks for a retry.
     FullQueue {
         at: u8,
     },
-    /// The producer fails for good. Most of its outstanding records are reported as failed, whether
-    /// they were written or not.
+    /// The producer is fenced for good. The batch may be written or not.
     Fatal,
-    /// The batch is reported as delivered, but without an offset. It is not written if the
+    /// The batch is reported as written, but without an offset. It is not written if the
     /// partition does not know the producer, because the producer is new or has long been idle.
     NoOffset,
-    /// The producer goes on writing and never reports again.
+    /// The producer's batches are written, and never answered again.
     Silent,
+    /// The connection breaks before the broker has the whole request.
+    LostRequest,
+    /// The connection breaks, and the request still arrives after `ms`.
+    LateRequest {
+        ms: u16,
+    },
+    /// The batch is written, and the connection breaks at some byte of the reply.
+    CutReply,
+    /// Every leader and coordinator moves to the next broker, and the old leader refuses the batch. With
+    /// `written`, the new leader has it all the same.
+    MovedLeader {
+        written: bool,
+    },
 }
 
 /// A wrong answer to one fetch. `Unavailable` also refuses a write.

@@ -38,6 +38,10 @@ pub enum Bug {
     NoRewindCheck,
     PanicOnFailure,
     UnsyncedDeadLetter,
+    ReusedSequence,
+    RetryOutOfOrder,
+    EpochNotBumped,
+    StaleReply,
 
     CommitBeforeAck,
     AutoCommit,
@@ -67,6 +71,14 @@ impl Bug {
             number if number >= Self::CommitBeforeAck as u8 => Mode::ToBooblik,
             _ => Mode::ToKafka,
         }
+    }
+
+    /// Whether the bug lies inside Kafka's protocol. Only the simulated Kafka can plant such a bug.
+    pub fn is_on_the_wire(self) -> bool {
+        matches!(
+            self,
+            Self::ReusedSequence | Self::RetryOutOfOrder | Self::EpochNotBumped | Self::StaleReply
+        )
     }
 
     /// Explains why the bug cannot be planted in a relay of that mode, or returns `None` if it can.
@@ -124,6 +136,16 @@ impl Bug {
             Self::PanicOnFailure => (Progress, "a failed delivery panics"),
             Self::UnsyncedDeadLetter => {
                 (NoLoss, "a dead letter counts as stored before it is on disk")
+            }
+            Self::ReusedSequence => (NoLoss, "each batch gets the sequence number of the first"),
+            Self::RetryOutOfOrder => {
+                (Order, "batches are not numbered, so a retry lands behind later ones")
+            }
+            Self::EpochNotBumped => {
+                (NoLoss, "a new producer numbers from zero again, under the old epoch")
+            }
+            Self::StaleReply => {
+                (NoLoss, "the answer for an earlier batch is taken for a refused one's")
             }
             Self::CommitBeforeAck => {
                 (NoEarlyCheckpoint, "records for booblik count as written once they are queued")

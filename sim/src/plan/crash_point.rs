@@ -30,7 +30,7 @@ pub enum CrashPoint {
     AfterDial,
     BeforeRequest,
     AfterRequest,
-    /// Bytes of a reply have been read from booblik.
+    /// Bytes of a reply have been read from booblik or, in the simulator, from Kafka.
     AfterFetch,
     BeforeConnect,
     AfterConnect,

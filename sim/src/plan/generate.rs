@@ -113,10 +113,17 @@ fn setups(mode: Mode) -> impl Strategy<Value = Setup> {
     );
     let to_booblik = if mode == Mode::ToBooblik { to_booblik.boxed() } else { Just(None).boxed() };
     let rates = (option::weighted(0.1, 50..1000_u16), option::weighted(0.05, 2000..30_000_u16));
-    let others = (to_booblik, odds(0.5), rates, odds(0.25), odds(0.1));
+    let others = (to_booblik, odds(0.5), rates, odds(0.25), odds(0.1), odds(0.5));
     (log, switches, window, others).prop_map(
         move |(log, switches, (window_bytes, window_records), others)| {
-            let (to_booblik, dead_letters, (records, bytes), envelopes, write_only) = others;
+            let (
+                to_booblik,
+                dead_letters,
+                (records, bytes),
+                envelopes,
+                write_only,
+                transactions_v2,
+            ) = others;
             let (partitions, segment_bytes, backlog, imported) = log;
             let (
                 start_latest,
@@ -145,6 +152,7 @@ fn setups(mode: Mode) -> impl Strategy<Value = Setup> {
                 max_bytes_per_second: bytes.and_then(NonZero::new),
                 envelopes: envelopes && mode != Mode::ToBooblik,
                 write_only: write_only && mode == Mode::ExactlyOnce,
+                transactions_v2: transactions_v2 && mode == Mode::ExactlyOnce,
                 exactly_once: mode == Mode::ExactlyOnce,
             }
         },
@@ -180,6 +188,10 @@ fn kafka_faults() -> impl Strategy<Value = KafkaFault> {
         4 => Just(KafkaFault::Fatal),
         6 => Just(KafkaFault::NoOffset),
         1 => Just(KafkaFault::Silent),
+        3 => Just(KafkaFault::LostRequest),
+        4 => millis().prop_map(|ms| KafkaFault::LateRequest { ms }),
+        4 => Just(KafkaFault::CutReply),
+        5 => any::<bool>().prop_map(|written| KafkaFault::MovedLeader { written }),
     ]
 }
 
@@ -283,7 +295,7 @@ fn actions(mode: Mode) -> Union<BoxedStrategy<Action>> {
             1 => Quota { bytes_per_second: (500..10_000_u16).prop_map(|it| NonZero::<u16>::MIN.saturating_add(it)) },
             5 => RefusedRecords { partition: partition(), count: prop_oneof![4 => 1..4_u8, 1 => count()], plain: any::<bool>() },
         ]);
-        rows.push((12, kafka_faults().prop_map(Action::Kafka).boxed()));
+        rows.push((18, kafka_faults().prop_map(Action::Kafka).boxed()));
     }
     Union::new_weighted(rows)
 }

@@ -21,9 +21,10 @@ use serde::{Deserialize, Serialize};
 pub use self::action::*;
 use self::bug::Bug;
 
-/// Version 2 added `to_booblik`, dead letters and the rate, version 3 `exactly_once`, and version 4
-/// the rest. A plan is saved as the first version that has its settings and steps.
-const NEWEST_VERSION: u32 = 4;
+/// Version 2 added `to_booblik`, dead letters and the rate, version 3 `exactly_once`, version 4
+/// envelopes and more faults, and version 5 `transactions_v2` and the faults of Kafka's wire. A plan
+/// is saved as the first version that has its settings and steps.
+const NEWEST_VERSION: u32 = 5;
 pub(crate) const MAX_RELAYS: u8 = 3;
 /// How long the simulated relay has to drain after it is told to stop.
 pub(crate) const SHUTDOWN_MS: u64 = 8000;
@@ -82,6 +83,9 @@ pub struct Setup {
     /// With `exactly_once`, the login may not read the destination. Markers are then never lost or late.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub write_only: bool,
+    /// With `exactly_once`, Kafka has version 2 of the transaction protocol.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub transactions_v2: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -133,6 +137,7 @@ impl Default for Setup {
             envelopes: false,
             max_bytes_per_second: None,
             write_only: false,
+            transactions_v2: false,
         }
     }
 }
@@ -151,20 +156,30 @@ impl Plan {
     pub fn new(setup: Setup, steps: impl IntoIterator<Item = (u16, Action)>) -> Self {
         let steps: Vec<_> =
             steps.into_iter().map(|(wait_ms, action)| Step { wait_ms, action }).collect();
-        let is_newer = setup.to_booblik.is_some()
-            || setup.dead_letters
-            || setup.max_records_per_second.is_some();
-        let is_newest = setup.envelopes
-            || setup.write_only
-            || setup.max_bytes_per_second.is_some()
-            || steps.iter().any(|step| {
-                ActionDiscriminants::from(&step.action) as u8 >= ActionDiscriminants::Marker as u8
-            });
-        let version = match (is_newest, setup.exactly_once) {
-            (true, _) => 4,
-            (_, true) => 3,
-            _ => 1 + u32::from(is_newer),
-        };
+        let has_step = |is_so: fn(&Action) -> bool| steps.iter().any(|step| is_so(&step.action));
+        let needs = [
+            setup.to_booblik.is_some()
+                || setup.dead_letters
+                || setup.max_records_per_second.is_some(),
+            setup.exactly_once,
+            setup.envelopes
+                || setup.write_only
+                || setup.max_bytes_per_second.is_some()
+                || has_step(|it| {
+                    ActionDiscriminants::from(it) as u8 >= ActionDiscriminants::Marker as u8
+                }),
+            setup.transactions_v2
+                || has_step(|it| {
+                    use KafkaFault::{CutReply, LateRequest, LostRequest, MovedLeader};
+                    matches!(
+                        it,
+                        Action::Kafka(
+                            LostRequest | LateRequest { .. } | CutReply | MovedLeader { .. }
+                        )
+                    )
+                }),
+        ];
+        let version = needs.into_iter().zip(2..).filter(|it| it.0).last().map_or(1, |it| it.1);
         Self { version, seed: 0, bug: None, setup, steps }
     }
 

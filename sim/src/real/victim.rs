@@ -53,7 +53,11 @@ impl Victim {
     /// adapters.
     pub fn main(self) -> ExitCode {
         let (command, cli) = command_line::read(self.relay.into_iter());
-        if let Some(mismatch) = self.bug.and_then(|bug| bug.mode_mismatch(cli.settings().mode)) {
+        let mismatch = |bug: Bug| {
+            let simulated = || format!("the bug {bug} needs the simulator; use `booblik-sim run`");
+            bug.mode_mismatch(cli.settings().mode).or_else(|| bug.is_on_the_wire().then(simulated))
+        };
+        if let Some(mismatch) = self.bug.and_then(mismatch) {
             eprintln!("error: {mismatch}");
             return ExitCode::from(2);
         }

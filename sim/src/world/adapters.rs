@@ -1,7 +1,6 @@
 //! Boots one incarnation of the relay, with its settings and ports. The ports are the models, wrapped
 //! in crash points and planted bugs.
 
-use std::rc::Rc;
 use std::time::Duration;
 
 use booblik_relay::booblik::codec::Ack;
@@ -10,6 +9,7 @@ use booblik_relay::core::error::RunError;
 use booblik_relay::core::key_partitioner::KeyHash;
 use booblik_relay::core::rate::Rate;
 use booblik_relay::core::settings::{OnBadRecord, OnGap, OnRewind, Settings, Start};
+use booblik_relay::kafka::producer::DirectSink;
 use booblik_relay::pipeline::stores::checkpoint_file::CheckpointFile;
 use booblik_relay::pipeline::stores::dead_letter_files::DeadLetterFiles;
 use booblik_relay::pipeline::stores::start_mark::StartMarkFile;
@@ -26,6 +26,8 @@ use crate::inject::port_recorder::PortRecorder;
 use crate::models::booblik::topics;
 use crate::models::disk::DIR;
 use crate::models::group::SimGroup;
+use crate::models::kafka::GROUP;
+use crate::models::network::KafkaBroker;
 use crate::models::state::SimState;
 use crate::plan::bug::Bug;
 use crate::plan::{Plan, SHUTDOWN_MS, Setup};
@@ -40,7 +42,7 @@ impl Process {
         let (this, shutdown) = (self.clone(), state.incarnation.shutdown.clone());
         drop(state);
         self.record(Fact::Booted);
-        self.kafka.0.borrow_mut().has_envelopes = plan.setup.envelopes;
+
         let adapters = SimAdapters::new(self.clone(), plan);
         async move {
             let route = Route { settings: &adapters.settings, observer: &this, shutdown };
@@ -75,6 +77,18 @@ impl SimAdapters {
         }
     }
 
+    fn direct_sink(&self, relay: u8) -> DirectSink {
+        let gate = self.gate.clone();
+        self.process
+            .kafka
+            .sink(&self.settings, relay, move |address| gate.wrap(KafkaBroker(address)))
+    }
+
+    fn send_recorder(&self) -> PortRecorder {
+        let kafka = self.process.kafka.clone();
+        PortRecorder::new(move |fact| kafka.note(fact))
+    }
+
     fn member(&self) -> (&SimGroup, u8) {
         let Some((group, relay)) = &self.process.member else {
             unreachable!("this mode has a group")
@@ -89,7 +103,7 @@ impl Adapters for SimAdapters {
     }
 
     fn kafka_sink(&self) -> impl Sink {
-        self.gate.wrap(bugs::plant(self.bug, self.process.kafka.clone()))
+        self.gate.wrap(bugs::plant(self.bug, self.send_recorder().watch(self.direct_sink(0))))
     }
 
     fn booblik_sink(&self) -> impl Sink {
@@ -108,21 +122,16 @@ impl Adapters for SimAdapters {
     }
 
     fn state_topic(&self) -> impl StateTopic {
-        let ((group, relay), state, number) =
-            (self.member(), self.process.state.clone(), self.incarnation);
-        let is_alive = move || {
-            state
-                .try_borrow()
-                .is_ok_and(|it| it.incarnations == number && it.incarnation.end.is_none())
-        };
+        let (group, relay) = self.member();
         let topic = SimState {
             kafka: self.process.kafka.clone(),
+            sink: self.direct_sink(relay),
             member: group.client(relay, false),
             may_read: !self.setup.write_only,
-            is_alive: Rc::new(is_alive),
         };
         // The gate is inside, so that a crash can come between the calls that a bug makes.
-        BuggyTopic::new(self.bug, self.gate.wrap(topic), u64::from(number) << 8 | u64::from(relay))
+        let seed = u64::from(self.incarnation) << 8 | u64::from(relay);
+        BuggyTopic::new(self.bug, self.gate.wrap(topic), seed).recorded_by(self.send_recorder())
     }
 
     fn checkpoint(&self) -> impl OffsetStore {
@@ -160,7 +169,7 @@ fn settings(Plan { seed, setup, .. }: &Plan) -> Settings {
         mode: setup.mode(),
         envelope: setup.to_booblik.map_or(setup.envelopes, |it| it.envelope),
         booblik_address: "booblik:9092".to_owned(),
-        group: "group".to_owned(),
+        group: GROUP.to_owned(),
         topics: topics(),
         start: if setup.start_latest { Start::Latest } else { Start::Earliest },
         on_gap: if setup.skip_gaps { OnGap::Skip } else { OnGap::Halt },

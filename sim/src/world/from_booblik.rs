@@ -64,11 +64,11 @@ impl Hosts<'_> {
                 let partition = self.topic.add_partition();
                 self.topic.append(partition, append, RECORD_BYTES);
             }
-            Action::Kafka(fault) => kafka.0.borrow_mut().faults.push_back(fault),
-            Action::Outage { ms } => kafka.0.borrow_mut().go_down(ms),
-            Action::SizeLimit { bytes } => kafka.0.borrow_mut().size_limit = bytes.into(),
+            Action::Kafka(fault) => kafka.cluster().faults.batches.push_back(fault),
+            Action::Outage { ms } => kafka.cluster().go_down(ms),
+            Action::SizeLimit { bytes } => kafka.limit_size(bytes),
             Action::Quota { bytes_per_second } => {
-                kafka.0.borrow_mut().quota = Some((bytes_per_second, 0))
+                kafka.cluster().faults.quota = Some((bytes_per_second, 0))
             }
             Action::RefusedRecords { partition, count, plain } if self.topic.has_envelopes => {
                 let timestamp_ms = (!plain).then_some(REFUSED_TIMESTAMP_MS);

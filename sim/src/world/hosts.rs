@@ -1,4 +1,4 @@
-//! Runs what every mode needs: booblik's host, the relays' hosts, and the network between them.
+//! Runs the hosts of booblik, of Kafka and of the relays, and the network between them.
 //! Only `step` advances the history's clock.
 
 use std::cell::RefCell;
@@ -6,13 +6,16 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use futures_util::future::try_join_all;
 use tokio::task::JoinError;
 use turmoil::net::TcpListener;
 
 use super::panic_error;
 use super::process::Process;
 use crate::history::{Fact, Fault, Recorder};
+use crate::inject::bugs::BuggyWire;
 use crate::models::booblik::{TOPIC, Topic};
+use crate::models::kafka::{self, SimKafka};
 use crate::models::network::{BOOBLIK, Faults, Network, PORT};
 use crate::plan::{Action, Plan};
 
@@ -24,6 +27,8 @@ pub(super) struct Hosts<'a> {
     pub(super) history: Recorder,
     faults: Rc<RefCell<Faults>>,
     relays: Vec<&'static str>,
+    /// The longest that a message to or from Kafka takes, if there is a Kafka.
+    kafka_latency: Option<Duration>,
     /// When booblik starts again, if it is down.
     restart_ms: Option<u64>,
     /// When the delayed messages are released, if a delay is in force.
@@ -52,7 +57,37 @@ impl<'a> Hosts<'a> {
             }
         });
         let Network { faults, history } = network;
-        Self { sim, topic, history, faults, relays: Vec::new(), restart_ms: None, release_ms: None }
+        Self {
+            sim,
+            topic,
+            history,
+            faults,
+            relays: Vec::new(),
+            kafka_latency: None,
+            restart_ms: None,
+            release_ms: None,
+        }
+    }
+
+    /// Adds Kafka's brokers. They share one host, since each host makes every tick slower.
+    pub(super) fn host_kafka(&mut self, kafka: &SimKafka, plan: &Plan) {
+        kafka.cluster().tamper = BuggyWire::plant(plan.bug);
+        // A producer needs many round trips to start, so most runs have a quick link and get further.
+        self.kafka_latency =
+            Some(Duration::from_millis(if plan.seed % 5 == 4 { 3 * TICK_MS } else { 0 }));
+        let brokers = kafka.brokers.clone();
+        self.sim.host(kafka::HOST, move || {
+            let brokers = brokers.clone();
+            async move {
+                let serve = async |(broker, port)| {
+                    let listener = TcpListener::bind(("0.0.0.0", port)).await?;
+                    Err::<(), _>(
+                        brokers.serve(broker, async || Ok(listener.accept().await?.0)).await,
+                    )
+                };
+                Ok(try_join_all(kafka::PORTS.into_iter().enumerate().map(serve)).await.map(drop)?)
+            }
+        });
     }
 
     /// Adds a host that starts the relay now, and again each time turmoil bounces the host.
@@ -65,6 +100,9 @@ impl<'a> Hosts<'a> {
                 Ok(())
             }
         });
+        if let Some(latency) = self.kafka_latency {
+            self.sim.set_link_max_message_latency(name, kafka::HOST, latency);
+        }
     }
 
     /// Applies a step that strikes the network or booblik's server. Any other step does nothing

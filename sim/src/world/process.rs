@@ -89,7 +89,7 @@ impl Process {
             disk: SimDisk::new(history.clone(), seeds.u64(..), offset_files),
             dead_letters: SimDisk::new(history.clone(), plan.seed, None),
             mark_disk: SimDisk::new(history.clone(), plan.seed, None),
-            kafka: SimKafka::new(history.clone(), seeds.u64(..), plan.setup.mirror),
+            kafka: SimKafka::new(history.clone(), seeds.u64(..), &plan.setup),
             network,
             member: None,
             history,

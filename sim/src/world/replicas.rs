@@ -11,9 +11,9 @@ use super::members::Members;
 use super::process::Process;
 use crate::history::{Fact, Fault};
 use crate::models::group::{SESSION_MS, SimGroup};
-use crate::models::kafka::SimKafka;
+use crate::models::kafka::{SimKafka, StateDamage};
 use crate::models::network::Network;
-use crate::models::transactions::StateDamage;
+
 use crate::plan::{Action, Crash, MAX_RELAYS, Plan};
 
 /// How long a replica runs after a pause before it learns that the group has dropped it.
@@ -31,13 +31,15 @@ impl<'a> Replicas<'a> {
         let history = &network.history;
         let mut seeds = fastrand::Rng::with_seed(plan.seed);
         let (topic, files) = source(&plan.setup, history);
-        let kafka = SimKafka::new(history.clone(), seeds.u64(..), plan.setup.mirror);
+        let kafka = SimKafka::new(history.clone(), seeds.u64(..), &plan.setup);
         let members =
             Members::new(plan, SimGroup::of_state(history.clone(), seeds.u64(..)), || Process {
                 kafka: kafka.clone(),
                 ..Process::new(plan, network.clone(), &mut seeds, files.clone())
             });
-        Self { plan, hosts: Hosts::new(topic, network, seeds.u64(..)), kafka, members }
+        let mut hosts = Hosts::new(topic, network, seeds.u64(..));
+        hosts.host_kafka(&kafka, plan);
+        Self { plan, hosts, kafka, members }
     }
 
     fn alive(&self, relay: u8) -> Option<&Process> {
@@ -49,8 +51,8 @@ impl<'a> Replicas<'a> {
     /// Whether each partition's position stands where its last writer has halted or, without a
     /// halt, satisfies `is_end`.
     fn has_reached(&self, is_end: impl Fn(u32, Position) -> bool) -> bool {
-        let positions = &self.kafka.0.borrow().transactions.positions;
-        self.kafka.0.borrow().transactions.damage.is_none()
+        let positions = &self.kafka.tracker().positions;
+        self.kafka.tracker().damage.is_none()
             && self.hosts.topic.partitions().all(|partition| {
                 positions.get(&partition).is_some_and(|&(position, relay, at_ms)| {
                     let state = self.members.relays[usize::from(relay)].process.state.borrow();
@@ -104,9 +106,9 @@ impl World for Replicas<'_> {
                 self.alive(relay)
                     .inspect(|process| process.crash(None, &Crash { down_ms, ..Crash::default() }));
             }
-            Action::Transaction(fault) => self.kafka.0.borrow_mut().transactions.faults.push(fault),
+            Action::Transaction(fault) => self.kafka.cluster().faults.transactions.push(fault),
             Action::Marker(fault) if !self.plan.setup.write_only => {
-                self.kafka.0.borrow_mut().transactions.marker_faults.push(fault)
+                self.kafka.cluster().faults.markers.push(fault)
             }
             // Without a start mark, the relay cannot tell an emptied topic from a first start.
             Action::DamageState { partition, emptied }
@@ -118,7 +120,7 @@ impl World for Replicas<'_> {
                 } else {
                     StateDamage::Garbled(self.hosts.topic.pick(partition))
                 };
-                self.kafka.0.borrow_mut().transactions.damage = Some(damage);
+                self.kafka.tracker.borrow_mut().damage = Some(damage);
                 self.hosts.history.fired(Fault::DamagedState);
                 self.hosts.history.record(Fact::Damaged(true));
             }
@@ -142,13 +144,11 @@ impl World for Replicas<'_> {
                 _ => {}
             }
         }
-        self.kafka.0.borrow_mut().tick();
+        self.kafka.tick();
         self.members.tick(&mut self.hosts)?;
 
         // The simulated operator does what the relay asks for.
-        if self.members.has_refused()
-            && self.kafka.0.borrow_mut().transactions.damage.take().is_some()
-        {
+        if self.members.has_refused() && self.kafka.tracker.borrow_mut().damage.take().is_some() {
             self.members.kill_all();
             self.hosts.history.record(Fact::Damaged(false));
         }
@@ -157,7 +157,7 @@ impl World for Replicas<'_> {
             .running()
             .any(|it| it.process.state.borrow().incarnation.status.is_degraded(Component::Hanging))
         {
-            self.kafka.0.borrow_mut().transactions.abort_hanging();
+            self.kafka.cluster().abort_hanging();
         }
         Ok(())
     }
@@ -165,7 +165,7 @@ impl World for Replicas<'_> {
     /// The replicas must reach the logs' ends with no new record to wake them, and must then relay
     /// one more record in each partition.
     fn finish(&mut self) -> Result<()> {
-        self.kafka.0.borrow_mut().heal();
+        self.kafka.cluster().heal();
         self.hosts.heal();
         self.members.heal();
         self.members.running().for_each(|relay| relay.process.resume());
@@ -183,7 +183,7 @@ impl World for Replicas<'_> {
         self.members.set_scale(0);
         self.tick_until(deadline_ms, |world| world.members.running().next().is_none())?;
         self.tick_until(self.hosts.history.now_ms() + 1000, |world| {
-            world.kafka.0.borrow().is_idle()
+            world.kafka.cluster().is_idle()
         })?;
         self.hosts.history.record(Fact::DeadLetters(self.members.durable_dead_letters()));
         self.hosts.history.record(Fact::Ended { unready });

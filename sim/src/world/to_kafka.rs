@@ -32,6 +32,7 @@ impl<'a> ToKafka<'a> {
         let (topic, offset_files) = source(&plan.setup, &network.history);
         let process = Process::new(plan, network.clone(), &mut seeds, offset_files);
         let mut hosts = Hosts::new(topic, network, seeds.u64(..));
+        hosts.host_kafka(&process.kafka, plan);
         hosts.host(RELAY, process.clone(), plan);
         Self { plan, hosts, relay: Relay::new(process, None), backup: None }
     }
@@ -121,7 +122,7 @@ impl World for ToKafka<'_> {
             self.hosts.sim.bounce(RELAY);
         }
         self.hosts.topic.tick();
-        self.relay.process.kafka.0.borrow_mut().tick();
+        self.relay.process.kafka.tick();
         self.hosts.step()?;
         self.take_down_if_ended();
         Ok(())
@@ -131,7 +132,7 @@ impl World for ToKafka<'_> {
     /// more, which shows that the ends it stands at are those of the current logs.
     fn finish(&mut self) -> Result<()> {
         self.relay.process.heal();
-        self.relay.process.kafka.0.borrow_mut().heal();
+        self.relay.process.kafka.cluster().heal();
         self.hosts.heal();
         let deadline_ms = self.catch_up_deadline_ms(&self.plan.setup, self.hosts.topic.records);
         let mut is_done = self.tick_until(deadline_ms, |world| {
@@ -158,7 +159,7 @@ impl World for ToKafka<'_> {
         }
         self.relay.up_ms = self.relay.up_ms.and(Some(NEVER));
         self.tick_until(self.hosts.history.now_ms() + 20_000, |world| {
-            world.relay.process.kafka.0.borrow().is_idle()
+            world.relay.process.kafka.cluster().is_idle()
         })?;
         self.hosts.history.record(Fact::DeadLetters(self.relay.process.durable_dead_letters()));
         self.hosts.history.record(Fact::Ended { unready });

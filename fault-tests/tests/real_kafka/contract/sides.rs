@@ -1,171 +1,63 @@
-//! The model and real Kafka, each set up for a case and worked in the same way.
+//! The simulated Kafka and the real one, both on TCP, and worked in the same way.
 
-use std::sync::mpsc::{Receiver, Sender};
-use std::time::Duration;
+use std::sync::Arc;
 
-use booblik_relay::adapters::kafka::KafkaSink;
-use booblik_relay::app::command_line;
-use booblik_relay::ports::{Adapters, Sink};
-use booblik_sim::history::{Fact, Recorder};
-use booblik_sim::models::kafka::SimKafka;
-use booblik_sim::plan::KafkaFault;
+use booblik_sim::brokers::kafka::{Server, Topic};
 use booblik_sim::real::cluster::{Cluster, Configs};
 use booblik_sim::real::read_back::read_topic;
-use tokio::runtime::{Builder, Runtime};
 
-use super::cases::{Case, Disruption, LIMIT};
-use crate::{new_topic_name, proxy};
+use super::number;
+use crate::new_topic_name;
 
-pub(super) trait Side {
-    fn sink(&self) -> &impl Sink;
-    fn run<T>(&self, work: impl Future<Output = T>) -> T;
-    fn begin_upset(&self);
-    fn end_upset(&self);
-    /// Each record's partition and payload.
-    fn landed(&self) -> Vec<(u32, Vec<u8>)>;
+/// Each side has one broker.
+pub(super) enum Side {
+    Simulated(Server),
+    Real(Arc<Cluster>),
 }
 
-pub(super) struct Model {
-    case: Case,
-    seed: u64,
-    kafka: SimKafka,
-    history: Recorder,
-    runtime: Runtime,
-}
-
-impl Model {
-    pub(super) fn new(case: &Case, seed: u64) -> Self {
-        let history = Recorder::default();
-        let kafka = SimKafka::new(history.clone(), seed, case.mirror);
-        match case.disruption {
-            Disruption::SizeLimit => kafka.0.borrow_mut().size_limit = LIMIT,
-            Disruption::MissingTopic => kafka.0.borrow_mut().go_down(u16::MAX),
-            _ => {}
-        }
-        let runtime =
-            Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-        Self { case: *case, seed, kafka, history, runtime }
-    }
-}
-
-impl Side for Model {
-    fn sink(&self) -> &impl Sink {
-        &self.kafka
+impl Side {
+    pub(super) fn simulated() -> Self {
+        Self::Simulated(Server::start(Vec::new(), 1, "127.0.0.1:0").unwrap())
     }
 
-    fn run<T>(&self, work: impl Future<Output = T>) -> T {
-        let clock = async {
-            loop {
-                tokio::time::sleep(Duration::from_millis(10)).await;
-                self.history.advance(10);
-                self.kafka.0.borrow_mut().tick();
-            }
-        };
-        self.runtime.block_on(async {
-            tokio::select! { biased; result = work => result, never = clock => never }
-        })
-    }
-
-    fn begin_upset(&self) {
-        let (mut kafka, mut rng) =
-            (self.kafka.0.borrow_mut(), fastrand::Rng::with_seed(!self.seed));
-        if matches!(self.case.disruption, Disruption::Frozen | Disruption::Restarted) {
-            kafka.go_down(u16::MAX);
-        }
-        for _ in self.case.chunks {
-            let fault = rng.choice(self.case.faults).copied().filter(|_| rng.bool());
-            kafka.faults.push_back(fault.unwrap_or(KafkaFault::SlowAck { ms: 0 }));
+    pub(super) fn bootstrap(&self) -> String {
+        match self {
+            Self::Simulated(server) => server.bootstrap(),
+            Self::Real(cluster) => cluster.bootstrap.clone(),
         }
     }
 
-    fn end_upset(&self) {
-        self.kafka.0.borrow_mut().go_down(0);
-    }
-
-    fn landed(&self) -> Vec<(u32, Vec<u8>)> {
-        let mut landed = Vec::new();
-        for entry in self.history.take() {
-            if let Fact::Landed(records) = entry.fact {
-                landed.extend(
-                    records.payloads.into_iter().map(|payload| (records.partition, payload)),
-                );
+    /// Makes a topic of two partitions, and returns its name.
+    pub(super) fn new_topic(&self, configs: Configs) -> String {
+        let name = new_topic_name();
+        let mut topic = Topic::new(&name, 2);
+        for setting in configs {
+            match setting {
+                ("max.message.bytes", bytes) => topic.max_message_bytes = bytes.parse().unwrap(),
+                other => topic.is_compacted = *other == ("cleanup.policy", "compact"),
             }
         }
-        landed
-    }
-}
-
-pub(super) struct Real<'a> {
-    disruption: Disruption,
-    kafka: &'a Cluster,
-    topic: String,
-    sink: KafkaSink,
-    held: Option<Receiver<Sender<()>>>,
-    runtime: Runtime,
-}
-
-impl<'a> Real<'a> {
-    pub(super) fn new(case: &Case, kafka: &'a Cluster) -> Self {
-        let (topic, limit) = (new_topic_name(), LIMIT.to_string());
-        let configs: Configs = match case.disruption {
-            Disruption::SizeLimit => &[("max.message.bytes", &limit)],
-            Disruption::Compacted => &[("cleanup.policy", "compact")],
-            Disruption::ReplicasReturn => &[("min.insync.replicas", "3")],
-            _ => &[],
-        };
-        if case.disruption != Disruption::MissingTopic {
-            kafka.create_topic(&topic, 2, configs).unwrap();
+        match self {
+            Self::Simulated(server) => server.change(|cluster| cluster.topics.push(topic)),
+            Self::Real(cluster) => cluster.create_topic(&name, 2, configs).unwrap(),
         }
-        let (mut bootstrap, mut held) = (kafka.bootstrap.clone(), None);
-        if case.disruption == Disruption::ReplicasReturn {
-            kafka.nodes[2].kill().unwrap();
-            kafka.wait_in_sync(&topic, 2..=2).unwrap();
-            let leader = kafka.leader(&topic, 0).unwrap();
-            held = Some(proxy::hold_second_produce(leader));
-            bootstrap = format!("127.0.0.1:{}", leader.proxy_port);
-        }
-        let flags = format!(
-            "--direction booblik-to-kafka --booblik-topic in --kafka-topic {topic} --kafka-bootstrap {bootstrap} --partitioning {}",
-            if case.mirror { "mirror" } else { "kafka" }
-        );
-        let sink = command_line::read(flags.split(' ').map(Into::into)).1.kafka_sink();
-        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
-        Self { disruption: case.disruption, kafka, topic, sink, held, runtime }
-    }
-}
-
-impl Side for Real<'_> {
-    fn sink(&self) -> &impl Sink {
-        &self.sink
+        name
     }
 
-    fn run<T>(&self, work: impl Future<Output = T>) -> T {
-        self.runtime.block_on(work)
-    }
-
-    fn begin_upset(&self) {
-        match self.disruption {
-            Disruption::Frozen => self.kafka.nodes[0].freeze().unwrap(),
-            Disruption::Restarted => self.kafka.nodes[0].kill().unwrap(),
-            _ => {}
+    pub(super) fn freeze(&self, is_frozen: bool) {
+        match self {
+            Self::Simulated(server) => {
+                server.change(move |it| it.go_down(if is_frozen { u16::MAX } else { 0 }))
+            }
+            Self::Real(cluster) if is_frozen => cluster.nodes[0].freeze().unwrap(),
+            Self::Real(cluster) => cluster.nodes[0].thaw().unwrap(),
         }
     }
 
-    fn end_upset(&self) {
-        match self.disruption {
-            Disruption::Frozen => self.kafka.nodes[0].thaw().unwrap(),
-            Disruption::Restarted => self.kafka.nodes[0].revive().unwrap(),
-            _ => {}
-        }
-        if let Some(held) = &self.held {
-            let _second = held.recv_timeout(Duration::from_secs(60)).unwrap();
-            self.kafka.configure_topic(&self.topic, &[("min.insync.replicas", "2")]).unwrap();
-        }
-        self.kafka.wait_for_leaders(&self.topic).unwrap();
-    }
-
-    fn landed(&self) -> Vec<(u32, Vec<u8>)> {
-        let arrivals = read_topic(&self.kafka.bootstrap, &self.topic).unwrap().into_iter();
-        arrivals.map(|arrival| (arrival.partition.cast_unsigned(), arrival.payload)).collect()
+    /// The numbers of the records that librdkafka's `read_committed` consumer gets, partition by partition.
+    pub(super) fn landed(&self, topic: &str) -> Vec<usize> {
+        let mut arrivals = read_topic(&self.bootstrap(), topic).unwrap();
+        arrivals.sort_by_key(|it| it.partition);
+        arrivals.iter().map(|it| number(&it.payload)).collect()
     }
 }

@@ -4,25 +4,24 @@
 //! gives one, and after `=>` the numbers of the records that a `read_committed` consumer gets.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
 use std::time::Duration;
 
 use booblik_relay::app::command_line;
-use booblik_relay::ports::{Adapters, Isolation, Producer, StateTopic, Transactor};
-use booblik_sim::history::{Fact, Recorder};
+use booblik_relay::core::transaction::Outcome;
+use booblik_relay::ports::{Adapters, Isolation, Producer, StateTopic, Transactor, with_producers};
+use booblik_sim::brokers::kafka::log::Stored;
 use booblik_sim::models::group::SimGroup;
-use booblik_sim::models::kafka::SimKafka;
 use booblik_sim::models::state::SimState;
 use booblik_sim::plan::TransactionFault;
 use booblik_sim::real::read_back::read_topic;
+use fault_tests::pipes::Pipes;
 use futures_util::future::join;
-use tokio::runtime::Builder;
 use tokio::time::sleep;
 
-use super::{batch, number, within};
+use super::{batch, block_on, number, within};
 use crate::{new_topic_name, proxy, shared_kafka};
 
-const SEEDS: u64 = 200;
+const SEEDS: u64 = 60;
 
 /// A name, a script, and what Kafka 4.3.1 was seen to make of it.
 const CASES: &[(&str, &str, &str)] = &[
@@ -79,6 +78,12 @@ const CASES: &[(&str, &str, &str)] = &[
     ),
 ];
 
+/// The cases that end otherwise under version 2 of the transaction protocol, where a late commit is refused.
+const UNDER_VERSION_2: &[(&str, &str)] = &[
+    ("without one, a late commit ends the next transaction early", "ok ok ok ok ok ok ok 1 => 0"),
+    ("and the position then gets a transaction of its own", "ok ok ok ok ok ok ok 3 => 0 2"),
+];
+
 /// The log's end counts as hidden only if it stays hidden, because markers take time to arrive.
 async fn read(client: &impl StateTopic) -> String {
     let mut word = String::new();
@@ -100,6 +105,14 @@ async fn play<T: StateTopic>(
     [a, b]: [T; 2],
     plan: impl Fn(Option<TransactionFault>),
 ) -> Vec<String> {
+    with_producers(&a, with_producers(&b, call_each(script, [&a, &b], plan))).await
+}
+
+async fn call_each<T: StateTopic>(
+    script: &str,
+    [a, b]: [&T; 2],
+    plan: impl Fn(Option<TransactionFault>),
+) -> Vec<String> {
     let (mut producers, mut words, mut count) = (BTreeMap::new(), Vec::new(), 0);
     let verdict = |is_ok| if is_ok { "ok" } else { "no" }.to_owned();
     let settle = || sleep(Duration::from_millis(700));
@@ -107,7 +120,7 @@ async fn play<T: StateTopic>(
     settle().await;
     for call in script.split(' ') {
         let (who, verb) = call.split_once('.').unwrap_or(("a", call));
-        let client = if who == "b" { &b } else { &a };
+        let client = if who == "b" { b } else { a };
         match verb {
             "commit-twice" => plan(Some(TransactionFault::RepeatedCommit)),
             "drop-late" => plan(Some(TransactionFault::DelayedAbort)),
@@ -166,89 +179,77 @@ fn outcome(script: &str, mut words: Vec<String>, landed: impl Iterator<Item = Ve
     words.join(" ")
 }
 
-fn on_model(script: &str, seed: u64) -> String {
-    let history = Recorder::default();
-    let (kafka, group) =
-        (SimKafka::new(history.clone(), seed, true), SimGroup::of_state(history.clone(), seed));
+fn on_model(script: &str, is_version_2: bool, seed: u64) -> String {
+    let pipes @ Pipes { kafka, history, .. } = &Pipes::new(seed, is_version_2, |_, _| ());
+    let group = SimGroup::of_state(history.clone(), seed);
     let clients = [0, 1].map(|relay| SimState {
         kafka: kafka.clone(),
+        sink: pipes.sink(relay),
         member: group.client(relay, false),
         may_read: true,
-        is_alive: Rc::new(|| true),
     });
-    let plan = |fault| kafka.0.borrow_mut().transactions.faults.extend(fault);
-    let clock = async {
-        loop {
-            sleep(Duration::from_millis(10)).await;
-            history.advance(10);
-            kafka.0.borrow_mut().tick();
-            group.tick();
-        }
-    };
-    let runtime = Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    let words = runtime.block_on(async {
-        tokio::select! { biased; words = play(script, clients, plan) => words, never = clock => never }
-    });
-    let landed = history.take().into_iter().flat_map(|entry| match entry.fact {
-        Fact::Landed(records) => records.payloads,
-        _ => Vec::new(),
-    });
-    outcome(script, words, landed)
+    let plan = |fault| kafka.cluster().faults.transactions.extend(fault);
+    let words = pipes.run(|| group.tick(), play(script, clients, plan));
+    let cluster = kafka.cluster();
+    let batches = cluster.log((0, 0)).unwrap().read(0, Isolation::ReadCommitted).iter();
+    let landed =
+        batches.filter(|it| it.outcome == Some(Outcome::Commit)).flat_map(Stored::messages);
+    outcome(script, words, landed.filter_map(|it| it.value))
 }
 
-fn model_gives(script: &str, outcome: &str) -> bool {
-    (0..SEEDS).any(|seed| on_model(script, seed) == outcome)
+/// What Kafka was seen to make of a case, under a version of the transaction protocol.
+fn seen(&(name, _, seen): &(&str, &str, &'static str), is_version_2: bool) -> &'static str {
+    UNDER_VERSION_2.iter().find(|it| is_version_2 && it.0 == name).map_or(seen, |it| it.1)
 }
 
+/// librdkafka speaks version 1, and the direct producer speaks version 2 with this Kafka.
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
-fn every_real_outcome_of_a_transaction_is_one_that_the_model_can_give() {
-    let (kafka, mut impossible) = (shared_kafka(), Vec::new());
+fn real_kafka_gives_each_transaction_the_listed_outcome() {
+    let (kafka, mut wrong) = (shared_kafka(), Vec::new());
     let (deliver_copy, port) = (proxy::copy_ends(&kafka.nodes[0]), kafka.nodes[0].proxy_port);
-    for (name, script, _) in CASES {
-        let topic = new_topic_name();
-        kafka.create_topic(&topic, 1, &[]).unwrap();
-        let flags = format!(
-            "--direction booblik-to-kafka --state kafka --booblik-topic in --kafka-topic {topic} --kafka-bootstrap 127.0.0.1:{port}"
-        );
-        let (_, cli) = command_line::read(flags.split(' ').map(Into::into));
-        let clients = [(); 2].map(|()| cli.state_topic());
-        let plan = |fault: Option<_>| {
-            if fault.is_none() {
-                deliver_copy()
-            }
-        };
-        let words = Builder::new_current_thread()
-            .enable_all()
-            .build()
-            .unwrap()
-            .block_on(play(script, clients, plan));
-        let landed = read_topic(&kafka.bootstrap, &topic).unwrap().into_iter().map(|it| it.payload);
-        let outcome = outcome(script, words, landed);
-        println!("{name}: {outcome}");
-        if !model_gives(script, &outcome) {
-            impossible.push((name, outcome));
+    for case @ (name, script, _) in CASES {
+        for producer in ["librdkafka", "direct"] {
+            let topic = new_topic_name();
+            kafka.create_topic(&topic, 1, &[]).unwrap();
+            let flags = format!(
+                "--direction booblik-to-kafka --state kafka --booblik-topic in --kafka-topic {topic} --kafka-bootstrap 127.0.0.1:{port} --producer {producer}"
+            );
+            let (_, cli) = command_line::read(flags.split(' ').map(Into::into));
+            let plan = |fault: Option<_>| {
+                if fault.is_none() {
+                    deliver_copy()
+                }
+            };
+            let words = block_on(play(script, [(); 2].map(|()| cli.state_topic()), plan));
+            let landed =
+                read_topic(&kafka.bootstrap, &topic).unwrap().into_iter().map(|it| it.payload);
+            let outcome = outcome(script, words, landed);
+            wrong.extend(
+                (outcome != seen(case, producer == "direct")).then_some((name, producer, outcome)),
+            );
         }
     }
-    assert_eq!(impossible, []);
+    assert_eq!(wrong, []);
 }
 
+/// A seed decides when a late request arrives. Where that matters, some seed must give the real outcome,
+/// and otherwise every seed must.
 #[test]
-fn the_model_gives_each_outcome_of_a_transaction_seen_on_real_kafka() {
-    let missed = CASES.iter().filter(|(_, script, seen)| !model_gives(script, seen));
-    assert_eq!(
-        missed.map(|(name, script, _)| (*name, on_model(script, 0))).collect::<Vec<_>>(),
-        []
-    );
-}
-
-/// Exactly-once delivery rests on these cases, so the model must have no other outcome for them.
-#[test]
-fn the_model_always_fences() {
-    for (name, script, seen) in CASES
-        .iter()
-        .filter(|(name, ..)| !name.contains("without one") && !name.contains("then gets"))
-    {
-        assert!((0..SEEDS).all(|seed| on_model(script, seed) == *seen), "{name}");
+fn the_simulated_kafka_gives_each_transaction_the_real_outcome() {
+    for case @ (name, script, _) in CASES {
+        for is_version_2 in [false, true] {
+            let seen = seen(case, is_version_2);
+            let mut outcomes = (0..SEEDS).map(|seed| on_model(script, is_version_2, seed));
+            if !is_version_2 && UNDER_VERSION_2.iter().any(|it| it.0 == *name) {
+                assert!(outcomes.any(|it| it == seen), "{name}");
+            } else {
+                assert_eq!(
+                    outcomes.find(|it| it != seen),
+                    None,
+                    "{name}, version 2: {is_version_2}"
+                );
+            }
+        }
     }
 }

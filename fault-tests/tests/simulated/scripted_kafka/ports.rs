@@ -48,7 +48,7 @@ impl Producer for &Script {
         let state = &mut *self.state.borrow_mut();
         let log = state.destination.entry(partition).or_default();
         for _ in batch.offsets() {
-            extend(&mut state.spans, partition, log.len() as u64);
+            extend(&mut state.spans, partition, log.len() as u64..log.len() as u64 + 1);
             append(log, false, None);
         }
         let ack_ms = state.ack_ms.pop_front();

@@ -144,8 +144,8 @@ pub struct KafkaGroup {
 impl KafkaGroup {
     pub fn new(options: KafkaOptions, settings: &Settings) -> Self {
         let reader = ReaderConfig {
-            brokers: Rc::new(Brokers::new(&options)),
-
+            brokers: options.brokers(),
+            client: Rc::new(options.client.clone()),
             topic: settings.topics.kafka_topic.clone(),
             is_whole: settings.envelope,
             // In a destination, another producer's open transaction must not hide the relay's records.

@@ -1,33 +1,42 @@
-//! Kafka. librdkafka produces, and is the member of a consumer group. All reading goes through `wire`.
+//! Real Kafka: secured connections for the relay's own client, and librdkafka for consumer groups,
+//! administration and the other producer.
 
 mod admin;
+mod connector;
 mod context;
 mod errors;
 mod group;
+mod librdkafka;
 mod offsets;
-mod producer;
 mod queue;
 mod read_back;
 mod reader;
-mod refusals;
+mod sasl;
 mod settings;
+mod sink;
 mod state;
-mod wire;
+mod tls;
 
-use std::time::Duration;
+use std::rc::Rc;
+use std::time::SystemTime;
 
 use rdkafka::config::{ClientConfig, RDKafkaLogLevel};
 
-pub use self::errors::Remedies;
 pub use self::group::KafkaGroup;
-pub use self::producer::{KafkaProducer, KafkaSink};
-pub use self::refusals::now_ms;
 pub use self::settings::ClientSettings;
+pub use self::sink::{KafkaProducer, KafkaSink, ProducerChoice};
 pub use self::state::KafkaState;
-pub use self::wire::Brokers;
+use crate::core::Settings;
+use crate::core::address::Address;
+use crate::kafka::brokers::{Brokers, DEADLINE};
+use crate::kafka::errors::Remedies;
+use crate::kafka::record_format::RecordFormat;
 
-/// How long Kafka may take to answer one request.
-const DEADLINE: Duration = Duration::from_secs(4);
+pub fn now_ms() -> i64 {
+    SystemTime::UNIX_EPOCH
+        .elapsed()
+        .map_or(0, |since| since.as_millis().try_into().unwrap_or(i64::MAX))
+}
 
 #[derive(Clone)]
 pub struct KafkaOptions {
@@ -35,13 +44,32 @@ pub struct KafkaOptions {
     /// Partition n goes to n modulo the topic's count, instead of being spread over all.
     pub mirror: bool,
     pub provenance_headers: bool,
+    pub producer: ProducerChoice,
     pub group: String,
     pub client: ClientSettings,
     pub remedies: Remedies,
 }
 
 impl KafkaOptions {
-    /// What every client starts from.
+    pub fn brokers(&self) -> Rc<Brokers> {
+        let bootstrap = self.bootstrap.split(',').filter_map(Address::parse).collect();
+        Rc::new(Brokers::new(
+            Rc::new(self.client.clone()),
+            bootstrap,
+            self.remedies.clone(),
+            fastrand::u64(..),
+        ))
+    }
+
+    pub fn format(&self, settings: &Settings) -> RecordFormat {
+        RecordFormat {
+            is_envelope: settings.envelope,
+            provenance: self.provenance_headers.then(|| settings.topics.booblik_topic.clone()),
+            max_request_bytes: self.client.max_request_bytes,
+        }
+    }
+
+    /// What every client of librdkafka starts from.
     fn config(&self) -> ClientConfig {
         let mut config = ClientConfig::new();
         config

@@ -1,43 +1,22 @@
 //! librdkafka's queue: records go in by the batch, and a report for each batch comes out.
-//!
-//! This is the project's only unsafe code. The rdkafka crate takes one record at a time, copies it,
-//! and looks up its topic and its partition. `rd_kafka_produce_batch` does without all that, but
-//! then librdkafka reads each payload in place, from its own threads, until it has reported on it. So:
-//!
-//! - A batch is put into [`PendingReports`] before any of its records is queued.
-//! - It leaves only when each record has had its one outcome: a delivery report, or a refusal to queue it.
-//! - What is never reported stays until the producer's context is dropped, which rdkafka does after
-//!   it has destroyed the client and joined its threads.
 
 use std::collections::BTreeMap;
-use std::ffi::{CString, c_int};
-use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rdkafka::TopicPartitionList;
-use rdkafka::bindings::{
-    rd_kafka_flush, rd_kafka_message_t, rd_kafka_pause_partitions, rd_kafka_produce_batch,
-    rd_kafka_resume_partitions, rd_kafka_topic_destroy, rd_kafka_topic_new,
-};
+use rdkafka::bindings::{rd_kafka_flush, rd_kafka_pause_partitions, rd_kafka_resume_partitions};
 use rdkafka::config::ClientConfig;
-use rdkafka::error::{KafkaError, KafkaResult};
+use rdkafka::error::KafkaResult;
 use rdkafka::message::{DeliveryResult, Message, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, Producer, ProducerContext, ThreadedProducer};
-use rdkafka::types::RDKafkaRespErr::{
-    RD_KAFKA_RESP_ERR__INVALID_ARG as INVALID, RD_KAFKA_RESP_ERR_NO_ERROR as QUEUED,
-};
+
 use tokio::sync::oneshot;
 
 use super::context::Context;
 use super::errors::failure;
 use crate::core::transaction::{self, Spans};
-use crate::core::{Batch, Failure, Report, ReportCollector};
+use crate::core::{Failure, Report, ReportCollector};
 
-/// How many records are queued in one call. They are few enough that their descriptors stay in the
-/// processor's cache.
-const SLICE: usize = 512;
-
-/// A record that is more than a value.
 pub(super) struct Outgoing<'a> {
     pub(super) key: Option<&'a [u8]>,
     pub(super) is_placed_by_key: bool,
@@ -46,13 +25,9 @@ pub(super) struct Outgoing<'a> {
     pub(super) headers: Option<OwnedHeaders>,
 }
 
-/// Makes an [`Outgoing`] from a record of a batch and its offset.
-pub(super) type Open<'f> = &'f dyn for<'a> Fn(u64, &'a [u8]) -> Outgoing<'a>;
-
 pub(super) struct Queue {
     producer: ThreadedProducer<Reports>,
     topic: String,
-    c_topic: CString,
 }
 
 impl Queue {
@@ -60,7 +35,7 @@ impl Queue {
         let traced = config.get("transactional.id").map(|_| Spans::new());
         let own = Mutex::new(PendingReports { traced, ..PendingReports::default() });
         let producer = config.create_with_context(Reports { own })?;
-        Ok(Self { producer, topic: topic.to_owned(), c_topic: CString::new(topic)? })
+        Ok(Self { producer, topic: topic.to_owned() })
     }
 
     /// The client, for everything but sending: metadata, fatal errors, purges and transactions.
@@ -103,50 +78,34 @@ impl Queue {
         }
     }
 
-    /// Queues the batch for a partition. Records that need to be opened go one by one. `oversize`
-    /// is the first record that no request has room for, by its place in the batch.
-    pub(super) fn send(
+    /// Queues `count` records for a partition. A record that is an error fails without being queued.
+    pub(super) fn send<'a>(
         &self,
         partition: i32,
-        batch: &Batch,
-        open: Option<Open>,
-        oversize: Option<(usize, Failure)>,
+        count: u64,
+        records: impl Iterator<Item = Result<Outgoing<'a>, Failure>>,
     ) -> oneshot::Receiver<Report> {
         let reports = self.producer.context();
-        let (first_ticket, report, mut has_failed) =
-            reports.lock().expect(batch.count(), Some(batch.clone()));
-        let fitting = oversize.as_ref().map_or(usize::MAX, |(index, _)| *index);
-        let mut all = (first_ticket..).zip(batch.records());
-        let mut records = all.by_ref().take(fitting).peekable();
-        // Gapless mode does not cover a record that never got into the queue, so nothing may follow one.
-        while !has_failed && records.peek().is_some() {
-            let refused = match open {
-                None => self.queue_in_place(partition, records.by_ref().take(SLICE)),
-                Some(open) => Vec::from_iter(records.find_map(|(ticket, (offset, record))| {
-                    let record = open(offset, record);
-                    let record = BaseRecord {
-                        topic: &self.topic,
-                        partition: (!record.is_placed_by_key).then_some(partition),
-                        payload: record.value,
-                        key: record.key,
-                        timestamp: record.timestamp_ms,
-                        headers: record.headers,
-                        delivery_opaque: ticket,
-                    };
-                    Some((ticket, self.producer.send(record).err()?.0))
-                })),
-            };
-            for (ticket, error) in refused {
+        let (first_ticket, report, mut has_failed) = reports.lock().expect(count, true);
+        for (ticket, record) in (first_ticket..).zip(records) {
+            // Gapless mode does not cover a record that never got into the queue, so nothing may follow one.
+            let record = if has_failed { Err(Failure::Abandoned) } else { record };
+            let queued = record.and_then(|record| {
+                let record = BaseRecord {
+                    topic: &self.topic,
+                    partition: (!record.is_placed_by_key).then_some(partition),
+                    payload: record.value,
+                    key: record.key,
+                    timestamp: record.timestamp_ms,
+                    headers: record.headers,
+                    delivery_opaque: ticket,
+                };
+                self.producer.send(record).map_err(|(error, _)| failure(&error, &self.topic))
+            });
+            if let Err(failure) = queued {
                 has_failed = true;
-                reports.lock().add(ticket, Err(failure(&error, &self.topic)));
+                reports.lock().add(ticket, Err(failure));
             }
-        }
-        for (ticket, _) in records {
-            reports.lock().add(ticket, Err(Failure::Abandoned));
-        }
-        let mut oversize = oversize.map(|(_, failure)| failure);
-        for (ticket, _) in all {
-            reports.lock().add(ticket, Err(oversize.take().unwrap_or(Failure::Abandoned)));
         }
         report
     }
@@ -160,54 +119,12 @@ impl Queue {
         value: &str,
     ) -> oneshot::Receiver<Report> {
         let reports = self.producer.context();
-        let (ticket, report, _) = reports.lock().expect(1, None);
+        let (ticket, report, _) = reports.lock().expect(1, false);
         let record = BaseRecord::with_opaque_to(topic, ticket).partition(partition);
         if let Err((error, _)) = self.producer.send(record.key(key).payload(value)) {
             reports.lock().add(ticket, Err(failure(&error, topic)));
         }
         report
-    }
-
-    /// Queues records of an awaited batch in place, and returns those that were refused. A refusal
-    /// takes all records behind it too, since none is too large for the producer.
-    #[expect(unsafe_code, reason = "it gains over half, end to end; see docs/performance.md")]
-    fn queue_in_place<'a>(
-        &self,
-        partition: i32,
-        records: impl Iterator<Item = (usize, (u64, &'a [u8]))>,
-    ) -> Vec<(usize, KafkaError)> {
-        let describe = |(ticket, (_, payload)): (usize, (u64, &[u8]))| rd_kafka_message_t {
-            // librdkafka sets this for every record that it is given.
-            err: INVALID,
-            rkt: null_mut(),
-            partition,
-            payload: payload.as_ptr().cast_mut().cast(),
-            len: payload.len(),
-            key: null_mut(),
-            key_len: 0,
-            offset: 0,
-            // rdkafka hands this back as the report's `usize`, and never reads through it.
-            _private: without_provenance_mut(ticket),
-        };
-        let mut messages = Vec::with_capacity(SLICE);
-        messages.extend(records.map(describe));
-        let count = c_int::try_from(messages.len()).unwrap_or(0);
-        // SAFETY: the client and the name outlive the calls, and the topic's handle is released once.
-        // `messages` has `count` entries, and is not kept. Without flags librdkafka neither writes
-        // to a payload nor frees it, and the module's rules keep each alive while it is read.
-        unsafe {
-            let client = self.producer.client().native_ptr();
-            let topic = rd_kafka_topic_new(client, self.c_topic.as_ptr(), null_mut());
-            if !topic.is_null() {
-                rd_kafka_produce_batch(topic, partition, 0, messages.as_mut_ptr(), count);
-                rd_kafka_topic_destroy(topic);
-            }
-        }
-        let refused = messages.into_iter().filter(|message| message.err != QUEUED);
-        let refusal = |rd_kafka_message_t { err, _private: ticket, .. }| {
-            (ticket.addr(), KafkaError::MessageProduction(err.into()))
-        };
-        refused.map(refusal).collect()
     }
 }
 
@@ -217,7 +134,8 @@ pub(super) type Reports = Context<Mutex<PendingReports>>;
 
 #[derive(Default)]
 pub(super) struct PendingReports {
-    by_first_ticket: BTreeMap<usize, (ReportCollector, oneshot::Sender<Report>, Option<Batch>)>,
+    /// The flag says whether the records go to the destination, and not to the state topic.
+    by_first_ticket: BTreeMap<usize, (ReportCollector, oneshot::Sender<Report>, bool)>,
     tickets: usize,
     reported: usize,
     traced: Option<Spans>,
@@ -235,11 +153,12 @@ impl PendingReports {
     fn expect(
         &mut self,
         count: u64,
-        batch: Option<Batch>,
+        is_for_destination: bool,
     ) -> (usize, oneshot::Receiver<Report>, bool) {
         let (first, (sender, receiver)) = (self.tickets, oneshot::channel());
         self.tickets += usize::try_from(count).unwrap_or(usize::MAX);
-        self.by_first_ticket.insert(first, (ReportCollector::new(count), sender, batch));
+        self.by_first_ticket
+            .insert(first, (ReportCollector::new(count), sender, is_for_destination));
         (first, receiver, self.has_failed)
     }
 
@@ -247,16 +166,16 @@ impl PendingReports {
     fn add(&mut self, ticket: usize, delivery: Result<(i32, i64), Failure>) {
         self.has_failed |= delivery.is_err();
         self.reported += 1;
-        let Some((&first, (collector, _, batch))) =
+        let Some((&first, (collector, _, is_for_destination))) =
             self.by_first_ticket.range_mut(..=ticket).next_back()
         else {
             return;
         };
-        // A record of the state topic comes without a batch.
-        if let (Some(spans), Some(_), &Ok((partition, offset @ 0..))) =
-            (&mut self.traced, batch, &delivery)
+        if let (Some(spans), true, &Ok((partition, offset @ 0..))) =
+            (&mut self.traced, *is_for_destination, &delivery)
         {
-            transaction::extend(spans, partition.cast_unsigned(), offset.cast_unsigned());
+            let offset = offset.cast_unsigned();
+            transaction::extend(spans, partition.cast_unsigned(), offset..offset + 1);
         }
         if let Some(report) =
             collector.add((ticket - first) as u64, delivery.map(|(_, offset)| offset))

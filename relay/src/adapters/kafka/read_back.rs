@@ -6,9 +6,11 @@ use std::rc::Rc;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use tokio::sync::Semaphore;
 
-use super::errors::code;
-use super::wire::{self, Brokers, Fetch, FetchOffset, Topic};
 use crate::core::Error;
+use crate::kafka::brokers::Brokers;
+use crate::kafka::errors::code;
+use crate::kafka::fetch::{self, Fetch, FetchOffset};
+use crate::kafka::topic::Topic;
 use crate::ports::{Isolation, Page, ReadBackError, leaderless};
 
 /// The most fetches at once. Each takes a connection and the memory of a reply.
@@ -86,7 +88,7 @@ impl ReadBack {
         }
         let [stable, end] =
             [data.last_stable_offset, data.high_watermark].map(|it| it.max(0).cast_unsigned());
-        let mut batches = wire::batches(data, offset, isolation).peekable();
+        let mut batches = fetch::batches(data, offset, isolation).peekable();
         if let Some(Err(_)) = batches.peek() {
             return Err(ReadBackError::Gone);
         }

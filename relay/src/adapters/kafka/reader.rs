@@ -15,16 +15,20 @@ use kafka_protocol::messages::fetch_response::PartitionData;
 use rdkafka::error::RDKafkaErrorCode as Code;
 use tokio::time::{Instant, sleep};
 
-use super::errors::code;
-use super::wire::{self, Brokers, Fetch, FetchOffset, Topic, WireError};
-use crate::adapters::tcp::Address;
+use super::ClientSettings;
+use crate::core::address::Address;
 use crate::core::transaction::Outcome;
 use crate::core::{Cause, Loss, Result, is_other_topic};
 use crate::format::commit_metadata;
 use crate::format::envelope::Envelope;
 use crate::kafka::batch_builder::BatchBuilder;
+use crate::kafka::brokers::Brokers;
+use crate::kafka::connection::WireError;
+use crate::kafka::errors::code;
+use crate::kafka::fetch::{self, Fetch, FetchOffset};
 use crate::kafka::log_cursor::{LogCursor, Step};
 use crate::kafka::record_batch::{Batches, Record};
+use crate::kafka::topic::Topic;
 use crate::ports::{Isolation, Polled, ReadError, Reader};
 
 /// How often a damaged batch is read before the damage is blamed on the log.
@@ -40,6 +44,7 @@ const REPLIES_BYTES: i32 = 32 << 20;
 #[derive(Clone)]
 pub(super) struct ReaderConfig {
     pub(super) brokers: Rc<Brokers>,
+    pub(super) client: Rc<ClientSettings>,
 
     pub(super) topic: String,
     /// Whether headers are kept.
@@ -189,7 +194,7 @@ impl KafkaReader {
             self.fail(partition, || "it has no leader; check Kafka's brokers".to_owned());
         }
         let ReaderConfig { brokers, isolation, .. } = &self.config;
-        let client = &brokers.client;
+        let client = &self.config.client;
         let per_broker = REPLIES_BYTES
             / i32::try_from(by_broker.len() + self.busy.len()).unwrap_or(i32::MAX).max(1);
         for (broker, mut wanted) in by_broker {
@@ -254,7 +259,7 @@ impl KafkaReader {
                     self.take_partition(partition, data, is_first)?;
                 }
                 Err(WireError::Oversized(_)) if asked.len() == 1 => {
-                    let max_bytes = self.config.brokers.client.max_batch_bytes();
+                    let max_bytes = self.config.client.max_batch_bytes();
                     self.give_up(partition, None, Cause::BatchOverLimit { max_bytes });
                 }
                 Err(WireError::Oversized(_)) => cursor.is_suspect = true,
@@ -298,7 +303,7 @@ impl KafkaReader {
                     return Ok(());
                 }
                 (cursor.has_answer, cursor.is_suspect, cursor.failures) = (true, false, 0);
-                self.fetched.push_back((partition, end, wire::batches(data, offset, *isolation)));
+                self.fetched.push_back((partition, end, fetch::batches(data, offset, *isolation)));
             }
             code @ Code::TopicAuthorizationFailed => {
                 return Err(brokers.remedies.explain(code, topic).into());
@@ -338,7 +343,7 @@ impl KafkaReader {
                 config.add(partition, &record, builder);
             }
         };
-        let max_bytes = config.brokers.client.max_batch_bytes();
+        let max_bytes = config.client.max_batch_bytes();
         let is_relayed = !batch.head.is_marker && batch.head.outcome != Some(Outcome::Abort);
         let read = if is_relayed { batch.records(max_bytes, &mut add) } else { Ok(()) };
 

@@ -1,35 +1,25 @@
 //! The state topic, its group and its transactions, which all go by one name. So no setting can
 //! give two writers of one position different transactional ids.
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::thread;
+use std::convert::Infallible;
 use std::time::Duration;
 
-use rdkafka::error::{KafkaError, KafkaResult};
-use rdkafka::producer::Producer as _;
 use tokio::sync::Semaphore;
-use tokio::task::spawn_blocking;
+
 use tokio::time::{sleep, timeout};
 
-use super::producer::MAX_CLIENTS;
-use super::queue::Queue;
 use super::read_back::ReadBack;
 use super::reader::{KafkaReader, ReaderConfig};
-use super::{KafkaGroup, KafkaOptions, KafkaProducer, KafkaSink, Remedies};
-use crate::core::transaction::Spans;
-use crate::core::{Bounds, Error, Failure, Result, Settings};
+use super::{KafkaGroup, KafkaOptions, KafkaProducer, KafkaSink};
+
+use crate::core::{Bounds, Error, Result, Settings};
 use crate::format::envelope::Envelope;
 use crate::modes::exactly_once::state_store::lost;
 use crate::ports::{
     Group, Isolation, LastValue, Membership, OpenTransaction, Page, Polled, ReadBackError,
-    ReadError, Reader, Revocation, StateTopic, Transactor, leaderless,
+    ReadError, Reader, Revocation, StateTopic, leaderless,
 };
 
-/// These end before the pipeline's own deadlines, so that librdkafka gets to name the cause.
-const FENCE_DEADLINE: Duration = Duration::from_secs(8);
-const COMMIT_DEADLINE: Duration = Duration::from_secs(30);
 /// How long a reader may return nothing. It does that while it passes a long run of markers and aborted
 /// records.
 const SILENCE: Duration = Duration::from_secs(30);
@@ -44,7 +34,7 @@ pub struct KafkaState {
     destination: String,
     group: KafkaGroup,
     sink: KafkaSink,
-    slots: RefCell<BTreeMap<u32, Arc<Semaphore>>>,
+
     readers: Semaphore,
     read_back: ReadBack,
 }
@@ -58,7 +48,7 @@ impl KafkaState {
             sink,
             destination: settings.topics.kafka_topic.clone(),
             name: settings.group.clone(),
-            slots: RefCell::default(),
+
             readers: Semaphore::new(MAX_READERS),
         }
     }
@@ -121,13 +111,11 @@ impl StateTopic for KafkaState {
     }
 
     async fn fence(&self, partition: u32, batch_bytes: usize) -> Result<KafkaProducer> {
-        let mut config = self.sink.config(batch_bytes);
-        config.set("transactional.id", format!("{}.{partition}", self.name));
-        let new_slots = || Arc::new(Semaphore::new(MAX_CLIENTS));
-        let slots = self.slots.borrow_mut().entry(partition).or_insert_with(new_slots).clone();
-        let producer = self.sink.start(config, slots).await?;
-        producer.call("fence", |queue| queue.producer().init_transactions(FENCE_DEADLINE)).await?;
-        Ok(producer)
+        self.sink.fence(partition, batch_bytes).await
+    }
+
+    async fn work(&self) -> Infallible {
+        self.sink.work().await
     }
 
     async fn bounds(&self, partition: u32) -> Result<Bounds> {
@@ -218,52 +206,5 @@ impl StateTopic for KafkaState {
                 error.context(format!("cannot read partition {partition} of the state topic"))
             );
         }
-    }
-}
-
-impl KafkaProducer {
-    /// Makes a blocking call, and begins the next transaction.
-    async fn call(&self, verb: &str, call: fn(&Queue) -> KafkaResult<()>) -> Result<()> {
-        let client = self.client.clone();
-        let call =
-            move || call(&client.queue).and_then(|()| client.queue.producer().begin_transaction());
-        let explain = |error| match error {
-            KafkaError::Transaction(error) => {
-                Remedies::default().explain(error.code(), &self.client.group)
-            }
-            error => Error::retry(error),
-        };
-        let result = spawn_blocking(call).await.map_err(Error::retry)?;
-        result.map_err(|error| explain(error).context(format!("cannot {verb}")))
-    }
-}
-
-/// A producer that [`KafkaState::fence`] has made is always in a transaction. Kafka hears of each
-/// transaction only with its first record.
-impl Transactor for KafkaProducer {
-    async fn write(&self, partition: u32, key: &str, value: &str) -> Result<()> {
-        let client = &self.client;
-        let report =
-            client.queue.send_to(&self.client.group, partition.cast_signed(), key, value).await;
-        let mut report = report.unwrap_or_else(|_| [(0, Failure::Abandoned)].into());
-        client.add_fatal_cause(&mut report);
-        report.remove(&0).map_or(Ok(()), |failure| {
-            Err(Error::retry(format!("cannot write the {key}: {failure}")))
-        })
-    }
-
-    fn take_spans(&self) -> Spans {
-        self.client.queue.take_spans()
-    }
-
-    async fn commit(&self) -> Result<()> {
-        let commit = |queue: &Queue| {
-            // The last report is still being served, and rdkafka would wait 100 ms to see it done.
-            for _ in (0..100).take_while(|_| queue.producer().in_flight_count() > 0) {
-                thread::sleep(Duration::from_micros(100));
-            }
-            queue.producer().commit_transaction(COMMIT_DEADLINE)
-        };
-        self.call("commit", commit).await
     }
 }

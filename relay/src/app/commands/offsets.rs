@@ -14,7 +14,7 @@ use crate::core::{
 };
 use crate::format::commit_metadata::Stamp;
 use crate::modes::exactly_once::state_store::{ReadDepth, partition_count};
-use crate::ports::{Adapters, Group, Handover, OffsetStore};
+use crate::ports::{Adapters, Group, Handover, OffsetStore, with_producers};
 
 pub(in crate::app) async fn offsets(cli: &Cli, command: &Offsets) -> Result<bool> {
     let inspector = &Inspector::new(cli);
@@ -119,9 +119,9 @@ async fn change(
             }
             topic.prepare(partition_count(&logs), true).await?;
             if origin != Some(Origin::StateTopic) {
-                topic.set_start(&all).await?;
+                with_producers(topic.topic, topic.set_start(&all)).await?;
             }
-            topic.set(&named).await?;
+            with_producers(topic.topic, topic.set(&named)).await?;
         } else {
             if origin.is_none() {
                 store.keep_damaged().await?;

@@ -22,7 +22,7 @@ use self::replica::Replica;
 use crate::core::{Release, RunError};
 use crate::pipeline::Context;
 use crate::pipeline::assignment::{Assignment, AssignmentEnd, for_each_assignment};
-use crate::ports::{Adapters, StateTopic};
+use crate::ports::{Adapters, StateTopic, with_producers};
 
 pub async fn run(context: &Context<'_>, adapters: &impl Adapters) -> Result<(), RunError> {
     let topic = &adapters.state_topic();
@@ -30,7 +30,8 @@ pub async fn run(context: &Context<'_>, adapters: &impl Adapters) -> Result<(), 
     let Some(replica) = context.unless_stopped(prepare).await.transpose()? else {
         return context.stopped();
     };
-    for_each_assignment(context, topic, async |assignment| relay(&replica, assignment).await).await
+    let relay = async |assignment: &Assignment<'_>| relay(&replica, assignment).await;
+    with_producers(topic, for_each_assignment(context, topic, relay)).await
 }
 
 /// Relays the partitions of one assignment.

@@ -5,6 +5,7 @@
 
 mod group;
 mod state;
+mod wire;
 
 use std::cell::Cell;
 use std::io;
@@ -22,6 +23,7 @@ use booblik_relay::ports::{Disk, OffsetStore, Producer, Sink, StartMark};
 
 pub use self::group::BuggyGroup;
 pub use self::state::BuggyTopic;
+pub use self::wire::BuggyWire;
 use crate::brokers::booblik::stored_record;
 use crate::plan::bug::Bug;
 

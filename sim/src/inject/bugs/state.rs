@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 
 use booblik_relay::core::error::Result;
 use booblik_relay::core::position::{Bounds, MAX_PARTITIONS};
@@ -13,11 +14,13 @@ use booblik_relay::ports::{
 };
 
 use super::{Buggy, plant};
+use crate::inject::port_recorder::{PortRecorder, Recorded};
 use crate::plan::bug::Bug;
 
 pub struct BuggyTopic<T> {
     topic: T,
     bug: Option<Bug>,
+    recorder: PortRecorder,
     ids: RefCell<fastrand::Rng>,
     read_early: RefCell<BTreeMap<u32, LastValue>>,
 }
@@ -29,9 +32,15 @@ impl<T> BuggyTopic<T> {
         Self {
             topic,
             bug,
+            recorder: PortRecorder::new(drop),
             ids: fastrand::Rng::with_seed(seed).into(),
             read_early: RefCell::default(),
         }
+    }
+
+    /// Has what the producers send recorded.
+    pub fn recorded_by(self, recorder: PortRecorder) -> Self {
+        Self { recorder, ..self }
     }
 
     fn trusts(&self) -> bool {
@@ -54,7 +63,7 @@ impl<T: Membership> Membership for BuggyTopic<T> {
 }
 
 impl<T: StateTopic> StateTopic for BuggyTopic<T> {
-    type Producer = Buggy<T::Producer>;
+    type Producer = Buggy<Recorded<T::Producer>>;
 
     fn name(&self) -> &str {
         self.topic.name()
@@ -88,7 +97,11 @@ impl<T: StateTopic> StateTopic for BuggyTopic<T> {
         } else {
             partition
         };
-        Ok(plant(self.bug, self.topic.fence(id, batch_bytes).await?))
+        Ok(plant(self.bug, self.recorder.watch(self.topic.fence(id, batch_bytes).await?)))
+    }
+
+    async fn work(&self) -> Infallible {
+        self.topic.work().await
     }
 
     async fn bounds(&self, partition: u32) -> Result<Bounds> {

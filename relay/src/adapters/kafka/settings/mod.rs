@@ -167,9 +167,20 @@ impl ClientSettings {
         !["", "none"].contains(&self.get("compression.type"))
     }
 
+    /// For a switch that is on by default.
+    pub(super) fn is_on(&self, name: &str) -> bool {
+        !["false", "f", "0"].contains(&self.get(name).to_lowercase().as_str())
+    }
+
     pub(super) fn verifies_certificate(&self) -> bool {
-        !["false", "f", "0"]
-            .contains(&self.get("enable.ssl.certificate.verification").to_lowercase().as_str())
+        self.is_on("enable.ssl.certificate.verification")
+    }
+
+    /// The names of the given settings that only librdkafka's producer has, if there are any.
+    pub fn needs_librdkafka(&self) -> Option<String> {
+        let given = self.values.iter().filter(|(name, value)| rules::needs_librdkafka(name, value));
+        let names: Vec<_> = given.map(|(name, _)| name.as_str()).collect();
+        (!names.is_empty()).then(|| names.join(", "))
     }
 
     pub(super) fn verifies_host(&self) -> bool {

@@ -12,6 +12,10 @@ const PASSED: &str = "security.protocol enable.ssl.certificate.verification ssl.
     session.timeout.ms heartbeat.interval.ms fetch.wait.max.ms fetch.min.bytes fetch.max.bytes
     max.partition.fetch.bytes receive.message.max.bytes batch.num.messages transaction.timeout.ms";
 
+/// Of those, the ones that change how librdkafka produces, and that the direct producer does not have.
+const LIBRDKAFKA_ONLY: &str = "ssl.providers ssl.engine.* compression.level client.dns.lookup socket.* reconnect.backoff.*
+    retry.backoff.* metadata.* topic.metadata.* connections.max.idle.ms broker.address.* api.version.* batch.num.messages";
+
 /// These are known to Java's clients, to librdkafka or to their tools, and have no use here.
 const IGNORED: &str = "key.* value.* schema.* basic.auth.* bearer.auth.* auto.register.schemas use.latest.version
     specific.avro.reader metric* enable.metrics.push auto.include.jmx.reporter interceptor.classes config.providers*
@@ -113,6 +117,11 @@ fn is_in(list: &str, name: &str) -> bool {
 
 pub(super) fn usual_name(name: &str) -> &str {
     ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, usual)| usual)
+}
+
+pub(super) fn needs_librdkafka(name: &str, value: &str) -> bool {
+    // The direct producer tries all of a name's addresses anyway.
+    is_in(LIBRDKAFKA_ONLY, name) && value != "use_all_dns_ips"
 }
 
 /// Whether a setting is about who may read or pose as whom.

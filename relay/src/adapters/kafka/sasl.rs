@@ -13,26 +13,16 @@ use openssl::pkey::PKey;
 use openssl::sign::Signer;
 use tokio::time::Instant;
 
-use super::connection::{Connection, WireError};
-use crate::adapters::kafka::ClientSettings;
-use crate::adapters::tcp::Address;
+use super::ClientSettings;
+use crate::kafka::connection::{Connection, WireError};
 
 /// Kafka's own range. A server that asks for more could keep the relay busy.
 const ITERATIONS: std::ops::RangeInclusive<usize> = 4096..=16_384;
 
-/// Opens a connection, and logs in if the protocol asks for that.
-pub(super) async fn connect(
-    address: &Address,
+pub(super) async fn log_in(
+    connection: &mut Connection,
     client: &ClientSettings,
-) -> Result<Connection, WireError> {
-    let mut connection = Connection::open(address, client).await?;
-    if client.protocol().starts_with("sasl") {
-        log_in(&mut connection, client).await?;
-    }
-    Ok(connection)
-}
-
-async fn log_in(connection: &mut Connection, client: &ClientSettings) -> Result<(), WireError> {
+) -> Result<(), WireError> {
     let [mechanism, user, password] = ["sasl.mechanism", "sasl.username", "sasl.password"]
         .map(|it| client.value(it).unwrap_or_default());
     let handshake = SaslHandshakeRequest::default().with_mechanism(mechanism.to_owned().into());

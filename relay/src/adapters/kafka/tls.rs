@@ -12,9 +12,9 @@ use openssl::x509::verify::X509VerifyFlags;
 use tokio::net::TcpStream;
 use tokio_openssl::SslStream;
 
-use super::WireError;
-use crate::adapters::kafka::ClientSettings;
-use crate::adapters::kafka::settings::read_file;
+use super::ClientSettings;
+use super::settings::read_file;
+use crate::kafka::connection::WireError;
 
 type Fallible<T> = Result<T, Box<dyn std::error::Error>>;
 

@@ -1,16 +1,17 @@
-//! Writes to Kafka through librdkafka.
+//! librdkafka's producer, for the settings and the brokers that the direct producer does not serve.
 //!
 //! Only delivery reports count here. librdkafka's `flush` returns `Ok` after failed deliveries too,
 //! so it is never called.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use rdkafka::config::ClientConfig;
-use rdkafka::error::RDKafkaErrorCode;
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::metadata::{MetadataPartition, MetadataTopic};
 use rdkafka::producer::{Producer as _, PurgeConfig};
@@ -19,34 +20,36 @@ use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
 use super::errors::cannot_start;
-use super::queue::{Open, Outgoing, Queue};
-use super::{Brokers, DEADLINE, KafkaOptions, refusals};
+use super::queue::{Outgoing, Queue};
+use super::{Brokers, DEADLINE, KafkaOptions, Remedies, now_ms};
 use crate::booblik::frames::MAX_RECORD_BYTES;
 use crate::core::sticky_partitioner::StickyPartitioner;
-use crate::core::{Batch, Cause, Error, Failure, Mode, Report, Result, Settings, Topics};
-use crate::format::envelope::{Envelope, PROVENANCE};
-use crate::pipeline::Content;
-use crate::ports::{Producer, Sink};
+use crate::core::transaction::Spans;
+use crate::core::{Batch, Error, Failure, Mode, Report, Result, Settings, Topics};
+use crate::format::envelope::PROVENANCE;
+use crate::kafka::producer::coordinator::{COMMIT_DEADLINE, FENCE_DEADLINE};
+use crate::kafka::record_format::RecordFormat;
+use crate::ports::{Producer, Sink, Transactor};
 
 const TICK: Duration = Duration::from_millis(100);
 /// After this many ticks without a report, sending is paused but for a moment in every few ticks.
 const QUIET_TICKS: u32 = 3;
 const PAUSED_TICKS: u32 = 10;
-/// More than a request needs beside its records, and a record beside its content and its headers' framing.
-const REQUEST_OVERHEAD_BYTES: usize = 1024;
-/// The most clients that may exist at once. An old one takes a while to close, on a thread of its own.
-pub(super) const MAX_CLIENTS: usize = 3;
 
-pub struct KafkaSink {
+/// The most clients that may exist at once. An old one takes a while to close, on a thread of its own.
+const MAX_CLIENTS: usize = 3;
+
+pub(super) struct LibrdkafkaSink {
     options: KafkaOptions,
     settings: Settings,
     config: ClientConfig,
-    slots: Arc<Semaphore>,
-    pub(super) brokers: Rc<Brokers>,
+    /// The clients that may still be made, for each transactional id or for none.
+    slots: RefCell<BTreeMap<Option<u32>, Arc<Semaphore>>>,
+    brokers: Rc<Brokers>,
 }
 
-impl KafkaSink {
-    pub fn new(options: KafkaOptions, settings: &Settings) -> Self {
+impl LibrdkafkaSink {
+    pub(super) fn new(options: KafkaOptions, settings: &Settings, brokers: Rc<Brokers>) -> Self {
         // The window is the limit. The queue is larger, because it frees a record after its report.
         let queue_records = 2 * u64::from(settings.window_records);
         let queue_kib = 2 * (settings.window_bytes as usize + MAX_RECORD_BYTES) / 1024;
@@ -71,29 +74,34 @@ impl KafkaSink {
             // the producer to them all. With one request at a time, no retry is overtaken.
             config.set("max.in.flight", "1");
         }
-        Self {
-            brokers: Rc::new(Brokers::new(&options)),
-            options,
-            settings: settings.clone(),
-            config,
-            slots: Arc::new(Semaphore::new(MAX_CLIENTS)),
-        }
+        Self { brokers, options, settings: settings.clone(), config, slots: RefCell::default() }
     }
 
-    pub fn config(&self, batch_bytes: usize) -> ClientConfig {
-        let (mut config, client) = (self.config.clone(), &self.options.client);
-        let room = client.max_request_bytes.map(|max_bytes| max_bytes - REQUEST_OVERHEAD_BYTES);
-        let batch_bytes =
-            [client.batch_bytes, room].into_iter().flatten().fold(batch_bytes, usize::min);
-        client.apply(config.set("batch.size", batch_bytes.to_string()));
-        config
-    }
-
-    pub(super) async fn start(
+    pub(super) async fn fence(
         &self,
-        config: ClientConfig,
-        slots: Arc<Semaphore>,
-    ) -> Result<KafkaProducer> {
+        partition: u32,
+        batch_bytes: usize,
+    ) -> Result<LibrdkafkaProducer> {
+        let producer = self.start(Some(partition), batch_bytes).await?;
+        producer.call("fence", |queue| queue.producer().init_transactions(FENCE_DEADLINE)).await?;
+        Ok(producer)
+    }
+
+    /// With a partition, the producer has that partition's transactional id.
+    async fn start(
+        &self,
+        partition: Option<u32>,
+        batch_bytes: usize,
+    ) -> Result<LibrdkafkaProducer> {
+        let (mut config, client) = (self.config.clone(), &self.options.client);
+        let format = self.options.format(&self.settings);
+        let limits = [client.batch_bytes, format.request_room()].into_iter().flatten();
+        client.apply(config.set("batch.size", limits.fold(batch_bytes, usize::min).to_string()));
+        if let Some(partition) = partition {
+            config.set("transactional.id", format!("{}.{partition}", self.settings.group));
+        }
+        let new_slots = || Arc::new(Semaphore::new(MAX_CLIENTS));
+        let slots = self.slots.borrow_mut().entry(partition).or_insert_with(new_slots).clone();
         let slot = slots.acquire_owned().await.map_err(Error::retry)?;
         let (options, Settings { topics, group, .. }) =
             (self.options.clone(), self.settings.clone());
@@ -101,7 +109,7 @@ impl KafkaSink {
         self.brokers.find_topic(&topics.kafka_topic).await?.ok();
         let connect = move || {
             let queue = Queue::new(&config, &topics.kafka_topic).map_err(cannot_start)?;
-            let is_transactional = config.get("transactional.id").is_some();
+            let is_transactional = partition.is_some();
             let client =
                 Arc::new(Client { queue, is_transactional, group, options, topics, _slot: slot });
             // A second answer comes from a broker that librdkafka will keep, and makes it ask for its
@@ -115,10 +123,10 @@ impl KafkaSink {
         };
         let (client, mirrored, with_leader, keeper) =
             spawn_blocking(connect).await.map_err(Error::retry)??;
-        Ok(KafkaProducer {
+        Ok(LibrdkafkaProducer {
             client,
             brokers: self.brokers.clone(),
-            content: Content::of(&self.settings),
+            format,
             mirrored,
             with_leader: RefCell::new(with_leader),
             partitioner: RefCell::new(StickyPartitioner::new(fastrand::u64(..))),
@@ -128,19 +136,19 @@ impl KafkaSink {
     }
 }
 
-impl Sink for KafkaSink {
-    type Producer = KafkaProducer;
+impl Sink for LibrdkafkaSink {
+    type Producer = LibrdkafkaProducer;
 
-    async fn connect(&self, batch_bytes: usize) -> Result<KafkaProducer> {
-        self.start(self.config(batch_bytes), self.slots.clone()).await
+    async fn connect(&self, batch_bytes: usize) -> Result<LibrdkafkaProducer> {
+        self.start(None, batch_bytes).await
     }
 }
 
-pub(super) struct Client {
-    pub(super) queue: Queue,
+struct Client {
+    queue: Queue,
     is_transactional: bool,
     /// The route's group. The state topic has the same name.
-    pub(super) group: String,
+    group: String,
     options: KafkaOptions,
     topics: Topics,
     _slot: OwnedSemaphorePermit,
@@ -178,7 +186,7 @@ impl Client {
     }
 
     /// A fatal error fails records without saying why, unless a refused batch was its cause.
-    pub(super) fn add_fatal_cause(&self, report: &mut Report) {
+    fn add_fatal_cause(&self, report: &mut Report) {
         if let Some(failure) = report.values_mut().find(|failure| **failure == Failure::Abandoned)
             && let Some((code, _)) = self.queue.producer().client().fatal_error()
             && code != RDKafkaErrorCode::GaplessGuarantee
@@ -206,10 +214,10 @@ impl Client {
     }
 }
 
-pub struct KafkaProducer {
-    pub(super) client: Arc<Client>,
+pub struct LibrdkafkaProducer {
+    client: Arc<Client>,
     brokers: Rc<Brokers>,
-    content: Content,
+    format: RecordFormat,
     /// The topic's partition count when the producer was made. Mirroring by a later count would break
     /// the order of records.
     mirrored: u32,
@@ -222,7 +230,7 @@ pub struct KafkaProducer {
     _keeper: mpsc::Sender<()>,
 }
 
-impl KafkaProducer {
+impl LibrdkafkaProducer {
     fn destination(&self, partition: u32, batch: &Batch) -> i32 {
         let (partitions, now) = (self.with_leader.borrow(), self.began.elapsed());
         let pick = || self.partitioner.borrow_mut().pick(&partitions, batch.bytes(), now);
@@ -230,28 +238,14 @@ impl KafkaProducer {
         let picked = if self.client.options.mirror { None } else { pick() };
         picked.unwrap_or((partition % self.mirrored).cast_signed())
     }
-
-    /// The first record that does not fit into a request by itself, under `max.request.size`.
-    fn oversize(&self, batch: &Batch) -> Option<(usize, Failure)> {
-        let Client { options, topics, .. } = &*self.client;
-        let provenance =
-            if options.provenance_headers { topics.booblik_topic.len() + 100 } else { 0 };
-        let room =
-            (options.client.max_request_bytes? - REQUEST_OVERHEAD_BYTES).saturating_sub(provenance);
-        // An envelope's framing is no shorter than Kafka's.
-        let (index, (_, record)) =
-            batch.records().enumerate().find(|(_, (_, record))| record.len() > room)?;
-        Some((index, Failure::Bad(Cause::OverRequestSize { bytes: record.len() })))
-    }
 }
 
-impl Producer for KafkaProducer {
+impl Producer for LibrdkafkaProducer {
     fn send(&self, partition: u32, batch: Batch) -> impl Future<Output = Report> {
         let Client { queue, options, topics, .. } = &*self.client;
         let source = partition.to_string();
-        let open: Open = &|offset, record| {
-            // The sender lets through only what opens.
-            let record = self.content.open(record).unwrap_or(Envelope::plain(record));
+        let open = |offset: u64, record| {
+            let record = self.format.open(record);
             let offset = options.provenance_headers.then(|| offset.to_string());
             let texts = offset.iter().flat_map(|offset| [&topics.booblik_topic, &source, offset]);
             let provenance = PROVENANCE.into_iter().zip(texts.map(|text| Some(text.as_bytes())));
@@ -264,33 +258,26 @@ impl Producer for KafkaProducer {
                 key: record.key,
                 value: record.value,
                 // librdkafka takes zero for the present time.
-                timestamp_ms: (self.content != Content::Values)
+                timestamp_ms: self
+                    .format
+                    .is_envelope
                     .then_some(record.timestamp_ms)
                     .map(|ms| if ms == 0 { 1 } else { ms }),
                 headers,
             }
         };
-        let is_plain = self.content == Content::Values && !options.provenance_headers;
-        let report = queue.send(
-            self.destination(partition, &batch),
-            &batch,
-            (!is_plain).then_some(open),
-            self.oversize(&batch),
-        );
+        let outgoing = batch.records().map(|(offset, record)| match self.format.oversize(record) {
+            Some(cause) => Err(Failure::Bad(cause)),
+            None => Ok(open(offset, record)),
+        });
+        let report = queue.send(self.destination(partition, &batch), batch.count(), outgoing);
         let count = batch.count();
         async move {
             let abandoned = |_| (0..count).map(|index| (index, Failure::Abandoned)).collect();
             let mut report = report.await.unwrap_or_else(abandoned);
-            if report.values().any(|failure| matches!(failure, Failure::Invalid { .. })) {
-                let topic_config = self.brokers.topic_config(&topics.kafka_topic).await;
-                refusals::explain(
-                    &mut report,
-                    &batch,
-                    self.content,
-                    topic_config,
-                    &topics.kafka_topic,
-                );
-            }
+            self.brokers
+                .explain_refusals(&mut report, &batch, &self.format, &topics.kafka_topic, now_ms())
+                .await;
             self.client.add_fatal_cause(&mut report);
             report
         }
@@ -305,11 +292,58 @@ impl Producer for KafkaProducer {
     }
 }
 
-impl Drop for KafkaProducer {
+impl Drop for LibrdkafkaProducer {
     fn drop(&mut self) {
         self.client
             .queue
             .producer()
             .purge(PurgeConfig::default().queue().inflight().non_blocking());
+    }
+}
+
+impl LibrdkafkaProducer {
+    /// Makes a blocking call, and begins the next transaction.
+    async fn call(&self, verb: &str, call: fn(&Queue) -> KafkaResult<()>) -> Result<()> {
+        let client = self.client.clone();
+        let call =
+            move || call(&client.queue).and_then(|()| client.queue.producer().begin_transaction());
+        let explain = |error| match error {
+            KafkaError::Transaction(error) => {
+                Remedies::default().explain(error.code(), &self.client.group)
+            }
+            error => Error::retry(error),
+        };
+        let result = spawn_blocking(call).await.map_err(Error::retry)?;
+        result.map_err(|error| explain(error).context(format!("cannot {verb}")))
+    }
+}
+
+/// A producer that [`LibrdkafkaSink::fence`] has made is always in a transaction. Kafka hears of each
+/// transaction only with its first record.
+impl Transactor for LibrdkafkaProducer {
+    async fn write(&self, partition: u32, key: &str, value: &str) -> Result<()> {
+        let client = &self.client;
+        let report =
+            client.queue.send_to(&self.client.group, partition.cast_signed(), key, value).await;
+        let mut report = report.unwrap_or_else(|_| [(0, Failure::Abandoned)].into());
+        client.add_fatal_cause(&mut report);
+        report.remove(&0).map_or(Ok(()), |failure| {
+            Err(Error::retry(format!("cannot write the {key}: {failure}")))
+        })
+    }
+
+    fn take_spans(&self) -> Spans {
+        self.client.queue.take_spans()
+    }
+
+    async fn commit(&self) -> Result<()> {
+        let commit = |queue: &Queue| {
+            // The last report is still being served, and rdkafka would wait 100 ms to see it done.
+            for _ in (0..100).take_while(|_| queue.producer().in_flight_count() > 0) {
+                thread::sleep(Duration::from_micros(100));
+            }
+            queue.producer().commit_transaction(COMMIT_DEADLINE)
+        };
+        self.call("commit", commit).await
     }
 }

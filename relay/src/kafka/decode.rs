@@ -12,7 +12,7 @@ use kafka_protocol::protocol::buf::ByteBuf;
 
 use crate::core::{Error, Result};
 
-pub(super) fn decode<T: Decodable>(mut reply: Bytes, version: i16) -> Result<T> {
+pub fn decode<T: Decodable>(mut reply: Bytes, version: i16) -> Result<T> {
     T::decode(&mut BoundedBuf { rest: reply.clone(), varint: (0, 0) }, version)
         .and_then(|_| T::decode(&mut reply, version))
         .map_err(Error::retry)

@@ -1,58 +1,60 @@
-//! Kafka's wire protocol, for all that only reads: metadata, offsets, settings and records.
-//!
-//! librdkafka unpacks a whole fetch at once, whatever that takes, and hides a topic's id, a
-//! transaction's markers and the extent of a damaged batch. The relay's guarantees need all four.
-
-mod connection;
-mod decode;
-mod fetch;
-mod sasl;
-mod tls;
-mod topic;
+//! Asks a cluster's brokers one question at a time, over connections that are kept for the next.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::time::{Instant, sleep, timeout_at};
 
-pub(super) use self::connection::WireError;
-use self::connection::{Call, Connection};
-pub(super) use self::fetch::{Fetch, FetchOffset, batches};
-pub(super) use self::topic::Topic;
-use super::{ClientSettings, DEADLINE, KafkaOptions, Remedies};
-use crate::adapters::tcp::Address;
+use super::connection::{Call, Connection, Connector, WireError};
+use super::errors::Remedies;
+use crate::core::address::Address;
 use crate::core::{Error, Result};
 
+/// How long Kafka may take to answer one request.
+pub const DEADLINE: Duration = Duration::from_secs(4);
 /// How long one broker has to itself before the next is asked too.
 const STAGGER: Duration = Duration::from_millis(300);
 
 /// The brokers of one cluster, and the connections to them that are not in use.
 pub struct Brokers {
-    pub(super) client: ClientSettings,
-    pub(super) remedies: Remedies,
+    pub(super) connector: Rc<dyn Connector>,
+    pub remedies: Remedies,
+    rng: RefCell<fastrand::Rng>,
     bootstrap: Vec<Address>,
     /// By node id, as of the latest metadata.
-    nodes: RefCell<BTreeMap<i32, Address>>,
+    pub(super) nodes: RefCell<BTreeMap<i32, Address>>,
     idle: RefCell<BTreeMap<Address, Vec<Connection>>>,
     answering: RefCell<Option<Address>>,
 }
 
 impl Brokers {
-    pub fn new(options: &KafkaOptions) -> Self {
+    pub fn new(
+        connector: Rc<dyn Connector>,
+        bootstrap: Vec<Address>,
+        remedies: Remedies,
+        seed: u64,
+    ) -> Self {
         Self {
-            client: options.client.clone(),
-            remedies: options.remedies.clone(),
-            bootstrap: options.bootstrap.split(',').filter_map(Address::parse).collect(),
+            connector,
+            remedies,
+            rng: RefCell::new(fastrand::Rng::with_seed(seed)),
+            bootstrap,
             nodes: RefCell::default(),
             idle: RefCell::default(),
             answering: RefCell::default(),
         }
     }
 
+    /// A seed for a producer's own random choices.
+    pub(super) fn draw(&self) -> u64 {
+        self.rng.borrow_mut().u64(..)
+    }
+
     /// A broker closes a connection that has been idle for long, so a failure on an old one is tried again.
-    async fn on<T>(
+    pub(super) async fn on<T>(
         &self,
         address: &Address,
         talk: impl AsyncFn(&mut Connection) -> Result<T, WireError>,
@@ -63,7 +65,7 @@ impl Brokers {
             let is_new = idle.is_none();
             let mut connection = match idle.take() {
                 Some(connection) => connection,
-                None => sasl::connect(address, &self.client).await?,
+                None => self.connector.connect(address).await?,
             };
             match talk(&mut connection).await {
                 Ok(answer) => {
@@ -78,16 +80,20 @@ impl Brokers {
         }
     }
 
-    async fn ask<R: Call>(&self, address: &Address, request: &R) -> Result<R::Response, WireError> {
+    pub(super) async fn ask<R: Call>(
+        &self,
+        address: &Address,
+        request: &R,
+    ) -> Result<R::Response, WireError> {
         self.on(address, async |it| it.call(request, it.version::<R>()).await).await
     }
 
     /// Asks the broker that answered last, and then the others, until one answers.
-    async fn ask_any<R: Call>(&self, request: &R) -> Result<R::Response> {
+    pub async fn ask_any<R: Call>(&self, request: &R) -> Result<R::Response> {
         let mut addresses = Vec::from_iter(self.answering.borrow().clone());
         let mut others =
             [self.bootstrap.clone(), self.nodes.borrow().values().cloned().collect()].concat();
-        fastrand::shuffle(&mut others);
+        self.rng.borrow_mut().shuffle(&mut others);
         for address in others {
             addresses.extend((!addresses.contains(&address)).then_some(address));
         }

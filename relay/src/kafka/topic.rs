@@ -12,11 +12,12 @@ use kafka_protocol::messages::{
 use rdkafka::error::RDKafkaErrorCode as Code;
 use tokio::time::timeout;
 
-use super::{Address, Brokers};
-use crate::adapters::kafka::DEADLINE;
-use crate::adapters::kafka::errors::code;
+use super::brokers::{Brokers, DEADLINE};
+use super::errors::code;
+use super::topic_config::TopicConfig;
+use crate::core::address::Address;
 use crate::core::{Bounds, Error, Logs, MAX_PARTITIONS, Result, TopicId};
-use crate::kafka::topic_config::TopicConfig;
+
 use crate::ports::Isolation;
 
 const EARLIEST: i64 = -2;
@@ -55,11 +56,19 @@ impl Brokers {
     /// Describes a topic, and returns Kafka's error about the topic apart from other errors. It never
     /// creates the topic.
     pub(crate) async fn find_topic(&self, name: &str) -> Result<Result<Topic, Code>> {
+        self.metadata(name, false).await
+    }
+
+    pub(super) async fn metadata(
+        &self,
+        name: &str,
+        may_create: bool,
+    ) -> Result<Result<Topic, Code>> {
         let wanted =
             MetadataRequestTopic::default().with_name(Some(TopicName(name.to_owned().into())));
         let request = MetadataRequest::default()
             .with_topics(Some(vec![wanted]))
-            .with_allow_auto_topic_creation(false);
+            .with_allow_auto_topic_creation(may_create);
         let answer = self.ask_any(&request).await?;
         let nodes = answer.brokers.iter().filter_map(|it| {
             Some((
@@ -99,10 +108,11 @@ impl Brokers {
                 Error::retry(cause).remedy(format!("the relay reads at most {MAX_PARTITIONS}"))
             );
         }
-        let (starts, ends) = tokio::join!(
+        let (starts, ends) = futures_util::future::join(
             self.offsets(topic, EARLIEST, Isolation::ReadUncommitted),
-            self.ends(topic, Isolation::ReadUncommitted)
-        );
+            self.ends(topic, Isolation::ReadUncommitted),
+        )
+        .await;
         // Retention can move a start past an end that was read before it.
         let bounds =
             |(at, start): (u32, u64)| Some((at, Bounds { start, end: start.max(*ends.get(&at)?) }));

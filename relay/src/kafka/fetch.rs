@@ -8,8 +8,11 @@ use kafka_protocol::messages::fetch_response::PartitionData;
 use tokio::time::sleep;
 use uuid::Uuid;
 
-use super::{Address, Brokers, Topic, WireError};
-use crate::kafka::record_batch::Batches;
+use super::brokers::Brokers;
+use super::connection::WireError;
+use super::record_batch::Batches;
+use super::topic::Topic;
+use crate::core::address::Address;
 use crate::ports::Isolation;
 
 /// From this version on a fetch can say what was read last, and from the next it names the topic by its id.
