@@ -110,7 +110,7 @@ pub struct Cli {
     until_caught_up: bool,
 
     /// Bytes fetched and not yet checkpointed, at most
-    #[arg(long, env = "RELAY_WINDOW_BYTES", default_value = "16777216", value_parser = number(4096..=1_u32 << 30))]
+    #[arg(long, env = "RELAY_WINDOW_BYTES", default_value = "12582912", value_parser = number(4096..=1_u32 << 30))]
     window_bytes: u32,
     /// Records sent and not yet checkpointed, at most: what a crash can repeat
     #[arg(long, env = "RELAY_WINDOW_RECORDS", default_value = "50000", value_parser = number(1..=10_000_000_u32))]

@@ -32,6 +32,31 @@ pub struct Span {
     pub records: u64,
 }
 
+impl Span {
+    /// The part that has to be read to learn the outcome of all. If nothing lies between the records, then
+    /// neither does a marker, and the last record shares the outcome of the others.
+    pub fn sample(&self) -> Self {
+        let Range { start, end } = self.offsets;
+        if self.records > 0 && end.checked_sub(start) == Some(self.records) {
+            Self { offsets: end - 1..end, records: 1 }
+        } else {
+            self.clone()
+        }
+    }
+
+    /// The outcomes of all its records, from those that its [`sample`](Self::sample) has shown. Surplus
+    /// records in one partition must not hide missing ones in another, so no count exceeds its own.
+    pub fn outcomes(&self, seen: OutcomeCounts) -> OutcomeCounts {
+        let is_sampled = self.sample() != *self;
+        let all = |count: u64| if is_sampled && count > 0 { self.records } else { count };
+        OutcomeCounts {
+            committed: all(seen.committed).min(self.records),
+            aborted: all(seen.aborted),
+            open: all(seen.open),
+        }
+    }
+}
+
 /// A transaction's span in each partition of the destination that it wrote to.
 pub type Spans = BTreeMap<u32, Span>;
 
@@ -77,7 +102,11 @@ impl OutcomeTracker {
 
     pub fn read(&mut self, batches: &[BatchHead]) {
         for batch in batches {
-            if self.producer.is_none() && batch.offsets.start == self.offsets.start {
+            // A sample's one record is the last of its batch.
+            let is_first = batch.offsets.start == self.offsets.start
+                || batch.offsets.start < self.offsets.start
+                    && batch.offsets.end == self.offsets.end;
+            if self.producer.is_none() && is_first {
                 self.producer = batch.producer;
             }
             self.next = batch.offsets.end;
@@ -130,5 +159,31 @@ mod tests {
         assert_eq!(outcomes("rrC", 0..2), (0, 0, 2, false));
         assert_eq!(outcomes("rrra", 0..2), (0, 2, 0, true));
         assert_eq!(outcomes("rcrarc", 0..5), (2, 1, 0, true));
+    }
+
+    #[test]
+    fn only_a_span_with_nothing_between_its_records_is_judged_by_its_last_batch() {
+        let broken = Span { offsets: 10..20, records: 9 };
+        assert_eq!(broken.sample(), broken);
+        let span = Span { offsets: 10..20, records: 10 };
+        let judge = |offsets, records, outcome| {
+            let mut tracker = OutcomeTracker::new(span.sample().offsets, None);
+            tracker.read(&[BatchHead {
+                offsets,
+                records,
+                producer: Some(1),
+                is_marker: false,
+                outcome,
+            }]);
+            let OutcomeCounts { committed, aborted, open } = span.outcomes(tracker.outcomes);
+            [committed, aborted, open]
+        };
+        assert_eq!(judge(16..20, 4, Some(Commit)), [10, 0, 0]);
+        assert_eq!(judge(16..20, 4, Some(Abort)), [0, 10, 0]);
+        assert_eq!(judge(16..20, 4, None), [0, 0, 10]);
+        // Compaction has emptied or removed the batch, or the log is another.
+        for (offsets, records) in [(16..20, 0), (20..24, 4), (18..22, 4)] {
+            assert_eq!(judge(offsets, records, Some(Commit)), [0, 0, 0]);
+        }
     }
 }

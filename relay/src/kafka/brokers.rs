@@ -17,6 +17,8 @@ use crate::core::{Error, Result};
 pub const DEADLINE: Duration = Duration::from_secs(4);
 /// How long one broker has to itself before the next is asked too.
 const STAGGER: Duration = Duration::from_millis(300);
+/// The most connections to one broker that are kept for later.
+const MAX_IDLE: usize = 16;
 
 /// The brokers of one cluster, and the connections to them that are not in use.
 pub struct Brokers {
@@ -69,7 +71,9 @@ impl Brokers {
             };
             match talk(&mut connection).await {
                 Ok(answer) => {
-                    self.idle.borrow_mut().entry(address.clone()).or_default().push(connection);
+                    let mut idle = self.idle.borrow_mut();
+                    let kept = idle.entry(address.clone()).or_default();
+                    kept.extend((kept.len() < MAX_IDLE).then_some(connection));
                     return Ok(answer);
                 }
                 Err(WireError::Silent(_)) if !is_new => {

@@ -126,26 +126,24 @@ impl Codec {
         self.versions.get(&R::KEY).map_or(0, |&newest| newest.min(R::NEWEST))
     }
 
-    /// Replaces what `frame` holds with the request.
     pub(super) fn encode<R: Call>(
         &mut self,
         request: &R,
         version: i16,
-        frame: &mut Vec<u8>,
-    ) -> Result<Sent, WireError> {
+    ) -> Result<(Sent, Vec<u8>), WireError> {
         self.correlation_id = self.correlation_id.wrapping_add(1);
         let header = RequestHeader::default()
             .with_request_api_key(R::KEY)
             .with_request_api_version(version)
             .with_correlation_id(self.correlation_id)
             .with_client_id(Some(self.client_id.clone()));
-        frame.clear();
-        frame.extend([0; 4]);
-        header.encode(frame, R::header_version(version)).map_err(garbled)?;
-        request.encode(frame, version).map_err(garbled)?;
-        let length = u32::try_from(frame.len() - 4).map_err(garbled)?;
-        frame[..4].copy_from_slice(&length.to_be_bytes());
-        Ok(Sent { correlation_id: self.correlation_id, version })
+        let length = header.compute_size(R::header_version(version)).map_err(garbled)?
+            + request.compute_size(version).map_err(garbled)?;
+        let mut frame = Vec::with_capacity(4 + length);
+        frame.extend(u32::try_from(length).map_err(garbled)?.to_be_bytes());
+        header.encode(&mut frame, R::header_version(version)).map_err(garbled)?;
+        request.encode(&mut frame, version).map_err(garbled)?;
+        Ok((Sent { correlation_id: self.correlation_id, version }, frame))
     }
 }
 
@@ -212,8 +210,7 @@ impl Connection {
         request: &R,
         version: i16,
     ) -> Result<R::Response, WireError> {
-        let mut frame = Vec::new();
-        let sent = self.codec.encode(request, version, &mut frame)?;
+        let (sent, frame) = self.codec.encode(request, version)?;
         sent.decode::<R>(self.exchange(&frame).await?)
     }
 

@@ -3,7 +3,9 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
+use std::time::Duration;
 
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::limits::{MemoryBudget, RateLimiter};
@@ -14,6 +16,7 @@ use crate::ports::Observer;
 
 /// The size of a producer's batches at the start, just under what a Kafka topic takes by default.
 pub const FIRST_BATCH_BYTES: usize = 1_000_000;
+const BEAT: Duration = Duration::from_millis(4);
 
 pub struct Context<'a> {
     pub(crate) settings: &'a Settings,
@@ -27,6 +30,8 @@ pub struct Context<'a> {
     pub(crate) listed: RefCell<BTreeSet<u32>>,
     /// The batch size for the next producer.
     pub(crate) batch_bytes: Cell<usize>,
+    /// The latest time that [`next_beat`](Self::next_beat) has given.
+    beat: Cell<Instant>,
 }
 
 impl<'a> Context<'a> {
@@ -46,7 +51,16 @@ impl<'a> Context<'a> {
             skips: RefCell::default(),
             listed: RefCell::default(),
             batch_bytes: Cell::new(FIRST_BATCH_BYTES),
+            beat: Cell::new(Instant::now()),
         }
+    }
+
+    /// When a partition that has just caught up should fetch again. Under a trickle, a fetch for every few
+    /// records would cost far more than they do. All partitions wait for the same moment, and so share a wake-up.
+    pub(crate) fn next_beat(&self) -> Instant {
+        let now = Instant::now();
+        self.beat.update(|beat| if beat > now { beat } else { now + BEAT });
+        self.beat.get()
     }
 
     /// Abandons `work` at the shutdown.

@@ -139,7 +139,13 @@ impl<'a, D: Dial> PartitionFetcher<'a, D> {
                     self.context.health.working(Component::Partition(self.partition));
                     Continue(())
                 }
-                Some(head) => self.receive(&mut client, head.record_bytes, max_bytes).await?,
+                Some(FetchHead { record_bytes, watermark }) => {
+                    let step = self.receive(&mut client, record_bytes, max_bytes).await?;
+                    if self.position.next >= watermark && record_bytes < max_bytes / 4 {
+                        sleep_until(self.context.next_beat()).await;
+                    }
+                    step
+                }
             };
             wait_millis = WAIT_MILLIS;
         }

@@ -68,9 +68,12 @@ impl Replicas {
 
     fn on_started(&mut self, positions: &Positions) {
         let Checker { stored, incarnation, .. } = &mut self.checker;
-        incarnation.is_first_start = stored.is_none();
+        // A start that a hanging transaction hides is stored anew, which is harmless until one is used.
+        let is_again = std::mem::replace(&mut self.has_start, true);
+        incarnation.is_first_start = stored.is_none() || is_again;
         let is_inherited = stored.as_ref().is_none_or(|inherited| inherited == positions);
-        if std::mem::replace(&mut self.has_start, true) || !is_inherited {
+        let is_allowed = if is_again { self.newest.is_empty() } else { is_inherited };
+        if !is_allowed {
             self.broken(
                 NoTruncatedReplay,
                 format!("{} was stored as a start, over other positions", show(positions)),

@@ -156,17 +156,23 @@ impl Node {
 
     /// Runs one of Kafka's own tools, such as `AclCommand`, against this broker.
     pub fn run_tool(&self, tool: &str, arguments: &str) -> anyhow::Result<()> {
+        self.run_tool_against(&format!("127.0.0.1:{}", self.port), tool, arguments).map(drop)
+    }
+
+    /// Runs such a tool against any brokers, and returns its output.
+    pub fn run_tool_against(
+        &self,
+        bootstrap: &str,
+        tool: &str,
+        arguments: &str,
+    ) -> anyhow::Result<String> {
         let java = "java -XX:TieredStopAtLevel=1 -cp '/opt/kafka/libs/*'";
         let class = if tool.contains('.') {
             tool.to_owned()
         } else {
             format!("org.apache.kafka.tools.{tool}")
         };
-        self.shell(&format!(
-            "{java} {class} --bootstrap-server 127.0.0.1:{} {arguments}",
-            self.port
-        ))
-        .map(drop)
+        self.shell(&format!("{java} {class} --bootstrap-server {bootstrap} {arguments}"))
     }
 
     /// The size of a partition's first segment.

@@ -10,13 +10,14 @@ use std::time::Duration;
 use booblik_relay::app::command_line;
 use booblik_relay::core::delivery::{Failure, Report};
 use booblik_relay::ports::{Adapters, Producer, Sink};
+use booblik_sim::brokers::kafka::{Server, Topic};
 use booblik_sim::real::cluster::Configs;
 use futures_util::future::{join_all, maybe_done};
 use tokio::time::sleep;
 
 use super::sides::Side;
 use super::{batch, block_on, within};
-use crate::{own_kafka, proxy};
+use crate::{own_kafka, proxy, shared_kafka};
 
 /// Warm-up records have numbers from here on, and are left out of an outcome.
 const WARM_UP: usize = 100;
@@ -213,4 +214,30 @@ fn only_librdkafka_reports_a_lost_first_batch_as_delivered() {
         let meanwhile = async || within(60, lower_minimum()).await.unwrap();
         assert_eq!(play(&case, &side, [producer, &proxy, topic], meanwhile), seen);
     }
+}
+
+/// The real broker's container only lends its copy of Java's tools.
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn javas_producers_and_consumer_can_use_the_simulated_kafka() {
+    let (real, server) =
+        (shared_kafka(), Server::start(vec![Topic::new("a", 1)], 3, "127.0.0.1:0").unwrap());
+    let run = |tool, arguments: &str| {
+        real.nodes[0].run_tool_against(&server.bootstrap(), tool, arguments).unwrap()
+    };
+    let produce = "--topic a --num-records 100 --payload-monotonic --throughput 200";
+    run("ProducerPerformance", &format!("{produce} --command-property compression.type=gzip"));
+    run(
+        "ProducerPerformance",
+        &format!("{produce} --transactional-id java --transaction-duration-ms 100"),
+    );
+    let consume = "--topic a --partition 0 --offset earliest --max-messages 200 --timeout-ms 30000";
+    let read = run(
+        "org.apache.kafka.tools.consumer.ConsoleConsumer",
+        &format!("{consume} --isolation-level read_committed"),
+    );
+    assert!(
+        read.lines().filter_map(|line| line.parse::<u32>().ok()).eq((0..100).chain(0..100)),
+        "{read}"
+    );
 }

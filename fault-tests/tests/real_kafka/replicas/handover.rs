@@ -15,8 +15,8 @@ use super::{assignment, reach};
 use crate::scene::Scene;
 use crate::shared_kafka;
 
-/// Shortens the session, because thirty takeovers would otherwise take minutes.
-fn hasty(mut command: Command) -> Command {
+/// Shortens the session, because many takeovers would otherwise take minutes.
+pub(super) fn hasty(mut command: Command) -> Command {
     command.args(["-X", "session.timeout.ms=2000", "-X", "heartbeat.interval.ms=200"]);
     command
 }

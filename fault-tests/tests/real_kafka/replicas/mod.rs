@@ -1,6 +1,7 @@
 //! `RELAY_STATE=kafka`. What a `read_committed` consumer gets must equal what booblik has.
 
 mod handover;
+mod kills;
 mod markers;
 mod outages;
 mod policies;

@@ -23,7 +23,8 @@ use crate::ports::{Producer, Sink, Transactor};
 /// The newest version of the produce request that Kafka 3.0 has. Brokers without it are not tested.
 const OLDEST_PRODUCE: i16 = 9;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum ProducerChoice {
     Auto,
     Direct,
@@ -69,32 +70,32 @@ impl KafkaSink {
         }
     }
 
-    /// Whether the route gets the direct producer, and why. It may have to ask Kafka.
-    pub async fn choose(&self) -> Result<(bool, String)> {
-        let KafkaOptions { producer, client, .. } = &self.options;
-        if *producer == ProducerChoice::Librdkafka {
-            return Ok((false, "RELAY_PRODUCER asks for it".to_owned()));
+    /// Which of the two producers the route gets, and why. It may have to ask Kafka.
+    pub async fn choose(&self) -> Result<(ProducerChoice, String)> {
+        use ProducerChoice::{Direct, Librdkafka};
+        let (KafkaOptions { producer, client, .. }, asked) =
+            (&self.options, "RELAY_PRODUCER asks for it");
+        if *producer == Librdkafka {
+            return Ok((Librdkafka, asked.to_owned()));
         }
         if let Some(names) = client.needs_librdkafka() {
-            return Ok((false, format!("the direct producer does not have {names}")));
+            return Ok((Librdkafka, format!("the direct producer does not have {names}")));
         }
         let offer = self.brokers.ask_any(&api_versions()).await?;
         let old = "the broker's protocol is older than Kafka 3.0's";
         match (*producer, newest::<ProduceRequest>(&offer) >= OLDEST_PRODUCE) {
-            (ProducerChoice::Direct, true) => Ok((true, "RELAY_PRODUCER asks for it".to_owned())),
-            (ProducerChoice::Direct, false) => {
-                Err(Error::retry(old).remedy("set RELAY_PRODUCER to auto"))
-            }
-            (_, true) => Ok((true, "no setting and no broker needs librdkafka".to_owned())),
-            (_, false) => Ok((false, old.to_owned())),
+            (Direct, true) => Ok((Direct, asked.to_owned())),
+            (Direct, false) => Err(Error::retry(old).remedy("set RELAY_PRODUCER to auto")),
+            (_, true) => Ok((Direct, "no setting and no broker needs librdkafka".to_owned())),
+            (_, false) => Ok((Librdkafka, old.to_owned())),
         }
     }
 
     async fn is_direct(&self) -> Result<bool> {
         let choose = async || {
-            let (is_direct, reason) = self.choose().await?;
-            info!(producer = if is_direct { "direct" } else { "librdkafka" }, reason, "producing");
-            Ok(is_direct)
+            let (producer, reason) = self.choose().await?;
+            info!(producer = producer.to_string(), reason, "producing");
+            Ok(producer == ProducerChoice::Direct)
         };
         self.is_direct.get_or_try_init(choose).await.copied()
     }

@@ -21,7 +21,9 @@ use crate::core::{
     Start, Warning,
 };
 use crate::modes::exactly_once::state_store::{ReadDepth, partition_count};
-use crate::ports::{Disk, Group, Isolation, ReadBackError, ReadError, Reader, StateTopic};
+use crate::ports::{
+    Adapters, Disk, Group, Isolation, ReadBackError, ReadError, Reader, StateTopic,
+};
 
 #[derive(Default)]
 struct Checklist(Vec<(&'static str, String, String)>);
@@ -73,6 +75,11 @@ pub(in crate::app) async fn check(cli: &Cli, output: Output) -> bool {
         (Ok(_), _) => checklist
             .note("writing", "the right to write to Kafka shows only with the first record"),
         (Err(_), _) => {}
+    }
+
+    if kafka_logs.is_ok() && inspector.source == Peer::Booblik {
+        let chosen = cli.kafka_sink().choose().await;
+        checklist.add("producer", chosen.map(|(name, reason)| format!("{name}, because {reason}")));
     }
 
     match inspector.store() {

@@ -1,9 +1,10 @@
 //! What the producers of one route share: the links to the brokers, and the two topics' metadata.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::future::poll_fn;
+use std::num::NonZero;
 use std::rc::Rc;
 use std::task::Poll;
 use std::time::Duration;
@@ -22,9 +23,9 @@ use crate::core::address::Address;
 use crate::kafka::brokers::Brokers;
 use crate::kafka::topic::Topic;
 
-/// A broker works on one request of a connection at a time, so transactional producers are spread over
-/// this many connections to it.
-const LINKS_PER_BROKER: u32 = 8;
+/// A broker works on one request of a connection at a time, and waits for its replicas meanwhile. So
+/// transactional producers, or else one producer's partitions, are spread over this many connections to it.
+pub(super) const LINKS_PER_BROKER: NonZero<u32> = NonZero::new(8).unwrap();
 /// How much longer than `request.timeout.ms` a reply may take.
 const TRAVEL: Duration = Duration::from_secs(5);
 
@@ -59,6 +60,8 @@ struct Metadata {
 pub(super) struct Client {
     pub(super) brokers: Rc<Brokers>,
     pub(super) config: Rc<ProducerConfig>,
+    /// Counts transactions, which take turns among the partitions of the destination.
+    pub(super) turn: Rc<Cell<u64>>,
     metadata: [Metadata; 2],
     links: RefCell<BTreeMap<(Address, u32), Rc<Link>>>,
     tasks: mpsc::UnboundedSender<Task>,
@@ -68,6 +71,7 @@ impl Client {
     pub(super) fn new(brokers: Rc<Brokers>, config: Rc<ProducerConfig>) -> (Rc<Self>, Driver) {
         let (tasks, new) = mpsc::unbounded_channel();
         let client = Self {
+            turn: Rc::new(Cell::new(brokers.draw())),
             brokers,
             config,
             metadata: Default::default(),
@@ -81,8 +85,8 @@ impl Client {
         self.tasks.send(task.boxed_local()).ok();
     }
 
-    /// A producer always gets the same link to a broker, which keeps its requests in order.
-    pub(super) fn link(&self, address: &Address, producer: u32) -> Rc<Link> {
+    /// The same `lane` always gives the same link to a broker, which keeps its requests in order.
+    pub(super) fn link(&self, address: &Address, lane: u32) -> Rc<Link> {
         let open = || {
             let timeout =
                 Duration::from_millis(self.config.request_timeout_ms.unsigned_abs().into());
@@ -91,7 +95,7 @@ impl Client {
             self.start(io);
             Rc::new(link)
         };
-        let key = (address.clone(), producer % LINKS_PER_BROKER);
+        let key = (address.clone(), lane % LINKS_PER_BROKER);
         self.links.borrow_mut().entry(key).or_insert_with(open).clone()
     }
 

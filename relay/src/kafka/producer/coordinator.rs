@@ -4,7 +4,7 @@
 //! got no answer is never repeated, because its first copy could arrive late, and under version 1 of
 //! the transaction protocol a late commit ends whichever transaction is open.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -26,7 +26,9 @@ use crate::kafka::errors::code;
 /// These end before the pipeline's own deadlines, so that the broker's last answer is what is reported.
 pub const FENCE_DEADLINE: Duration = Duration::from_secs(8);
 pub const COMMIT_DEADLINE: Duration = Duration::from_secs(30);
-const FIRST_PAUSE: Duration = Duration::from_millis(2);
+/// How long after a commit its markers are likely to be still on their way.
+const MARKERS_TAKE: Duration = Duration::from_millis(10);
+const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const MAX_PAUSE: Duration = Duration::from_millis(250);
 const TRANSACTION_KEY: i8 = 1;
 
@@ -39,6 +41,8 @@ pub(super) struct Coordinator {
     /// Under version 2 (KIP-890), a write adds its partition to the transaction, and each commit raises
     /// the epoch. A late request can then never reach the next transaction.
     is_version_2: bool,
+    /// Under version 2: who has committed last, and when.
+    committed: Cell<Option<(Identity, Instant)>>,
 }
 
 impl Coordinator {
@@ -56,6 +60,7 @@ impl Coordinator {
             number: partition.unwrap_or(0),
             transactional_id: partition.map(id),
             address: RefCell::default(),
+            committed: Cell::default(),
         };
         let request = InitProducerIdRequest::default()
             .with_transactional_id(this.transactional_id.clone())
@@ -72,8 +77,16 @@ impl Coordinator {
         R::NEWEST - i16::from(is_marked && !self.is_version_2)
     }
 
-    /// Under version 1, a partition must be added to the transaction before it is written to.
+    /// Prepares for the transaction's first write to these partitions. Version 1 has to add them.
+    ///
+    /// Under version 2, a write that comes before the last transaction's markers makes the broker pause
+    /// for 20 ms. Repeating the commit is safe there, and shows far sooner that the markers are written.
     pub(super) async fn add(&self, who: Identity, topic: &str, partitions: Vec<u32>) -> Result<()> {
+        if let Some((last, _)) = self.committed.take().filter(|(_, at)| at.elapsed() < MARKERS_TAKE)
+        {
+            self.end(last, true).await?;
+            self.committed.take();
+        }
         let Some(id) = self.transactional_id.clone().filter(|_| !self.is_version_2) else {
             return Ok(());
         };
@@ -107,6 +120,7 @@ impl Coordinator {
         let (topic, deadline) = (&self.client.config.state_topic, Instant::now() + COMMIT_DEADLINE);
         let answer = self.ask(&request, topic, deadline, |it| it.error_code).await?;
         if self.is_version_2 {
+            self.committed.set(commits.then(|| (who, Instant::now())));
             identity(answer.producer_id.0, answer.producer_epoch)
         } else {
             Ok(who)
@@ -145,7 +159,7 @@ impl Coordinator {
                 break;
             }
             sleep(pause).await;
-            pause = (pause * 2).min(MAX_PAUSE);
+            pause = (pause * 3 / 2).min(MAX_PAUSE);
         }
         Err(reason)
     }

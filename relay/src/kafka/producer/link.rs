@@ -23,7 +23,7 @@ use crate::kafka::connection::{Call, Codec, Connection, Connector, Sent, WireErr
 const MAX_THROTTLE: Duration = Duration::from_secs(60);
 
 type Reply = oneshot::Sender<Result<(Sent, Bytes), WireError>>;
-type Encode = Box<dyn FnOnce(&mut Codec, &mut Vec<u8>) -> Result<Sent, WireError>>;
+type Encode = Box<dyn FnOnce(&mut Codec) -> Result<(Sent, Vec<u8>), WireError>>;
 
 pub(super) struct Link {
     requests: mpsc::UnboundedSender<(Encode, Reply)>,
@@ -58,9 +58,8 @@ impl Link {
         build: impl FnOnce() -> R + 'static,
     ) -> LocalBoxFuture<'static, Result<R::Response, WireError>> {
         let (reply, answer) = oneshot::channel();
-        let encode = move |codec: &mut Codec, frame: &mut Vec<u8>| {
-            codec.encode(&build(), codec.version::<R>().min(newest), frame)
-        };
+        let encode =
+            move |codec: &mut Codec| codec.encode(&build(), codec.version::<R>().min(newest));
         self.requests.send((Box::new(encode), reply)).ok();
         let decode = async {
             let (sent, reply) = answer.await.map_err(|_| WireError::closed())??;
@@ -137,7 +136,6 @@ impl Traffic {
         next: &mut Option<(Encode, Reply)>,
         queue: &mut mpsc::UnboundedReceiver<(Encode, Reply)>,
     ) -> Result<(), WireError> {
-        let mut frame = Vec::new();
         loop {
             if next.is_none() {
                 *next = queue.recv().await;
@@ -154,8 +152,8 @@ impl Traffic {
             if reply.is_closed() {
                 continue;
             }
-            let sent = match encode(&mut codec, &mut frame) {
-                Ok(sent) => sent,
+            let (sent, frame) = match encode(&mut codec) {
+                Ok(encoded) => encoded,
                 Err(error) => {
                     reply.send(Err(error)).ok();
                     continue;

@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use self::client::{Client, Driver};
+use self::client::{Client, Driver, LINKS_PER_BROKER};
 use self::config::ProducerConfig;
 use self::coordinator::Coordinator;
 use self::outbox::{Outbox, Place, Target};
@@ -98,11 +98,15 @@ impl DirectProducer {
                     "cannot start a producer"
                 })
             })?;
-        let outbox = Outbox::new(client.config.clone(), identity, batch_bytes);
+        let mut outbox = Outbox::new(client.config.clone(), identity, batch_bytes);
+        if partition.is_none() {
+            outbox.lanes = LINKS_PER_BROKER;
+        }
         let pump = Rc::new(Pump::new(client.clone(), coordinator, outbox, topic.partitions));
         let (alive, dropped) = oneshot::channel();
         client.start(pump.clone().run(dropped));
-        let partitioner = RefCell::new(Partitioner::new(&topic, client.brokers.draw()));
+        let turn = partition.map(|_| client.turn.clone());
+        let partitioner = RefCell::new(Partitioner::new(&topic, client.brokers.draw(), turn));
         Ok(Self { pump, partitioner, first_seen: topic, driver, _alive: alive })
     }
 
@@ -174,6 +178,7 @@ impl Transactor for DirectProducer {
             let next =
                 coordinator.end(identity, true).await.map_err(|it| it.context("cannot commit"))?;
             outbox.borrow_mut().committed(next, tokio::time::Instant::now());
+            self.partitioner.borrow_mut().committed();
         }
         Ok(())
     }

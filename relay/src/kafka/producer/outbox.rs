@@ -5,6 +5,7 @@
 //! behind it in that partition is sent, and no new record is taken.
 
 use std::collections::BTreeMap;
+use std::num::NonZero;
 use std::rc::Rc;
 
 use kafka_protocol::ResponseError;
@@ -35,6 +36,8 @@ pub type Place = (Target, u32);
 /// One produce request, with at most one batch for each partition.
 pub struct Request {
     pub broker: Address,
+    /// Which of the connections to that broker it takes.
+    pub lane: u32,
     pub batches: Vec<(Place, RecordBatch)>,
 }
 
@@ -72,6 +75,8 @@ pub struct Outbox {
     config: Rc<ProducerConfig>,
     pub identity: Identity,
     batch_bytes: usize,
+    /// A partition always takes the same one of this many connections to its leader.
+    pub lanes: NonZero<u32>,
     queues: BTreeMap<Place, Queue>,
     reports: Reports,
     /// Where the destination has put the records that it acknowledged.
@@ -88,6 +93,7 @@ impl Outbox {
             batch_bytes: batch_bytes.min(config.max_batch_bytes).min(room),
             config,
             identity,
+            lanes: NonZero::<u32>::MIN,
             queues: BTreeMap::new(),
             reports: Reports::default(),
             spans: Spans::new(),
@@ -125,7 +131,7 @@ impl Outbox {
         let format = &self.config.format;
         let overhead = FRAMING_BYTES + format.provenance_bytes();
         let mut room = format.request_room().unwrap_or(usize::MAX).min(REQUEST_BYTES);
-        let (mut broker, mut batches) = (None, Vec::new());
+        let (mut way, mut batches) = (None, Vec::new());
         for (&place, queue) in &mut self.queues {
             if queue.is_empty() || queue.not_before > Some(now) {
                 continue;
@@ -135,7 +141,8 @@ impl Outbox {
                 queue.back_off(now);
                 continue;
             };
-            if broker.is_some_and(|broker| broker != leader) {
+            let lane = place.1 % self.lanes;
+            if way.is_some_and(|way| way != (leader, lane)) {
                 continue;
             }
             let Some(batch) = queue.next(now, leader, self.batch_bytes, overhead).cloned() else {
@@ -153,10 +160,10 @@ impl Outbox {
                 room = room.saturating_sub(batch.bytes + BATCH_OVERHEAD_BYTES);
                 queue.mark_sent(leader);
                 batches.push((place, batch));
-                broker = Some(leader);
+                way = Some((leader, lane));
             }
         }
-        Some(Request { broker: broker?.clone(), batches })
+        way.map(|(broker, lane)| Request { broker: broker.clone(), lane, batches })
     }
 
     /// When a pause ends, after which there may be another request.

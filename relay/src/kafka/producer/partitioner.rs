@@ -1,5 +1,8 @@
 //! Which partition of the destination gets each record.
 
+use std::cell::Cell;
+use std::rc::Rc;
+
 use tokio::time::Instant;
 
 use super::config::ProducerConfig;
@@ -11,18 +14,40 @@ use crate::kafka::topic::Topic;
 pub(super) struct Partitioner {
     /// The topic's partition count when the producer was made. Mirroring by a later count would break
     /// the order of records.
-    pub(super) first_count: u32,
+    first_count: u32,
     sticky: StickyPartitioner,
     began: Instant,
+    /// A transactional producer has the route's count of transactions, and its open one's turn.
+    turns: Option<(Rc<Cell<u64>>, Option<u64>)>,
 }
 
 impl Partitioner {
-    pub(super) fn new(topic: &Topic, seed: u64) -> Self {
+    pub(super) fn new(topic: &Topic, seed: u64, turn: Option<Rc<Cell<u64>>>) -> Self {
         Self {
             first_count: topic.partitions,
             sticky: StickyPartitioner::new(seed),
             began: Instant::now(),
+            turns: turn.map(|count| (count, None)),
         }
+    }
+
+    pub(super) fn committed(&mut self) {
+        self.turns.iter_mut().for_each(|(_, own)| *own = None);
+    }
+
+    /// A transaction keeps its records without a key in one partition, and transactions that are open
+    /// together take different ones. That spares Kafka markers, and spares readers the wait behind others.
+    fn keyless(&mut self, topic: &Topic, bytes: usize) -> Option<u32> {
+        let Some((count, own)) = &mut self.turns else {
+            let with_leader: Vec<_> = topic.leaders.keys().map(|it| it.cast_signed()).collect();
+            return self
+                .sticky
+                .pick(&with_leader, bytes, self.began.elapsed())
+                .map(i32::cast_unsigned);
+        };
+        let turn = *own.get_or_insert_with(|| count.replace(count.get().wrapping_add(1)));
+        let index = turn.checked_rem(topic.leaders.len() as u64)?;
+        topic.leaders.keys().nth(index.try_into().ok()?).copied()
     }
 
     pub(super) fn split(
@@ -35,10 +60,9 @@ impl Partitioner {
         if config.mirror {
             return vec![(chunk, (Target::Destination, mirrored))];
         }
-        let with_leader: Vec<_> = topic.leaders.keys().map(|it| it.cast_signed()).collect();
-        let picked = self.sticky.pick(&with_leader, chunk.batch.bytes(), self.began.elapsed());
+
         // While no partition has a leader, one is as good as another.
-        let keyless = picked.map_or(mirrored, i32::cast_unsigned);
+        let keyless = self.keyless(topic, chunk.batch.bytes()).unwrap_or(mirrored);
         if !config.format.is_envelope {
             return vec![(chunk, (Target::Destination, keyless))];
         }

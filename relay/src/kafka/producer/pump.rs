@@ -136,11 +136,13 @@ impl Pump {
     /// Queues a request on its link before it returns. The future hands the answers to the outbox.
     fn produce(
         self: &Rc<Self>,
-        Request { broker, batches }: Request,
+        Request { broker, lane, batches }: Request,
     ) -> impl Future<Output = ()> + use<> {
         let sent: Vec<_> = batches.iter().map(|(place, batch)| (*place, batch.sequence)).collect();
-        let (link, identity) =
-            (self.client.link(&broker, self.coordinator.number), self.outbox.borrow().identity);
+        let (link, identity) = (
+            self.client.link(&broker, self.coordinator.number + lane),
+            self.outbox.borrow().identity,
+        );
         let (builder, this) = (self.clone(), self.clone());
         let version = self.coordinator.version::<ProduceRequest>();
         let reply = link.call(version, move || builder.build(identity, &batches));

@@ -30,7 +30,8 @@ pub(super) async fn outcomes(
     spans: &Spans,
     patience: Duration,
 ) -> Result<OutcomeCounts, ReadBackError> {
-    let follow = async |(&partition, span): (&u32, &Span)| {
+    let follow = async |(&partition, whole): (&u32, &Span)| {
+        let span = whole.sample();
         let (mut tracker, began) =
             (OutcomeTracker::new(span.offsets.clone(), None), Instant::now());
         let (mut isolation, mut pause) = (Isolation::ReadCommitted, FIRST_PAUSE);
@@ -41,7 +42,7 @@ pub(super) async fn outcomes(
             let records = if tracker.next < span.offsets.end {
                 span.records
             } else {
-                tracker.next - span.offsets.start
+                tracker.next - whole.offsets.start
             };
             let before = tracker.next;
             match page(topic, partition, tracker.next, records, isolation).await {
@@ -65,11 +66,7 @@ pub(super) async fn outcomes(
                 isolation = Isolation::ReadUncommitted;
             }
         }
-        // Surplus records in one partition must not hide missing ones in another.
-        Ok::<_, ReadBackError>(OutcomeCounts {
-            committed: tracker.outcomes.committed.min(span.records),
-            ..tracker.outcomes
-        })
+        Ok::<_, ReadBackError>(whole.outcomes(tracker.outcomes))
     };
     let each = try_join_all(spans.iter().map(follow)).await?;
     Ok(each.into_iter().fold(OutcomeCounts::default(), |sum, it| OutcomeCounts {

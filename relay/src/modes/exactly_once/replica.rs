@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::sync::{Mutex, OnceCell, Semaphore};
 use tokio::time::{Instant, sleep};
 
 use super::hanging::OpenSince;
@@ -20,6 +20,8 @@ use crate::ports::{Adapters, Handover, Isolation, ReadBackError, StartMark, Stat
 
 /// How often the state topic's settings and the login's rights are checked again.
 const RECHECK: Duration = Duration::from_secs(30);
+/// Each takeover needs a connection of its own for a while, and must not wait out its deadlines behind the others.
+const TAKEOVERS_AT_ONCE: usize = 16;
 
 pub(super) struct Replica<'a, A, T> {
     pub(super) context: &'a Context<'a>,
@@ -36,6 +38,10 @@ pub(super) struct Replica<'a, A, T> {
     pub(super) has_started: Cell<bool>,
     /// Has a permit for each record that may be sent and not yet reported on, over all partitions.
     pub(super) send_permits: Semaphore,
+    /// Has a permit for each partition that may be fenced and read at the same time.
+    pub(super) takeovers: Semaphore,
+    /// Held by the one partition that looks for the start, so that the others do not crowd out its writer.
+    pub(super) start_watch: Mutex<()>,
     /// Whether the login may read the destination, as far as is known.
     pub(super) reads_back: Cell<bool>,
     open_since: RefCell<OpenSince>,
@@ -64,6 +70,8 @@ impl<'a, A: Adapters, T: StateTopic> Replica<'a, A, T> {
             started: RefCell::default(),
             has_started: Cell::new(false),
             send_permits: Semaphore::new(settings.window_records as usize),
+            takeovers: Semaphore::new(TAKEOVERS_AT_ONCE),
+            start_watch: Mutex::default(),
             reads_back: Cell::new(true),
             open_since: RefCell::default(),
             marked: OnceCell::new(),

@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use super::read_back::outcomes;
 use super::replica::Replica;
 use super::state_store::{ReadDepth, disagreement, lost, start_of};
-use super::transaction::PACE;
+
 use crate::core::transaction::{OutcomeCounts, Spans, record_count};
 use crate::core::{Error, Event, Origin, Peer, Position, Result};
 use crate::format::state_record::StateRecord;
@@ -19,8 +19,10 @@ use crate::pipeline::stores::start_mark::judge_lost_position;
 use crate::pipeline::with_deadline;
 use crate::ports::{Adapters, Handover, ReadBackError, StartMark, StateTopic};
 
-/// The owner of partition 0 stores the start. The others look for it this often before they report the wait.
+/// The owner of partition 0 stores the start. The others look for it this many times, and this far apart,
+/// before they report the wait.
 const START_POLLS: u32 = 50;
+const START_POLL: Duration = Duration::from_millis(100);
 
 impl<A: Adapters, T: StateTopic> Replica<'_, A, T> {
     pub(super) async fn take_over(
@@ -28,8 +30,11 @@ impl<A: Adapters, T: StateTopic> Replica<'_, A, T> {
         partition: u32,
         batch_bytes: usize,
     ) -> Result<(T::Producer, Position, Origin)> {
+        let permit = self.takeovers.acquire().await;
         let producer = self.store.take(partition, batch_bytes).await?;
-        let (position, origin) = match self.store.load(partition, ReadDepth::TrueEnd).await? {
+        let record = self.store.load(partition, ReadDepth::TrueEnd).await?;
+        drop(permit);
+        let (position, origin) = match record {
             Some(record) => (self.resolve(partition, &record).await?, Origin::StateTopic),
             None => self.first_position(partition, &producer).await?,
         };
@@ -99,6 +104,7 @@ impl<A: Adapters, T: StateTopic> Replica<'_, A, T> {
         producer: &T::Producer,
     ) -> Result<(Position, Origin)> {
         let Self { adapters, store, context, .. } = self;
+        let _turn = if partition > 0 { Some(self.start_watch.lock().await) } else { None };
         for _ in 0..START_POLLS {
             // The marks follow the start, so they are read before it.
             let had_started = self.has_started.get();
@@ -115,7 +121,7 @@ impl<A: Adapters, T: StateTopic> Replica<'_, A, T> {
                 }
                 None if had_started => return Err(lost(store.topic.name())),
                 None if is_marked => drop(judge_lost_position(context.settings)?),
-                None if partition > 0 => sleep(PACE).await,
+                None if partition > 0 => sleep(START_POLL).await,
                 None => {
                     let (mut start, origin) = adapters.handover().hand_over().await?;
                     if origin == Origin::FirstStart {

@@ -15,10 +15,16 @@ use crate::pipeline::sender::{BadRecord, SendError, Sender};
 use crate::pipeline::{Context, InFlight, policy};
 use crate::ports::Producer;
 
-/// The least time between transactions while the window has room. Each costs Kafka several writes.
+/// The longest that a partition waits for further records before it commits.
 pub(super) const PACE: Duration = Duration::from_millis(100);
 /// A new producer that has had nothing to send for this long counts as working.
 const IDLE: Duration = Duration::from_secs(1);
+
+/// The least time between a partition's transactions while the window has room. Each transaction costs
+/// Kafka several writes, so a replica with more partitions commits less often in each.
+pub(super) fn pace(partitions: usize) -> Duration {
+    Duration::from_millis(partitions as u64 * 6).clamp(Duration::from_millis(15), PACE)
+}
 
 pub(super) struct Transaction<'a> {
     in_flight: &'a InFlight<'a>,
@@ -55,7 +61,7 @@ impl<'a> Transaction<'a> {
             took: Duration::ZERO,
         };
         // Under a rate limit it waits once, before it opens, and takes no more than keeps up that rate.
-        let (mut turn, mut rest) = (None, Duration::ZERO);
+        let (mut turn, mut rest, mut is_idle) = (None, Duration::ZERO, false);
         loop {
             while !this.ends_with_bad_record
                 && this.bytes < max_bytes
@@ -79,8 +85,11 @@ impl<'a> Transaction<'a> {
                 break;
             }
             let until = empty_at.unwrap_or(Instant::now() + IDLE);
-            if timeout_at(until, in_flight.wake_sender.notified()).await.is_err() {
+            if is_idle {
+                in_flight.wake_sender.notified().await;
+            } else if timeout_at(until, in_flight.wake_sender.notified()).await.is_err() {
                 health.working(component);
+                is_idle = empty_at.is_none();
             }
         }
 

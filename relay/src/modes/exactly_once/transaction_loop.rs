@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::read_back::leftovers;
 use super::replica::Replica;
-use super::transaction::{PACE, Transaction};
+use super::transaction::{PACE, Transaction, pace};
 use crate::core::send_limit::SendLimit;
 use crate::core::transaction::{Spans, record_count};
 use crate::core::{Component, Error, Event, Position, Result};
@@ -139,7 +139,8 @@ impl<'l, A: Adapters, T: StateTopic> Steps<'l, '_, '_, A, T> {
     fn committed(&mut self, mut transaction: Transaction<'_>, commit_time: Duration) {
         // A transaction that the limit has cut short has left records waiting.
         let is_full = transaction.bytes >= self.owned.limit.bytes();
-        self.due = transaction.sent_at + if is_full { Duration::ZERO } else { PACE };
+        let pace = pace(self.owned.assignment.partitions.len());
+        self.due = transaction.sent_at + if is_full { Duration::ZERO } else { pace };
         transaction.took += commit_time;
         if transaction.bytes > 0 {
             self.adapt_limit(transaction.bytes, &transaction);
