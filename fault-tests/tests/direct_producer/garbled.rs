@@ -56,8 +56,8 @@ fn garble(replies: bool) -> usize {
         let job = async {
             let first = attempt().await;
             rng.take();
-            // A changed greeting holds until its connection has been idle for long enough to close.
-            for pause in [1, 5, 40, 40] {
+            // A changed greeting holds until its connection has idled out, and a throttle for a minute.
+            for pause in [1, 5, 40, 40, 40] {
                 if attempt().await == Ok(Ok(())) {
                     return first != Ok(Ok(()));
                 }

@@ -12,12 +12,15 @@ use booblik_relay::kafka::producer::config::ProducerConfig;
 use booblik_relay::kafka::producer::encoder::Identity;
 use booblik_relay::kafka::producer::outbox::{Outbox, Place, Target};
 use booblik_relay::kafka::producer::queue::{Answer, RecordBatch};
+use booblik_relay::kafka::record_format::RecordFormat;
+use booblik_sim::history::message::Message;
 use fastrand::Rng;
 use kafka_protocol::ResponseError::{
     self, InvalidRecord, MessageTooLarge, NotLeaderOrFollower, OutOfOrderSequenceNumber,
 };
 use tokio::time::Instant;
 
+const IDENTITY: Identity = Identity { id: 1, epoch: 0 };
 const PLACE: Place = (Target::Destination, 0);
 
 fn refused(error: ResponseError, culprits: Vec<u64>) -> Answer {
@@ -49,7 +52,7 @@ impl Run {
     fn new(seed: u64, config: Rc<ProducerConfig>) -> Self {
         let mut rng = Rng::with_seed(seed);
         Self {
-            outbox: Outbox::new(config, Identity { id: 1, epoch: 0 }, rng.usize(1..200)),
+            outbox: Outbox::new(config, IDENTITY, rng.usize(1..200)),
             now: Instant::now(),
             sends: BTreeMap::new(),
             sent: 0,
@@ -144,12 +147,78 @@ impl Run {
     }
 }
 
+fn config() -> ProducerConfig {
+    let flags = "--direction booblik-to-kafka --kafka-bootstrap kafka:1 --booblik-topic in --kafka-topic out";
+    ProducerConfig::new(&command_line::read(flags.split(' ').map(Into::into)).1.settings(), || 0)
+}
+
+/// An outbox that gives each record a batch of its own, and has three copies of `record` for `place`.
+fn outbox(format: RecordFormat, place: Place, record: &[u8], now_ms: i64) -> Outbox {
+    let mut outbox = Outbox::new(Rc::new(ProducerConfig { format, ..config() }), IDENTITY, 1);
+    let chunk = Chunk { partition: 0, sequence: 0, batch: fault_tests::batch(0, [record; 3]) };
+    outbox.add(vec![(chunk, place)], Instant::now(), now_ms);
+    outbox
+}
+
+/// Takes every request that may go now, and counts them.
+fn requests(outbox: &mut Outbox) -> usize {
+    let leader = Address { host: "kafka".to_owned(), port: 1 };
+    std::iter::from_fn(|| outbox.next_request(Instant::now(), |_| Some(&leader))).count()
+}
+
+fn acknowledge(outbox: &mut Outbox, sequence: i32) {
+    outbox.answer(
+        PLACE,
+        sequence,
+        Answer::Written { offset: 0, is_throttled: false },
+        Instant::now(),
+    );
+}
+
+#[test]
+fn a_batch_without_an_answer_counts_as_on_its_way_even_once_it_is_given_up() {
+    for is_lost in [false, true] {
+        let mut outbox = outbox(RecordFormat::default(), PLACE, b"record", 0);
+        assert!(!outbox.has_sent() && requests(&mut outbox) == 1);
+        if is_lost {
+            outbox.answer(PLACE, 0, Answer::Lost, Instant::now())
+        } else {
+            outbox.break_off("gone")
+        }
+        assert!(outbox.has_sent());
+    }
+}
+
+#[test]
+fn a_failure_during_a_commit_fails_only_the_next_transaction() {
+    let mut outbox = Outbox::new(Rc::new(config()), IDENTITY, 1);
+    outbox.break_off("the topic was made again");
+    outbox.committed(IDENTITY, Instant::now());
+    assert!(!outbox.is_flushed());
+}
+
+#[test]
+fn the_limit_on_requests_refuses_a_record_but_never_a_position() {
+    let format = RecordFormat { max_request_bytes: Some(2000), ..RecordFormat::default() };
+    let sent = |target| requests(&mut outbox(format.clone(), (target, 0), &[0; 3000], 0));
+    assert_eq!([Target::Destination, Target::StateTopic].map(sent), [0, 1]);
+}
+
+#[test]
+fn batches_with_old_timestamps_travel_alone_since_kafka_may_forget_their_producer() {
+    let follow = |now_ms| {
+        let format = RecordFormat { is_envelope: true, ..RecordFormat::default() };
+        let mut outbox = outbox(format, PLACE, &Message::default().envelope(), now_ms);
+        assert_eq!(requests(&mut outbox), 1);
+        acknowledge(&mut outbox, 0);
+        requests(&mut outbox)
+    };
+    assert_eq!([1000, 86_400_000].map(follow), [2, 1]);
+}
+
 #[test]
 fn records_are_written_once_and_in_order_and_every_report_is_true() {
-    let flags = "--direction booblik-to-kafka --kafka-bootstrap kafka:1 --booblik-topic in --kafka-topic out";
-    let settings = command_line::read(flags.split(' ').map(Into::into)).1.settings();
-    let (config, mut most_in_flight, mut blamed, mut whole) =
-        (Rc::new(ProducerConfig::new(&settings, || 0)), 0, 0, 0);
+    let (config, mut most_in_flight, mut blamed, mut whole) = (Rc::new(config()), 0, 0, 0);
     for seed in 0..2000 {
         let mut run = Run::new(seed, config.clone());
         for _ in 0..250 {

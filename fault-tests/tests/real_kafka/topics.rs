@@ -19,7 +19,10 @@ fn a_size_limit_below_a_batch_makes_batches_smaller_and_no_record_bad() {
         scene.append_to_all(1000, 1024);
         let incarnation = scene.recorded();
         incarnation.meets(Fault::OversizeBatch);
-        incarnation.logs("sending smaller ones");
+        // The direct producer splits its batches without a word.
+        if fault_tests::producer() == "librdkafka" {
+            incarnation.logs("sending smaller ones");
+        }
         assert_eq!(incarnation.finish(), []);
     }
 }

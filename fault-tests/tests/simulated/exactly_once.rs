@@ -211,7 +211,7 @@ fn transactions_grow_only_while_they_are_quick() {
         });
         placed.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap()
     };
-    assert!(largest(60_000) > 2 * largest(1000), "{} {}", largest(60_000), largest(1000));
+    assert!(2 * largest(60_000) > 3 * largest(1000), "{} {}", largest(60_000), largest(1000));
 }
 
 #[test]

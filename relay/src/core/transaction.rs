@@ -44,11 +44,10 @@ impl Span {
         }
     }
 
-    /// The outcomes of all its records, from those that its [`sample`](Self::sample) has shown. Surplus
-    /// records in one partition must not hide missing ones in another, so no count exceeds its own.
-    pub fn outcomes(&self, seen: OutcomeCounts) -> OutcomeCounts {
-        let is_sampled = self.sample() != *self;
-        let all = |count: u64| if is_sampled && count > 0 { self.records } else { count };
+    /// The outcomes of all its records, from those `seen` in what was `read`: itself, or its sample. Surplus
+    /// records in one partition must not hide missing ones in another, so no more than its own are committed.
+    pub fn outcomes(&self, read: &Self, seen: OutcomeCounts) -> OutcomeCounts {
+        let all = |count: u64| if read != self && count > 0 { self.records } else { count };
         OutcomeCounts {
             committed: all(seen.committed).min(self.records),
             aborted: all(seen.aborted),
@@ -175,7 +174,8 @@ mod tests {
                 is_marker: false,
                 outcome,
             }]);
-            let OutcomeCounts { committed, aborted, open } = span.outcomes(tracker.outcomes);
+            let OutcomeCounts { committed, aborted, open } =
+                span.outcomes(&span.sample(), tracker.outcomes);
             [committed, aborted, open]
         };
         assert_eq!(judge(16..20, 4, Some(Commit)), [10, 0, 0]);

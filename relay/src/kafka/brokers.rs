@@ -55,6 +55,12 @@ impl Brokers {
         self.rng.borrow_mut().u64(..)
     }
 
+    /// Has the next question go to any broker. One that has lost touch with its cluster still answers,
+    /// with leaders that have long moved on.
+    pub(super) fn ask_another(&self) {
+        self.answering.take();
+    }
+
     /// A broker closes a connection that has been idle for long, so a failure on an old one is tried again.
     pub(super) async fn on<T>(
         &self,

@@ -209,7 +209,8 @@ fn only_librdkafka_reports_a_lost_first_batch_as_delivered() {
                     break second;
                 }
             };
-            kafka.configure_topic(topic, &[("min.insync.replicas", "2")]).unwrap();
+            let lower = || kafka.configure_topic(topic, &[("min.insync.replicas", "2")]).unwrap();
+            std::thread::scope(|scope| scope.spawn(lower).join().unwrap());
         };
         let meanwhile = async || within(60, lower_minimum()).await.unwrap();
         assert_eq!(play(&case, &side, [producer, &proxy, topic], meanwhile), seen);

@@ -3,6 +3,7 @@
 //! In a script, `3+2` produces two records from sequence number 3. A suffix changes that batch: `@1` gives
 //! it that epoch, and `!` damages its last record in the way that follows. `init` asks for an identity,
 //! and `fence` does so with a transactional id. `old.` makes a call with the identity before the latest.
+//! A repeated commit waits for the markers. Until they are written, real Kafka still takes a late batch.
 //! An outcome has each answer's offset or error, and after `=>` the records that a consumer gets.
 
 use std::time::Duration;
@@ -74,8 +75,8 @@ const CASES: &[(&str, u8, &str, &str)] = &[
     (
         "under version 1 a late commit ends the next transaction",
         1,
-        "fence add 0+1 commit add 1+1 commit 2+1",
-        "ok ok 0 ok ok 2 ok TransactionAbortable => 0 1",
+        "fence add 0+1 commit add 1+1 commit commit 2+1",
+        "ok ok 0 ok ok 2 ok ok TransactionAbortable => 0 1",
     ),
     (
         "a fence aborts, under version 1",
@@ -92,8 +93,8 @@ const CASES: &[(&str, u8, &str, &str)] = &[
     (
         "under version 2 nothing late reaches the next transaction",
         2,
-        "fence 0+1 commit old.1+1 0+1 old.commit old.abort old.1+1 abort",
-        "ok 0 ok InvalidProducerEpoch 2 ProducerFenced ProducerFenced InvalidProducerEpoch ok => 0",
+        "fence 0+1 commit old.commit old.1+1 0+1 old.commit old.abort old.1+1 abort",
+        "ok 0 ok ok InvalidProducerEpoch 2 ProducerFenced ProducerFenced InvalidProducerEpoch ok => 0",
     ),
     (
         "a fence aborts, under version 2",

@@ -49,8 +49,15 @@ impl Side {
             Self::Simulated(server) => {
                 server.change(move |it| it.go_down(if is_frozen { u16::MAX } else { 0 }))
             }
-            Self::Real(cluster) if is_frozen => cluster.nodes[0].freeze().unwrap(),
-            Self::Real(cluster) => cluster.nodes[0].thaw().unwrap(),
+            // The container engine's client cannot be called from a thread that runs futures.
+            Self::Real(cluster) => std::thread::scope(|scope| {
+                let node = &cluster.nodes[0];
+                scope
+                    .spawn(move || if is_frozen { node.freeze() } else { node.thaw() })
+                    .join()
+                    .unwrap()
+                    .unwrap()
+            }),
         }
     }
 

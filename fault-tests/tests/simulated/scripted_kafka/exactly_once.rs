@@ -140,7 +140,7 @@ fn the_proof_of_a_commit_waits_ten_seconds_for_late_markers_and_failed_reads() {
 }
 
 #[test]
-fn transactions_are_100_ms_apart_and_an_empty_one_stores_the_last_proof() {
+fn transactions_are_15_ms_apart_and_an_empty_one_stores_the_last_proof() {
     let mut script = replica(State { state_topic: Some(vec![Vec::new()]), ..State::default() });
     script.settings.window_bytes = 1 << 20;
     let trickle = async {
@@ -153,7 +153,7 @@ fn transactions_are_100_ms_apart_and_an_empty_one_stores_the_last_proof() {
     script.play(trickle).unwrap();
     let mut commits = script.times("end transaction");
     commits.dedup();
-    assert_eq!(commits, [0, 100, 200, 300, 400]);
+    assert_eq!(commits, Vec::from_iter((0..=255).step_by(15).chain([355])));
     assert_eq!(script.times("left the group"), [1750]);
 }
 

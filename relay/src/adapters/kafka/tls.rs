@@ -5,7 +5,9 @@ use std::pin::Pin;
 
 use openssl::pkcs12::Pkcs12;
 use openssl::pkey::PKey;
-use openssl::ssl::{Ssl, SslContext, SslContextBuilder, SslFiletype, SslMethod, SslVerifyMode};
+use openssl::ssl::{
+    Ssl, SslContext, SslContextBuilder, SslFiletype, SslMethod, SslMode, SslVerifyMode,
+};
 use openssl::x509::X509;
 use openssl::x509::store::X509Lookup;
 use openssl::x509::verify::X509VerifyFlags;
@@ -49,6 +51,8 @@ pub(super) async fn secure(
 /// The files are read for each connection, as each new client of librdkafka reads them.
 fn context(client: &ClientSettings) -> Fallible<SslContext> {
     let mut context = SslContext::builder(SslMethod::tls_client())?;
+    // Otherwise a large request on a slow link would show no progress, and be taken for silence.
+    context.set_mode(SslMode::ENABLE_PARTIAL_WRITE | SslMode::ACCEPT_MOVING_WRITE_BUFFER);
     context.set_verify(if client.verifies_certificate() {
         SslVerifyMode::PEER
     } else {

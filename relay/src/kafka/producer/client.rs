@@ -29,6 +29,14 @@ pub(super) const LINKS_PER_BROKER: NonZero<u32> = NonZero::new(8).unwrap();
 /// How much longer than `request.timeout.ms` a reply may take.
 const TRAVEL: Duration = Duration::from_secs(5);
 
+/// Tells the links to one broker apart. Fences and commits have their own, so that they never wait behind
+/// another producer's throttled records.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Lane {
+    Records(u32),
+    Coordinator(u32),
+}
+
 type Task = LocalBoxFuture<'static, ()>;
 
 /// Runs the I/O of a client's links and producers as part of the route's own task.
@@ -63,7 +71,7 @@ pub(super) struct Client {
     /// Counts transactions, which take turns among the partitions of the destination.
     pub(super) turn: Rc<Cell<u64>>,
     metadata: [Metadata; 2],
-    links: RefCell<BTreeMap<(Address, u32), Rc<Link>>>,
+    links: RefCell<BTreeMap<(Address, Lane), Rc<Link>>>,
     tasks: mpsc::UnboundedSender<Task>,
 }
 
@@ -86,7 +94,7 @@ impl Client {
     }
 
     /// The same `lane` always gives the same link to a broker, which keeps its requests in order.
-    pub(super) fn link(&self, address: &Address, lane: u32) -> Rc<Link> {
+    pub(super) fn link(&self, address: &Address, lane: Lane) -> Rc<Link> {
         let open = || {
             let timeout =
                 Duration::from_millis(self.config.request_timeout_ms.unsigned_abs().into());
@@ -95,8 +103,8 @@ impl Client {
             self.start(io);
             Rc::new(link)
         };
-        let key = (address.clone(), lane % LINKS_PER_BROKER);
-        self.links.borrow_mut().entry(key).or_insert_with(open).clone()
+
+        self.links.borrow_mut().entry((address.clone(), lane)).or_insert_with(open).clone()
     }
 
     pub(super) fn name(&self, target: Target) -> &str {

@@ -16,7 +16,7 @@ use kafka_protocol::messages::{
 };
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::client::Client;
+use super::client::{Client, LINKS_PER_BROKER, Lane};
 use super::encoder::Identity;
 use crate::core::address::Address;
 use crate::core::{Error, Result};
@@ -149,7 +149,10 @@ impl Coordinator {
             };
             reason = self.client.brokers.remedies.explain(code(number), topic);
             match ResponseError::try_from_code(number) {
-                Some(NotCoordinator | CoordinatorNotAvailable) => drop(self.address.take()),
+                Some(NotCoordinator | CoordinatorNotAvailable) => {
+                    self.address.take();
+                    self.client.brokers.ask_another();
+                }
                 Some(
                     ConcurrentTransactions | CoordinatorLoadInProgress | UnknownTopicOrPartition,
                 ) => {}
@@ -185,9 +188,15 @@ impl Coordinator {
                 (found.host.to_string(), found.port.try_into().map_err(Error::retry)?);
             self.address.borrow_mut().insert(Address { host, port }).clone()
         };
-        let (request, link) = (request.clone(), self.client.link(&address, self.number));
+        let (request, link) = (
+            request.clone(),
+            self.client.link(&address, Lane::Coordinator(self.number % LINKS_PER_BROKER)),
+        );
         let answer = link.call(self.version::<R>(), || request).await;
-        answer.map(Ok).map_err(|error| Error::retry(format!("{address} {error}")))
+        answer.map(Ok).map_err(|error| {
+            self.client.brokers.ask_another();
+            Error::retry(format!("{address} {error}"))
+        })
     }
 }
 

@@ -14,13 +14,15 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::core::address::Address;
 use crate::kafka::connection::{Call, Codec, Connection, Connector, Sent, WireError};
 
 /// The longest that a broker's word keeps the link from sending.
 const MAX_THROTTLE: Duration = Duration::from_secs(60);
+/// The wait after a failed connect, however many producers want the link.
+const CONNECT_PAUSE: Duration = Duration::from_millis(100);
 
 type Reply = oneshot::Sender<Result<(Sent, Bytes), WireError>>;
 type Encode = Box<dyn FnOnce(&mut Codec) -> Result<(Sent, Vec<u8>), WireError>>;
@@ -113,12 +115,20 @@ impl Traffic {
             let awaited = self.awaited.take();
             self.is_closing.set(false);
             // The end of an idle connection fails nothing.
-            let was_idle = self.has_written.take() && awaited.is_empty();
-            if let (Err(error), false) = (result, was_idle) {
+            let was_open = self.has_written.take();
+            if let (Err(error), false) = (result, was_open && awaited.is_empty()) {
+                // A broker that dies in the middle of TLS says nothing about certificates.
+                let error = match error {
+                    WireError::Tls(reason) if was_open => WireError::Silent(reason),
+                    error => error,
+                };
                 let queued =
                     next.take().into_iter().chain(std::iter::from_fn(|| queue.try_recv().ok()));
                 for reply in awaited.into_iter().map(|it| it.1).chain(queued.map(|it| it.1)) {
                     reply.send(Err(error.clone())).ok();
+                }
+                if !was_open {
+                    sleep(CONNECT_PAUSE).await;
                 }
             }
             if next.is_none() {

@@ -18,11 +18,14 @@ use crate::core::address::Address;
 use crate::core::transaction::{self, Spans};
 use crate::core::window::Chunk;
 use crate::core::{Cause, Failure, Report};
+use crate::kafka::record_format::RecordFormat;
 
 /// A request takes further batches up to this size, unless `max.request.size` is less.
 const REQUEST_BYTES: usize = 1 << 20;
 /// More than a batch needs in a request beside its records.
 const BATCH_OVERHEAD_BYTES: usize = 96;
+/// Far less than `producer.id.expiration.ms`, which is a day by default.
+const OLD_MS: i64 = 60_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Target {
@@ -148,7 +151,8 @@ impl Outbox {
             let Some(batch) = queue.next(now, leader, self.batch_bytes, overhead).cloned() else {
                 continue;
             };
-            if let Some(cause) = only_record(&batch).and_then(|record| format.oversize(record)) {
+            let alone = only_record(&batch).filter(|_| place.0 == Target::Destination);
+            if let Some(cause) = alone.and_then(|record| format.oversize(record)) {
                 // The records before it get their answers first.
                 if queue.sent() == 0 {
                     let failure =
@@ -179,6 +183,9 @@ impl Outbox {
         while let Some((batch, offset)) = queue.take_written(now) {
             if let (Target::Destination, partition) = place {
                 transaction::extend(&mut self.spans, partition, offset..offset + batch.records);
+                if is_old(&self.config.format, &batch) {
+                    queue.distrust();
+                }
             }
             batch.parts.iter().for_each(|part| self.reports.close(part, |_| ()));
         }
@@ -260,7 +267,7 @@ impl Outbox {
 
     /// Whether some batch may still be on its way to Kafka.
     pub fn has_sent(&self) -> bool {
-        self.queues.values().any(|queue| queue.sent() > 0)
+        self.queues.values().any(|queue| queue.sent() > 0 || queue.has_strays)
     }
 
     /// Whether every record that it was ever given is acknowledged.
@@ -270,13 +277,24 @@ impl Outbox {
 
     /// Goes on after a commit. Version 2 of the transaction protocol gives each transaction a new identity.
     pub fn committed(&mut self, next: Identity, now: Instant) {
-        assert!(self.is_flushed(), "a transaction is committed with records unacknowledged");
+        assert!(
+            self.reports.open.is_empty(),
+            "a transaction is committed with records unacknowledged"
+        );
         let last = std::mem::replace(&mut self.identity, next);
         self.queues.retain(|_, queue| {
             queue.is_in_transaction = false;
             next == last || next.id == last.id && queue.restart(now)
         });
     }
+}
+
+/// Kafka forgets a producer by the timestamps of its last batch, however lately that was written.
+fn is_old(format: &RecordFormat, batch: &RecordBatch) -> bool {
+    batch.parts.last().filter(|_| format.is_envelope).is_some_and(|part| {
+        let first = part.chunk.batch.records().next();
+        first.is_some_and(|(_, it)| format.open(it).timestamp_ms < part.timestamp_ms - OLD_MS)
+    })
 }
 
 fn only_record(batch: &RecordBatch) -> Option<&[u8]> {

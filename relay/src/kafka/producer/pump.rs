@@ -1,6 +1,6 @@
 //! The I/O around one producer's [`Outbox`]: it sends the outbox's requests, and hands it their answers.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::rc::Rc;
@@ -14,13 +14,14 @@ use kafka_protocol::messages::{ProduceRequest, ProduceResponse, TopicName};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep_until};
 
-use super::client::Client;
+use super::client::{Client, LINKS_PER_BROKER, Lane};
 use super::coordinator::Coordinator;
 use super::encoder::{Encoder, Identity};
 use super::outbox::{Outbox, Place, Request, Target};
 use super::queue::{Answer, RecordBatch};
 use crate::core::window::Chunk;
 use crate::core::{Report, Result};
+use crate::kafka::connection::WireError;
 use crate::kafka::errors::code;
 use crate::kafka::record_format::RecordFormat;
 
@@ -32,8 +33,8 @@ pub(super) struct Pump {
     pub(super) client: Rc<Client>,
     pub(super) coordinator: Coordinator,
     pub(super) outbox: RefCell<Outbox>,
-    /// How many partitions the destination had when the producer was made.
-    partitions: u32,
+    /// The most partitions that the producer has known the destination to have.
+    partitions: Cell<u32>,
     flushes: RefCell<BTreeMap<u64, oneshot::Sender<Report>>>,
     has_records: Notify,
     needs_metadata: Notify,
@@ -50,7 +51,7 @@ impl Pump {
             client,
             coordinator,
             outbox: RefCell::new(outbox),
-            partitions,
+            partitions: partitions.into(),
             flushes: RefCell::default(),
             has_records: Notify::new(),
             needs_metadata: Notify::new(),
@@ -58,6 +59,9 @@ impl Pump {
     }
 
     pub(super) fn add(&self, runs: Vec<(Chunk, Place)>) -> oneshot::Receiver<Report> {
+        for (_, (_, at)) in runs.iter().filter(|(_, place)| place.0 == Target::Destination) {
+            self.partitions.update(|count| count.max(at + 1));
+        }
         let (flush, report) = oneshot::channel();
         let ticket =
             self.outbox.borrow_mut().add(runs, Instant::now(), (self.client.config.clock)());
@@ -139,15 +143,18 @@ impl Pump {
         Request { broker, lane, batches }: Request,
     ) -> impl Future<Output = ()> + use<> {
         let sent: Vec<_> = batches.iter().map(|(place, batch)| (*place, batch.sequence)).collect();
-        let (link, identity) = (
-            self.client.link(&broker, self.coordinator.number + lane),
-            self.outbox.borrow().identity,
-        );
+        let lane = Lane::Records((self.coordinator.number + lane) % LINKS_PER_BROKER);
+        let (link, identity) = (self.client.link(&broker, lane), self.outbox.borrow().identity);
         let (builder, this) = (self.clone(), self.clone());
         let version = self.coordinator.version::<ProduceRequest>();
         let reply = link.call(version, move || builder.build(identity, &batches));
         async move {
-            let reply = reply.await.unwrap_or_default();
+            let reply = reply.await;
+            // Only the operator can mend these, so they are reported at once.
+            if let Err(error @ (WireError::Tls(_) | WireError::Login(_))) = &reply {
+                this.outbox.borrow_mut().break_off(&format!("{broker} {error}"));
+            }
+            let reply = reply.unwrap_or_default();
             link.throttle(reply.throttle_time_ms);
             for (place, sequence) in sent {
                 let answer = this.answer(&reply, place);
@@ -212,11 +219,12 @@ impl Pump {
     async fn refresh_metadata(&self) -> Infallible {
         loop {
             self.needs_metadata.notified().await;
+            self.client.brokers.ask_another();
             if self.coordinator.transactional_id.is_some() {
                 self.client.describe(Target::StateTopic, METADATA_PAUSE).await.ok();
             }
             let topic = self.client.describe(Target::Destination, METADATA_PAUSE).await;
-            if topic.is_ok_and(|topic| topic.partitions < self.partitions) {
+            if topic.is_ok_and(|topic| topic.partitions < self.partitions.get()) {
                 self.outbox
                     .borrow_mut()
                     .break_off("the topic was made again, with fewer partitions");

@@ -88,6 +88,8 @@ pub(super) struct Queue {
     pause: Duration,
     /// How many of the oldest batches an earlier attempt may have written.
     pub(super) doubted: usize,
+    /// Whether a batch that is not acknowledged got no answer, and so may still arrive.
+    pub(super) has_strays: bool,
     /// Whether the partition is part of the open transaction.
     pub(super) is_in_transaction: bool,
 }
@@ -190,6 +192,7 @@ impl Queue {
         // Kafka delays each request of a throttled client, so one large batch is better than five small.
         self.trusted_until = (!is_throttled).then_some(now + TRUST);
         (self.pause, self.doubted) = (Duration::ZERO, self.doubted.saturating_sub(1));
+        self.has_strays &= self.doubted > 0;
         self.batches.pop_front().map(|(batch, _)| (batch, offset))
     }
 
@@ -205,11 +208,17 @@ impl Queue {
                 if !answer.proves_unwritten() {
                     self.doubted = self.doubted.max(count);
                 }
+                self.has_strays |= answer == Answer::Lost;
                 self.trusted_until = None;
                 oldest.get_or_insert(answer);
             }
         }
         oldest
+    }
+
+    /// Has the next batch travel alone.
+    pub(super) fn distrust(&mut self) {
+        self.trusted_until = None;
     }
 
     pub(super) fn back_off(&mut self, now: Instant) {
@@ -228,6 +237,7 @@ impl Queue {
 
     /// Gives up every record, in order.
     pub(super) fn drain(&mut self) -> Vec<Part> {
+        self.has_strays |= self.sent() > 0;
         let batched = self.batches.drain(..).flat_map(|(batch, _)| batch.parts.to_vec());
         batched.chain(self.waiting.drain(..)).collect()
     }

@@ -31,7 +31,9 @@ pub(super) async fn outcomes(
     patience: Duration,
 ) -> Result<OutcomeCounts, ReadBackError> {
     let follow = async |(&partition, whole): (&u32, &Span)| {
-        let span = whole.sample();
+        // A log that has lost its tail could have another's batch where the sample is. So a sample counts
+        // only just after the commit, which is when there is patience, and only while no read fails.
+        let mut span = if patience.is_zero() { whole.clone() } else { whole.sample() };
         let (mut tracker, began) =
             (OutcomeTracker::new(span.offsets.clone(), None), Instant::now());
         let (mut isolation, mut pause) = (Isolation::ReadCommitted, FIRST_PAUSE);
@@ -47,7 +49,12 @@ pub(super) async fn outcomes(
             let before = tracker.next;
             match page(topic, partition, tracker.next, records, isolation).await {
                 Err(ReadBackError::Gone) => break,
-                Err(ReadBackError::Failed(_)) if began.elapsed() < patience => {}
+                Err(ReadBackError::Failed(_)) if began.elapsed() < patience => {
+                    if span != *whole {
+                        (span, tracker) =
+                            (whole.clone(), OutcomeTracker::new(whole.offsets.clone(), None));
+                    }
+                }
                 page => {
                     let Page { batches, end, .. } = page?;
                     tracker.read(&batches);
@@ -66,7 +73,7 @@ pub(super) async fn outcomes(
                 isolation = Isolation::ReadUncommitted;
             }
         }
-        Ok::<_, ReadBackError>(whole.outcomes(tracker.outcomes))
+        Ok::<_, ReadBackError>(whole.outcomes(&span, tracker.outcomes))
     };
     let each = try_join_all(spans.iter().map(follow)).await?;
     Ok(each.into_iter().fold(OutcomeCounts::default(), |sum, it| OutcomeCounts {

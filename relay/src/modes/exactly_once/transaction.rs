@@ -163,3 +163,11 @@ impl<'a> Transaction<'a> {
         self.ends_with_bad_record
     }
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_pace_slows_with_the_partitions_up_to_a_tenth_of_a_second() {
+        assert_eq!([1, 3, 10, 1000].map(|it| super::pace(it).as_millis()), [15, 18, 60, 100]);
+    }
+}
