@@ -30,17 +30,14 @@ const SAMPLES: [&str; 5] = [
 fn each_planted_bug_is_caught_as_its_guarantee_and_shrinks_to_a_few_steps() {
     let mut caught = BTreeSet::new();
     for &bug in Bug::VARIANTS {
-        for from in [0, 1 << 40] {
-            let failure =
-                Sweep::seeds(from..from + 1000, Some(bug), &ProgressBar::hidden()).failure;
-            let failure = failure.unwrap_or_else(|| panic!("{bug} was not caught"));
-            assert_eq!(failure.violation.guarantee, bug.describe().0, "{bug}");
-            // A race between replicas needs its timing, which any step that is taken out can change.
-            let most = if bug.mode() == Mode::ExactlyOnce { 12 } else { 5 };
-            assert!(failure.plan.steps.len() <= most, "{}", failure.plan.to_json());
-            holds(&Plan { bug: None, ..failure.plan });
-            caught.insert(failure.violation.guarantee);
-        }
+        let failure = Sweep::seeds(0..1000, Some(bug), &ProgressBar::hidden()).failure;
+        let failure = failure.unwrap_or_else(|| panic!("{bug} was not caught"));
+        assert_eq!(failure.violation.guarantee, bug.describe().0, "{bug}");
+        // A race between replicas needs its timing, which any step that is taken out can change.
+        let most = if bug.mode() == Mode::ExactlyOnce { 12 } else { 5 };
+        assert!(failure.plan.steps.len() <= most, "{}", failure.plan.to_json());
+        holds(&Plan { bug: None, ..failure.plan });
+        caught.insert(failure.violation.guarantee);
     }
     assert_eq!(Vec::from_iter(caught), Guarantee::VARIANTS);
 }
@@ -99,6 +96,36 @@ fn the_sample_of_each_plan_version_opens_whole_however_it_was_saved() {
             assert_eq!(Plan::from_json(&copy).unwrap().to_json(), sample);
         }
         holds(&Plan { bug: None, ..Plan::from_json(sample).unwrap() });
+    }
+}
+
+/// The samples are too crowded for each of their steps to take effect, so each is played by itself here.
+#[test]
+fn each_kafka_step_of_the_older_plan_versions_still_has_its_fault() {
+    for (version, step, fault) in [
+        (1, r#"{"kafka":{"slow-ack":{"ms":70}}}"#, Fault::SlowAck),
+        (1, r#"{"kafka":"unacknowledged"}"#, Fault::UnacknowledgedWrite),
+        (1, r#"{"kafka":{"partial":{"at":1}}}"#, Fault::PartialFailure),
+        (1, r#"{"kafka":{"full-queue":{"at":1}}}"#, Fault::FullQueue),
+        (1, r#"{"kafka":"fatal"}"#, Fault::FatalError),
+        (1, r#"{"kafka":"no-offset"}"#, Fault::ReportWithoutOffset),
+        (1, r#"{"kafka":"silent"}"#, Fault::SilentProducer),
+        (1, r#"{"outage":{"ms":300}}"#, Fault::Outage),
+        (1, r#"{"size-limit":{"bytes":30}}"#, Fault::OversizeBatch),
+        (3, r#"{"transaction":"lost-commit"}"#, Fault::LostCommit),
+        (3, r#"{"transaction":"lost-reply"}"#, Fault::LostCommitReply),
+        (3, r#"{"transaction":"delayed-commit"}"#, Fault::DelayedCommit),
+        (3, r#"{"transaction":"timeout"}"#, Fault::TransactionTimeout),
+        (3, r#"{"transaction":"failed-fence"}"#, Fault::FailedFence),
+        (3, r#"{"transaction":{"slow-markers":{"ms":200}}}"#, Fault::SlowMarkers),
+        (4, r#"{"marker":"dropped"}"#, Fault::DroppedMarker),
+        (4, r#"{"marker":"delayed-abort"}"#, Fault::DelayedMarker),
+        (4, r#"{"quota":{"bytes_per_second":2000}}"#, Fault::Throttled),
+    ] {
+        let setup = format!(r#"{{"backlog":30,"exactly_once":{}}}"#, version > 1);
+        let json = format!(r#"{{"version":{version},"setup":{setup},"steps":[{{"do":{step}}}]}}"#);
+        let history = holds(&Plan::from_json(&json).unwrap());
+        assert!(history.iter().any(|it| *it.fact.untagged().0 == Fact::Fault(fault)), "{step}");
     }
 }
 

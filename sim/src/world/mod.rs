@@ -27,6 +27,8 @@ use crate::plan::{Action, Plan, Setup};
 
 /// How long the last step's fault has to strike before it is healed.
 const SETTLE_MS: u64 = 600;
+/// Plans before version 5 expect a replica to start in fewer round trips than Kafka's protocol needs.
+const OLD_REPLICAS_SETTLE_MS: u64 = 1200;
 const NEVER: u64 = u64::MAX;
 /// How long a relay that exits by itself stays down.
 const RERUN_MS: u64 = 200;
@@ -84,7 +86,10 @@ trait World: Sized {
             self.process().history.record(Fact::Step(step.action.clone()));
             self.apply(&step.action);
         }
-        self.tick_until(due_ms + SETTLE_MS, |_| false)?;
+        let is_old = plan.version < 5 && plan.setup.exactly_once;
+        self.tick_until(due_ms + if is_old { OLD_REPLICAS_SETTLE_MS } else { SETTLE_MS }, |_| {
+            false
+        })?;
         let passed_points = self.process().state.borrow_mut().passed_points.take();
         passed_points.map_or_else(|| self.finish().map(|()| Vec::new()), Ok)
     }
