@@ -227,3 +227,11 @@ fn an_older_broker_gets_librdkafka_unless_the_direct_producer_is_demanded() {
     assert_says(&rig.catch_up("--producer auto", 0), &["librdkafka", "older than Kafka 3.0"]);
     assert_eq!(rig.arrived(), payloads(0, 0..3));
 }
+
+#[test]
+fn a_long_linger_is_lowered_so_that_it_does_not_pass_for_throttling() {
+    let rig = Rig::new();
+    rig.append(0, 500);
+    let log = rig.catch_up("-X linger.ms=3000", 0);
+    assert!(log.contains("linger.ms is lowered to 100") && !log.contains("throttled"), "{log}");
+}

@@ -227,6 +227,9 @@ impl Cli {
                 "RELAY_PARTITIONING and RELAY_PROVENANCE_HEADERS have no effect from Kafka to booblik",
             );
         }
+        if self.direction == Direction::KafkaToBooblik && self.producer != ProducerChoice::Auto {
+            return Some("RELAY_PRODUCER has no effect from Kafka to booblik");
+        }
         (self.state_topic.is_some() && self.state != State::Kafka)
             .then_some("RELAY_STATE_TOPIC has no effect without RELAY_STATE=kafka")
     }

@@ -70,6 +70,11 @@ impl Brokers {
             .with_topics(Some(vec![wanted]))
             .with_allow_auto_topic_creation(may_create);
         let answer = self.ask_any(&request).await?;
+        // Under ZooKeeper a broker answers before it has heard from the controller, and knows no topic then.
+        if answer.brokers.is_empty() {
+            self.ask_another();
+            return Err(Error::retry("a broker has not yet heard from its cluster").remedy("if that lasts, see its log"));
+        }
         let nodes = answer.brokers.iter().filter_map(|it| {
             Some((
                 it.node_id.0,

@@ -22,6 +22,7 @@ use self::rules::Verdict;
 use crate::core::text::clean;
 use crate::core::{Error, Result};
 
+const MAX_LINGER_MS: f64 = 100.0;
 const VARIABLE_PREFIX: &str = "KAFKA_X_";
 
 /// librdkafka's default for `receive.message.max.bytes`.
@@ -111,6 +112,12 @@ impl ClientSettings {
                 let login = java::credentials(value).map(|login| self.values.extend(login));
                 return login
                     .map_or_else(|error| Verdict::Refuse(error.to_string()), |()| Verdict::Pass);
+            }
+            "linger.ms" if value.parse().is_ok_and(|ms: f64| ms > MAX_LINGER_MS) => {
+                self.values.insert(name.to_owned(), MAX_LINGER_MS.to_string());
+                return Verdict::Warn(format!(
+                    "{name} is lowered to {MAX_LINGER_MS}, because the relay would take a longer wait for a slow Kafka, and send ever less"
+                ));
             }
             "sasl.mechanism" => value.to_uppercase(),
             "security.protocol" | "compression.type" => value.to_lowercase(),
