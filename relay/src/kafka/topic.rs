@@ -73,7 +73,8 @@ impl Brokers {
         // Under ZooKeeper a broker answers before it has heard from the controller, and knows no topic then.
         if answer.brokers.is_empty() {
             self.ask_another();
-            return Err(Error::retry("a broker has not yet heard from its cluster").remedy("if that lasts, see its log"));
+            return Err(Error::retry("a broker has not yet heard from its cluster")
+                .remedy("if that lasts, see its log"));
         }
         let nodes = answer.brokers.iter().filter_map(|it| {
             Some((
