@@ -196,7 +196,9 @@ fn only_librdkafka_reports_a_lost_first_batch_as_delivered() {
     let side = Side::Real(kafka.clone());
     let topics = [(); 2].map(|()| side.new_topic(&[("min.insync.replicas", "3")]));
     kafka.nodes[2].kill().unwrap();
-    topics.iter().for_each(|topic| kafka.wait_in_sync(topic, 2..=2).unwrap());
+    for topic in &topics {
+        kafka.wait_in_sync(topic, 2..=2).unwrap();
+    }
     let leader = kafka.leader(&topics[0], 0).unwrap();
     let (held, proxy) =
         (proxy::hold_second_produce(leader), format!("127.0.0.1:{}", leader.proxy_port));
@@ -232,10 +234,10 @@ fn javas_producers_and_consumer_can_use_the_simulated_kafka() {
         "ProducerPerformance",
         &format!("{produce} --transactional-id java --transaction-duration-ms 100"),
     );
-    let consume = "--topic a --partition 0 --offset earliest --max-messages 200 --timeout-ms 30000";
+    let reading = "--topic a --partition 0 --offset earliest --max-messages 200 --timeout-ms 30000";
     let read = run(
         "org.apache.kafka.tools.consumer.ConsoleConsumer",
-        &format!("{consume} --isolation-level read_committed"),
+        &format!("{reading} --isolation-level read_committed"),
     );
     assert!(
         read.lines().filter_map(|line| line.parse::<u32>().ok()).eq((0..100).chain(0..100)),

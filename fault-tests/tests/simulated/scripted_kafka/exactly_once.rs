@@ -153,7 +153,7 @@ fn transactions_are_15_ms_apart_and_an_empty_one_stores_the_last_proof() {
     script.play(trickle).unwrap();
     let mut commits = script.times("end transaction");
     commits.dedup();
-    assert_eq!(commits, Vec::from_iter((0..=255).step_by(15).chain([355])));
+    assert_eq!(commits, (0..=255).step_by(15).chain([355]).collect::<Vec<_>>());
     assert_eq!(script.times("left the group"), [1750]);
 }
 
