@@ -234,13 +234,13 @@ fn javas_producers_and_consumer_can_use_the_simulated_kafka() {
         "ProducerPerformance",
         &format!("{produce} --transactional-id java --transaction-duration-ms 100"),
     );
-    let reading = "--topic a --partition 0 --offset earliest --max-messages 200 --timeout-ms 30000";
-    let read = run(
+    let wanted = "--topic a --partition 0 --offset earliest --max-messages 200 --timeout-ms 30000";
+    let printed = run(
         "org.apache.kafka.tools.consumer.ConsoleConsumer",
-        &format!("{reading} --isolation-level read_committed"),
+        &format!("{wanted} --isolation-level read_committed"),
     );
     assert!(
-        read.lines().filter_map(|line| line.parse::<u32>().ok()).eq((0..100).chain(0..100)),
-        "{read}"
+        printed.lines().filter_map(|line| line.parse::<u32>().ok()).eq((0..100).chain(0..100)),
+        "{printed}"
     );
 }
