@@ -132,7 +132,7 @@ fn each_kafka_step_of_the_older_plan_versions_still_has_its_fault() {
 #[test]
 fn a_plan_that_cannot_be_played_says_why() {
     for (json, cause) in [
-        (r#"{"version":6,"other":1}"#, "it has version 6"),
+        (r#"{"version":7,"other":1}"#, "it has version 7"),
         (r#"{"version":3,"steps":[],"setup":{"to_booblik":{},"exactly_once":true}}"#, "remove one"),
         (r#"{"version":2,"steps":[],"setup":{"to_booblik":{"partitions":0}}}"#, "from 1 to 8"),
         (r#"{"steps":[]}"#, "missing field `version`"),

@@ -8,6 +8,7 @@ mod dead_letters;
 mod envelopes;
 mod invariants;
 mod kafka;
+mod keys;
 mod monitoring;
 mod offsets;
 mod operating;

@@ -1,6 +1,7 @@
 //! The settings and routes of the other direction. `real_kafka` has its groups and its records.
 
 use booblik_sim::history::message::Message;
+use booblik_sim::real::read_back::read_messages;
 use fault_tests::{Relay, assert_says, produce};
 use rdkafka::ClientConfig;
 use rustix::process::Signal;
@@ -40,7 +41,7 @@ fn the_originals_variables_work_and_stats_have_its_shape() {
     relay.signal(Signal::TERM);
     let log = relay.exits(0);
     assert_says(&log, &["starting", "group=\"old group\""]);
-    assert_says(&log, &["WARN", "RELAY_PROVENANCE_HEADERS have no effect"]);
+    assert_says(&log, &["WARN", "RELAY_PROVENANCE_HEADERS has no effect"]);
     assert_eq!(stored(&rig), ["-", "user-1-user-1", "-"]);
 }
 
@@ -90,4 +91,37 @@ fn a_partition_without_a_leader_is_named_and_holds_up_no_other() {
     let relay = rig.start("--direction kafka-to-booblik");
     relay.checkpoints(&[2, 0, 0]);
     relay.becomes_unready("partition 2 has no leader");
+}
+
+#[test]
+fn envelopes_say_where_they_came_from_and_verify_then_tells_equal_records_apart() {
+    let (rig, flags) = (with_records(&[Some("a"); 3]), "--direction kafka-to-booblik --envelope");
+    rig.catch_up(&format!("{flags} --provenance-headers"), 0);
+    let stored: Vec<Vec<u8>> = (0..3)
+        .flat_map(|at| rig.log(at, |log| log.payloads(0).map(Vec::from).collect::<Vec<_>>()))
+        .collect();
+    let source = read_messages(&rig.kafka.bootstrap_servers(), "out").unwrap();
+    let traced = source.into_iter().map(|message| {
+        let texts = [
+            ("kafka.topic", "out".to_owned()),
+            ("kafka.partition", "0".to_owned()),
+            ("kafka.offset", message.offset.to_string()),
+        ];
+        Message {
+            headers: texts.map(|(name, text)| (name.to_owned(), Some(text.into()))).into(),
+            ..message
+        }
+        .envelope()
+    });
+    assert_eq!(stored, traced.collect::<Vec<_>>());
+
+    // A second copy of the first record takes the place of the last.
+    (0..3).for_each(|at| rig.log(at, |log| log.lose_tail(log.end().saturating_sub(1))));
+    rig.log(0, |log| log.append(&stored[..1]));
+    let found = rig.ask_json(&format!("verify {flags} --provenance-headers"), 1);
+    assert_eq!(
+        [&found["method"], &found["missing"], &found["duplicates"]].map(ToString::to_string),
+        ["\"provenance\"", "1", "1"]
+    );
+    assert_eq!(rig.ask_json(&format!("verify {flags}"), 0)["missing"], 0);
 }

@@ -179,6 +179,8 @@ pub(crate) fn settings(until_caught_up: bool) -> Settings {
         group: String::new(),
         mode: Mode::ToKafka,
         envelope: false,
+        key_from: None,
+        provenance_headers: false,
         topics: Topics { booblik_topic: "t".into(), kafka_topic: "t".into() },
         start: Start::Earliest,
         on_gap: OnGap::Halt,

@@ -11,6 +11,7 @@ use super::values::{self, Bootstrap, Port, number, topic, word};
 use crate::adapters::kafka::{ClientSettings, KafkaOptions, ProducerChoice};
 use crate::booblik::codec::Ack;
 use crate::core::key_partitioner::KeyHash;
+use crate::core::key_pointer::KeyPointer;
 use crate::core::rate::Rate;
 use crate::core::{
     Error, Mode, OnBadRecord, OnGap, OnRewind, Result, Settings, Start, Topics,
@@ -86,8 +87,11 @@ pub struct Cli {
     #[arg(long, env = "RELAY_PARTITIONING", help_heading = TO_KAFKA, default_value = "kafka", 
         value_parser = word::<Partitioning>)]
     partitioning: Partitioning,
-    /// Add the headers booblik.topic, booblik.partition and booblik.offset
-    #[arg(long, env = "RELAY_PROVENANCE_HEADERS", help_heading = TO_KAFKA)]
+    /// A JSON Pointer, such as /customer/id, to the string or number in each record that becomes its key
+    #[arg(long, env = "RELAY_KEY_FROM", help_heading = TO_KAFKA, value_parser = values::pointer)]
+    key_from: Option<KeyPointer>,
+    /// Add headers with each record's source topic, partition and offset; toward booblik, only to envelopes
+    #[arg(long, env = "RELAY_PROVENANCE_HEADERS")]
     provenance_headers: bool,
     /// What writes to Kafka: direct, librdkafka, or auto for direct unless a setting or an old broker needs librdkafka
     #[arg(long, env = "RELAY_PRODUCER", help_heading = TO_KAFKA, default_value = "auto", value_parser = word::<ProducerChoice>)]
@@ -184,6 +188,12 @@ impl Cli {
             return Err(Error::usage("RELAY_STATE_TOPIC is KAFKA_TOPIC")
                 .remedy("give the positions a topic of their own"));
         }
+        if self.key_from.is_some() && self.envelope && self.direction == Direction::BooblikToKafka {
+            return Err(Error::usage(
+                "RELAY_KEY_FROM is for plain records, and envelopes bring their own keys",
+            )
+            .remedy("remove it, or RELAY_ENVELOPE"));
+        }
         if self.producer == ProducerChoice::Direct
             && self.direction == Direction::BooblikToKafka
             && let Some(names) = self.client.needs_librdkafka()
@@ -221,10 +231,16 @@ impl Cli {
     /// A warning, if a setting asks for something that this relay does not do.
     pub(super) fn idle_settings(&self) -> Option<&'static str> {
         if self.direction == Direction::KafkaToBooblik
-            && (self.partitioning == Partitioning::Mirror || self.provenance_headers)
+            && (self.partitioning == Partitioning::Mirror || self.key_from.is_some())
         {
             return Some(
-                "RELAY_PARTITIONING and RELAY_PROVENANCE_HEADERS have no effect from Kafka to booblik",
+                "RELAY_PARTITIONING and RELAY_KEY_FROM have no effect from Kafka to booblik",
+            );
+        }
+        if self.direction == Direction::KafkaToBooblik && self.provenance_headers && !self.envelope
+        {
+            return Some(
+                "RELAY_PROVENANCE_HEADERS has no effect from Kafka to booblik without RELAY_ENVELOPE",
             );
         }
         if self.direction == Direction::KafkaToBooblik && self.producer != ProducerChoice::Auto {
@@ -255,6 +271,8 @@ impl Cli {
         Settings {
             mode: self.mode(),
             envelope: self.envelope,
+            key_from: self.key_from.clone(),
+            provenance_headers: self.provenance_headers,
             topics: self.topics(),
             booblik_address: self.booblik().to_string(),
             group: match self.mode() {
@@ -283,7 +301,7 @@ impl Cli {
             remedies: Remedies {
                 state_topic: (self.mode() == Mode::ExactlyOnce).then(|| self.state_topic_name()),
             },
-            provenance_headers: self.provenance_headers,
+
             producer: self.producer,
             group: self.group_name().unwrap_or_default(),
         }

@@ -36,7 +36,6 @@ enum Count {
 
 pub(super) struct Metrics {
     registry: Registry,
-    content: Content,
     ready: IntGauge,
     hanging: IntGauge,
     throttled: IntCounter,
@@ -57,7 +56,7 @@ fn register<C: Collector + Clone + 'static>(
 }
 
 impl Metrics {
-    pub(super) fn new(topic: &str, content: Content) -> prometheus::Result<Self> {
+    pub(super) fn new(topic: &str) -> prometheus::Result<Self> {
         let registry = Registry::new();
         let opts = |name: &str, help: &str| {
             Opts::new(name, help).namespace("booblik_relay").const_label("topic", topic)
@@ -104,7 +103,6 @@ impl Metrics {
                 "From sending records until the destination answered for them.",
             )?,
             checkpoint: histogram("checkpoint_seconds", "The time of one save or commit.")?,
-            content,
             registry,
         };
         for peer in ["booblik", "kafka"] {
@@ -113,14 +111,14 @@ impl Metrics {
         Ok(metrics)
     }
 
-    pub(super) fn observe(&self, event: &Event) {
+    pub(super) fn observe(&self, event: &Event, content: Content) {
         let add = |count: Count, partition: &u32, amount| {
             self.counts[count as usize].with_label_values(&[partition.to_string()]).inc_by(amount)
         };
         match event {
             Event::Acknowledged { partition, batch } => {
                 add(Count::Records, partition, batch.count());
-                add(Count::Bytes, partition, self.content.booblik_bytes(batch));
+                add(Count::Bytes, partition, content.booblik_bytes(batch));
             }
             Event::Skipped { partition, loss } => {
                 add(Count::SkippedRecords, partition, loss.count())
@@ -137,7 +135,7 @@ impl Metrics {
             Event::FlushTook(time) => self.flush.observe(time.as_secs_f64()),
             Event::SaveTook(time) => self.checkpoint.observe(time.as_secs_f64()),
             Event::Degraded { component, .. } => {
-                let peer = match (component, self.content) {
+                let peer = match (component, content) {
                     (Component::Checkpoint | Component::DeadLetters | Component::Hanging, _) => {
                         return;
                     }

@@ -42,7 +42,7 @@ impl<'a> Monitor<'a> {
             show_progress(&progress, 0);
         }
         Ok(Self {
-            metrics: Metrics::new(settings.topic_names().0, Content::of(&settings))?,
+            metrics: Metrics::new(settings.topic_names().0)?,
             cli,
             settings,
             progress,
@@ -123,7 +123,7 @@ impl Observer for Monitor<'_> {
         if self.status.borrow_mut().apply(&event) && !is_repeat {
             log(&event, &self.status.borrow());
         }
-        self.metrics.observe(&event);
+        self.metrics.observe(&event, Content::of(&self.settings));
         if matches!(event, Event::EndSeen { .. } | Event::Checkpointed { .. })
             && !self.progress.is_hidden()
         {

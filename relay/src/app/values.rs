@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use clap::ValueEnum;
 use tracing::Level;
 
+use crate::core::key_pointer::KeyPointer;
 use crate::core::text::clean;
 use crate::core::{Error, Result};
 
@@ -29,6 +30,10 @@ pub(super) fn text(raw: &str) -> Result<String> {
 
 pub(super) fn path(raw: &str) -> Result<PathBuf> {
     std::path::absolute(text(raw)?).map_err(Error::usage)
+}
+
+pub(super) fn pointer(raw: &str) -> Result<KeyPointer> {
+    KeyPointer::parse(&text(raw)?)
 }
 
 pub(super) fn topic(check: fn(&str) -> Result<()>) -> impl Fn(&str) -> Result<String> + Clone {

@@ -13,7 +13,8 @@ use super::client::{Client, ClientError};
 use super::codec::Ack;
 use super::outbox::{Outbox, RequestConfig};
 use crate::core::key_partitioner::KeyHash;
-use crate::core::{Batch, Error, Report, Result, Settings};
+use crate::core::{Batch, Error, Report, Result, Settings, Slot};
+use crate::format::envelope::{Envelope, KAFKA_PROVENANCE};
 use crate::ports::{Dial, Producer, Sink, Socket};
 
 /// An idle connection is tried this often, so that an outage shows before records wait for it.
@@ -24,13 +25,17 @@ pub struct BooblikSink<D> {
     topic: String,
     ack: Ack,
     config: RequestConfig,
+    /// The Kafka topic, if envelopes get provenance headers.
+    provenance: Option<String>,
 }
 
 impl<D> BooblikSink<D> {
     pub fn new(dial: D, settings: &Settings, ack: Ack, key_hash: KeyHash) -> Self {
         let request_bytes = settings.fetch_bytes().div_ceil(2).max(1);
         let config = RequestConfig { key_hash, envelope: settings.envelope, request_bytes };
-        Self { dial, topic: settings.topics.booblik_topic.clone(), ack, config }
+        let provenance = (settings.provenance_headers && settings.envelope)
+            .then(|| settings.topics.kafka_topic.clone());
+        Self { dial, topic: settings.topics.booblik_topic.clone(), ack, config, provenance }
     }
 }
 
@@ -45,6 +50,7 @@ impl<D: Dial> Sink for BooblikSink<D> {
         Ok(BooblikProducer {
             client: Cell::new(Some(client)),
             ack: self.ack,
+            provenance: self.provenance.clone(),
             outbox: RefCell::new(Outbox::new(self.config, partitions)),
             flushes: RefCell::default(),
             wake: Notify::new(),
@@ -56,6 +62,7 @@ pub struct BooblikProducer<S> {
     /// The connection waits here until `work` takes it.
     client: Cell<Option<Client<S>>>,
     ack: Ack,
+    provenance: Option<String>,
     outbox: RefCell<Outbox>,
     flushes: RefCell<BTreeMap<u64, oneshot::Sender<Report>>>,
     wake: Notify,
@@ -90,7 +97,10 @@ impl<S: Socket> BooblikProducer<S> {
 }
 
 impl<S: Socket> Producer for BooblikProducer<S> {
-    fn send(&self, _: u32, batch: Batch) -> impl Future<Output = Report> {
+    fn send(&self, partition: u32, batch: Batch) -> impl Future<Output = Report> {
+        let traced =
+            self.provenance.as_ref().and_then(|topic| with_provenance(topic, partition, &batch));
+        let batch = traced.unwrap_or(batch);
         let (flush, report) = oneshot::channel();
         self.flushes.borrow_mut().insert(self.outbox.borrow_mut().add(batch), flush);
         self.hand_out_reports();
@@ -115,4 +125,20 @@ impl<S: Socket> Producer for BooblikProducer<S> {
         self.hand_out_reports();
         error.into()
     }
+}
+
+/// A copy whose envelopes say where in Kafka they came from. The window keeps the original, so that its
+/// fingerprints do not depend on the setting. The sender lets only envelopes through.
+fn with_provenance(topic: &str, partition: u32, batch: &Batch) -> Option<Batch> {
+    let (mut buffer, mut slots, partition) = (Vec::new(), Vec::new(), partition.to_string());
+    for (offset, record) in batch.records() {
+        let (offset, start) = (offset.to_string(), buffer.len());
+        let mut envelope = Envelope::read(record)?;
+        let values = [topic, &partition, &offset].map(|text| Some(text.as_bytes()));
+        envelope.headers.extend(KAFKA_PROVENANCE.into_iter().zip(values));
+        envelope.write(&mut buffer);
+        let size = (buffer.len() - start).try_into().ok()?;
+        slots.push(Slot { start: start.try_into().ok()?, size, crc: 0 });
+    }
+    Batch::new(batch.first(), buffer.into(), slots)
 }

@@ -45,6 +45,8 @@ pub enum Cause {
     HeaderName,
     #[error("the record has no key, and the Kafka topic is compacted")]
     NoKey,
+    #[error("the record is not JSON, or has no string or number where RELAY_KEY_FROM points")]
+    NoKeyField,
     /// `max_ms` is how far from `now_ms` the topic allows, if the relay may ask.
     #[error("{}", explain_timestamp(*ms, *now_ms, *max_ms))]
     Timestamp { ms: i64, now_ms: i64, max_ms: Option<u64> },
@@ -84,7 +86,7 @@ impl Cause {
             | Self::Oversize { .. }
             | Self::OverRequestSize { .. }
             | Self::BatchOverLimit { .. } => "too-large",
-            Self::NoKey => "no-key",
+            Self::NoKey | Self::NoKeyField => "no-key",
             Self::Timestamp { .. } => "timestamp",
             Self::Invalid => "invalid",
             Self::NoEnvelope => "no-envelope",
@@ -95,13 +97,14 @@ impl Cause {
 
     /// Whether one wrong setting can make Kafka refuse every record for this cause.
     pub fn can_hit_all(self) -> bool {
-        use Cause::{Invalid, NoEnvelope, NoKey, OverRequestSize, Timestamp, TooLarge};
+        use Cause::{Invalid, NoEnvelope, NoKey, NoKeyField, OverRequestSize, Timestamp, TooLarge};
         matches!(
             self,
             TooLarge { .. }
                 | OverRequestSize { .. }
                 | NoEnvelope
                 | NoKey
+                | NoKeyField
                 | Timestamp { .. }
                 | Invalid
         )
@@ -141,6 +144,7 @@ impl Cause {
                 "restart without --envelope if the topic's readers need only values"
             }
             Self::NoKey => "relay into a topic that is not compacted",
+            Self::NoKeyField => "correct --key-from, and restart",
             Self::Timestamp { .. } => {
                 "check the clocks, or raise that setting of the topic, and restart"
             }

@@ -9,6 +9,7 @@ pub mod error;
 pub mod event;
 pub mod halt;
 pub mod key_partitioner;
+pub mod key_pointer;
 pub mod position;
 pub mod rate;
 pub mod send_limit;

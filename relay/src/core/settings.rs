@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 
+use super::key_pointer::KeyPointer;
 use super::rate::Rate;
 use super::{Cause, Halt, Peer, Topics};
 
@@ -15,6 +16,10 @@ pub struct Settings {
     pub booblik_address: String,
     /// Whether booblik's records are envelopes, and not plain values.
     pub envelope: bool,
+    /// Where a record for Kafka has its key. It is never given together with `envelope`.
+    pub key_from: Option<KeyPointer>,
+    /// Whether each record gets headers that say where it came from. Toward booblik that needs `envelope`.
+    pub provenance_headers: bool,
     /// The route's consumer group. In exactly once the state topic has this name too, and a route with
     /// a checkpoint file has none.
     pub group: String,
@@ -126,6 +131,8 @@ pub(crate) mod tests {
             topics: Topics { booblik_topic: "b".into(), kafka_topic: "k".into() },
             booblik_address: "booblik:9092".into(),
             envelope: false,
+            key_from: None,
+            provenance_headers: false,
             group: "g".into(),
             start: Start::Earliest,
             on_gap: OnGap::Halt,

@@ -9,10 +9,13 @@ use crate::core::Cause;
 /// No UTF-8 text starts like this. The last byte is the version.
 const MAGIC: [u8; 4] = [0xB0, b'K', b'E', 1];
 /// The most that Kafka's client reads back.
-const MAX_HEADERS: u32 = 100_000;
+pub const MAX_HEADERS: u32 = 100_000;
 pub const NO_TIMESTAMP: i64 = -1;
 /// The names of the headers that say where in booblik a record came from.
 pub const PROVENANCE: [&str; 3] = ["booblik.topic", "booblik.partition", "booblik.offset"];
+
+/// Those that say where in Kafka an envelope's record came from.
+pub const KAFKA_PROVENANCE: [&str; 3] = ["kafka.topic", "kafka.partition", "kafka.offset"];
 
 pub type Header<'a> = (&'a str, Option<&'a [u8]>);
 

@@ -7,7 +7,7 @@ use super::brokers::Brokers;
 use super::record_format::RecordFormat;
 use crate::core::{Batch, Cause, Failure, Report};
 
-const KEYLESS: &str = "a compacted topic refuses records without a key, and booblik's have none unless an envelope gives one; relay into a topic that is not compacted";
+const KEYLESS: &str = "a compacted topic refuses records without a key, and booblik's have none unless an envelope gives one; set --key-from, or relay into a topic that is not compacted";
 const CLOCK: &str =
     "the timestamps are this machine's time, and too far from the brokers'; check the clocks";
 const UNKNOWN: &str = "Kafka refuses records as invalid, and does not say which; the relay goes on one record at a time";
@@ -33,6 +33,7 @@ impl Brokers {
             let Some(&Failure::Invalid { is_timestamp }) = report.get(&index) else { continue };
             let record = format.open(record);
             let failure = match topic_config.flaw(&record, now_ms) {
+                _ if format.key_from.is_some() && !is_timestamp => refused(UNKNOWN),
                 // Plain records have nothing but a value, so what is refused in one is refused in all.
                 _ if !format.is_envelope => refused(if is_timestamp { CLOCK } else { KEYLESS }),
                 Some(cause) => Failure::Bad(cause),

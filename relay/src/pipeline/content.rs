@@ -1,34 +1,47 @@
 //! What the records in a window are, and which of them no destination could take.
 
 use crate::booblik::codec::largest_record_bytes;
+use crate::core::key_pointer::KeyPointer;
 use crate::core::{Batch, Cause, Peer, Settings};
-use crate::format::envelope::{Envelope, NO_TIMESTAMP};
+use crate::format::envelope::{Envelope, KAFKA_PROVENANCE, MAX_HEADERS, NO_TIMESTAMP};
+
+/// More than the provenance headers take in an envelope, beside the topic's name.
+const PROVENANCE_BYTES: usize = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Content {
+pub enum Content<'a> {
     /// Plain values from booblik, which may hold any bytes.
     Values,
+    /// Values from booblik that are JSON, and have their key at this place.
+    Keyed(&'a KeyPointer),
     /// Envelopes from booblik, which are unwrapped before they are sent.
     Envelopes,
     /// Records from Kafka, held as envelopes. booblik gets each envelope `whole`, or else only its value.
-    FromKafka { whole: bool, max_bytes: usize },
+    /// The two limits leave room for provenance headers.
+    FromKafka { whole: bool, max_bytes: usize, max_headers: usize },
 }
 
-impl Content {
-    pub fn of(Settings { mode, envelope, topics, .. }: &Settings) -> Self {
-        match mode.source() {
+impl<'a> Content<'a> {
+    pub fn of(settings @ Settings { envelope, topics, .. }: &'a Settings) -> Self {
+        let added = usize::from(settings.provenance_headers && *envelope);
+        match settings.mode.source() {
             Peer::Booblik if *envelope => Self::Envelopes,
-            Peer::Booblik => Self::Values,
+            Peer::Booblik => settings.key_from.as_ref().map_or(Self::Values, Self::Keyed),
             Peer::Kafka => Self::FromKafka {
                 whole: *envelope,
-                max_bytes: largest_record_bytes(&topics.booblik_topic),
+                max_bytes: largest_record_bytes(&topics.booblik_topic)
+                    - added * (PROVENANCE_BYTES + topics.kafka_topic.len()),
+                max_headers: MAX_HEADERS as usize - added * KAFKA_PROVENANCE.len(),
             },
         }
     }
 
-    /// The Kafka record that a record of the window stands for.
+    /// The Kafka record that a record of the window stands for, but for a key that lies inside its value.
     pub fn open(self, record: &[u8]) -> Option<Envelope<'_>> {
-        if self == Self::Values { Some(Envelope::plain(record)) } else { Envelope::read(record) }
+        match self {
+            Self::Values | Self::Keyed(_) => Some(Envelope::plain(record)),
+            _ => Envelope::read(record),
+        }
     }
 
     /// The size that a batch's records have in booblik.
@@ -44,20 +57,27 @@ impl Content {
     }
 
     pub fn flaw(self, record: &[u8]) -> Option<Cause> {
-        let Self::FromKafka { whole, max_bytes } = self else {
+        if let Self::Keyed(pointer) = self {
+            return pointer.key(record).is_none().then_some(Cause::NoKeyField);
+        }
+        let Self::FromKafka { whole, max_bytes, max_headers } = self else {
             return self.open(record).is_none().then_some(Cause::NoEnvelope);
         };
-        let Some(Envelope { value, .. }) = self.open(record) else {
+        let Some(Envelope { value, headers, .. }) = self.open(record) else {
             return Some(Cause::HeaderName);
         };
         match if whole { record } else { value.unwrap_or_default() }.len() {
             0 => Some(Cause::NoValue),
-            bytes => (bytes > max_bytes).then_some(Cause::Oversize { bytes }),
+            bytes => (bytes > max_bytes || headers.len() > max_headers)
+                .then_some(Cause::Oversize { bytes }),
         }
     }
 
     /// Whether a record would be refused for the same cause as another was, where that can be seen.
     pub fn shares_flaw(self, cause: Cause, record: &[u8]) -> Option<bool> {
+        if cause == Cause::NoKeyField {
+            return Some(self.flaw(record).is_some());
+        }
         let record = self.open(record);
         Some(match cause {
             Cause::NoEnvelope => record.is_none(),
@@ -100,11 +120,11 @@ mod tests {
         assert_eq!(runs(Content::Values), [(5, None)]);
         assert_eq!(runs(Content::Envelopes), [(4, None), (1, Some(Cause::NoEnvelope))]);
         assert_eq!(
-            runs(Content::FromKafka { whole: false, max_bytes: 25 }),
+            runs(Content::FromKafka { whole: false, max_bytes: 25, max_headers: 0 }),
             [(2, Some(Cause::NoValue)), (1, None), over(26), junk]
         );
         assert_eq!(
-            runs(Content::FromKafka { whole: true, max_bytes: 25 }),
+            runs(Content::FromKafka { whole: true, max_bytes: 25, max_headers: 0 }),
             [(2, None), over(49), over(50), junk]
         );
     }

@@ -21,10 +21,10 @@ const BEAT: Duration = Duration::from_millis(4);
 pub struct Context<'a> {
     pub(crate) settings: &'a Settings,
     pub(crate) shutdown: CancellationToken,
-    pub(crate) content: Content,
+    pub(crate) content: Content<'a>,
     pub(crate) health: Health<'a>,
     pub(crate) memory: MemoryBudget,
-    pub(crate) rate: RateLimiter,
+    pub(crate) rate: RateLimiter<'a>,
     pub(crate) skips: RefCell<SkipGuard>,
     /// The partitions that booblik listed last.
     pub(crate) listed: RefCell<BTreeSet<u32>>,

@@ -40,15 +40,15 @@ impl MemoryBudget {
     }
 }
 
-pub(crate) struct RateLimiter {
+pub(crate) struct RateLimiter<'a> {
     rate: Rate,
-    content: Content,
+    content: Content<'a>,
     /// When the limit allows the next batch.
     pub(crate) ready_at: Cell<Instant>,
 }
 
-impl RateLimiter {
-    pub(crate) fn new(rate: Rate, content: Content) -> Self {
+impl<'a> RateLimiter<'a> {
+    pub(crate) fn new(rate: Rate, content: Content<'a>) -> Self {
         Self { rate, content, ready_at: Cell::new(Instant::now()) }
     }
 

@@ -25,6 +25,7 @@ pub(super) struct Record {
     pub(super) is_corrupt: bool,
     pub(super) is_oversize: bool,
     pub(super) is_no_envelope: bool,
+    pub(super) is_keyless: bool,
     pub(super) is_too_far_ahead: bool,
     /// Kafka did not keep its transaction whole, so later records may arrive before it.
     pub(super) is_torn: bool,
@@ -101,6 +102,7 @@ impl Ledger {
                 is_excused: offset < partition.blind_below,
                 allowed_landings: 1,
                 is_no_envelope: !payload.starts_with(b"\xB0KE"),
+                is_keyless: !payload.starts_with(b"["),
                 is_too_far_ahead: has_refused_timestamp(payload),
                 ..Record::default()
             });

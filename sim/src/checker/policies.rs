@@ -15,6 +15,7 @@ impl Checker {
             (record, Cause::Corrupt) => record.is_corrupt,
             (record, Cause::TooLarge { .. }) => record.is_oversize,
             (record, Cause::NoEnvelope) => record.is_no_envelope && self.setup.envelopes,
+            (record, Cause::NoKeyField) => record.is_keyless && self.setup.keys,
             (record, Cause::Timestamp { .. }) => record.is_too_far_ahead,
             _ => false,
         };
@@ -79,10 +80,12 @@ impl Checker {
             Halt::AllRefused(loss) => {
                 let is_bad = |it: &&Record| {
                     it.partition == partition
-                        && (it.is_too_far_ahead || it.is_no_envelope || it.is_oversize)
+                        && (it.is_too_far_ahead
+                            || it.is_oversize
+                            || if self.setup.keys { it.is_keyless } else { it.is_no_envelope })
                 };
-                let is_widespread =
-                    self.setup.envelopes && self.ledger.records.iter().filter(is_bad).count() > 10;
+                let is_widespread = (self.setup.envelopes || self.setup.keys)
+                    && self.ledger.records.iter().filter(is_bad).count() > 10;
                 (
                     loss.offsets.start,
                     is_widespread

@@ -15,6 +15,9 @@ pub(crate) const TOPIC: &str = "orders";
 /// A payload must have room for its own number, which makes it unique.
 pub(crate) const MIN_RECORD_BYTES: u8 = 8;
 pub(crate) const ENVELOPE_BYTES: u8 = 24;
+/// A record with a key is a JSON array of that key, which is one digit, and a string.
+pub(crate) const KEY_POINTER: &str = "/0";
+pub(crate) const KEYED_BYTES: u8 = 6;
 const MAX_PARTITIONS: u8 = 8;
 
 pub(crate) struct Topic {
@@ -23,6 +26,7 @@ pub(crate) struct Topic {
     partitions: u8,
     pub(crate) records: u32,
     pub(crate) has_envelopes: bool,
+    pub(crate) has_keys: bool,
     /// The partition whose watermark trails, and until when.
     trailing: Option<(u32, u64)>,
     /// For each partition, the offset up to which the relay's writes are in the history.
@@ -39,6 +43,7 @@ impl Topic {
             partitions,
             records: 0,
             has_envelopes: false,
+            has_keys: false,
             trailing: None,
             recorded: BTreeMap::new(),
         }
@@ -59,7 +64,7 @@ impl Topic {
 
     /// Appends `count` records, and returns the position after the last of them, if there is one.
     pub(crate) fn append(&mut self, partition: u32, count: u8, bytes: u8) -> Option<Position> {
-        self.append_as(partition, count, bytes, self.has_envelopes.then_some(1))
+        self.append_as(partition, count, bytes, self.has_envelopes.then_some(1), self.has_keys)
     }
 
     /// Appends like `append`. The records are envelopes if a timestamp is given.
@@ -69,11 +74,18 @@ impl Topic {
         count: u8,
         bytes: u8,
         timestamp_ms: Option<i64>,
+        with_keys: bool,
     ) -> Option<Position> {
-        let bytes =
-            bytes.saturating_sub(timestamp_ms.map_or(0, |_| ENVELOPE_BYTES)).max(MIN_RECORD_BYTES);
-        let payload = |number| {
-            let value = Some(format!("{number:.<0$}", usize::from(bytes)).into_bytes());
+        let bytes = bytes
+            .saturating_sub(
+                timestamp_ms.map_or(u8::from(with_keys) * KEYED_BYTES, |_| ENVELOPE_BYTES),
+            )
+            .max(MIN_RECORD_BYTES);
+        let payload = |number: u32| {
+            let text = format!("{number:.<0$}", usize::from(bytes));
+            let value = Some(
+                if with_keys { format!("[{},{text:?}]", number % 7) } else { text }.into_bytes(),
+            );
             Message { timestamp_ms: timestamp_ms.unwrap_or(0), value, ..Message::default() }
                 .payload(timestamp_ms.is_some())
         };

@@ -23,7 +23,7 @@ use booblik_relay::modes::exactly_once::state_store::{POSITION, START};
 use booblik_relay::ports::Dial;
 use futures_util::future::LocalBoxFuture;
 
-use super::booblik::{ENVELOPE_BYTES, MIN_RECORD_BYTES, topics};
+use super::booblik::{ENVELOPE_BYTES, KEYED_BYTES, MIN_RECORD_BYTES, topics};
 use crate::brokers::kafka::log::Stored;
 use crate::brokers::kafka::{Cluster, Event, Kafka, Topic};
 use crate::history::message::Message;
@@ -38,6 +38,8 @@ pub const GROUP: &str = "group";
 pub(super) const DESTINATION: usize = 0;
 pub(super) const STATE: usize = 1;
 const PARTITIONS: u32 = 3;
+/// Where murmur2, the hash of Java's producer, puts the keys `0` to `6`.
+const KEY_PARTITIONS: [u32; 7] = [2, 0, 2, 2, 1, 0, 1];
 /// These are shorter than Kafka's, so that a run in which they pass stays short.
 const TRANSACTION_TIMEOUT_MS: i32 = 30_000;
 const FORGETS_AFTER_MS: u64 = 20_000;
@@ -108,12 +110,15 @@ impl SimKafka {
     /// Makes the destination refuse any batch that is larger than one record of `bytes` needs. The
     /// smallest record always fits.
     pub(crate) fn limit_size(&self, bytes: u16) {
-        let wrapping = if self.tracker().setup.envelopes { ENVELOPE_BYTES } else { 0 };
+        let Setup { envelopes, keys, .. } = self.tracker().setup;
+        let (wrapping, keys) = (if envelopes { ENVELOPE_BYTES } else { 0 }, u8::from(keys));
         let with_length =
             |bytes: usize| bytes + 1 + usize::from(bytes >= 1 << 6) + usize::from(bytes >= 1 << 13);
-        let value = bytes.saturating_sub(wrapping.into()).max(MIN_RECORD_BYTES.into());
+        let value = bytes
+            .saturating_sub(wrapping.into())
+            .max((MIN_RECORD_BYTES + keys * KEYED_BYTES).into());
         self.cluster().topics[DESTINATION].max_message_bytes =
-            61 + with_length(5 + with_length(value.into()));
+            61 + with_length(5 + usize::from(keys) + with_length(value.into()));
     }
 
     /// The direct producers of one relay. `dial` says how to reach a broker.
@@ -249,14 +254,20 @@ impl Tracker {
     }
 
     /// Groups the messages of a Kafka partition into runs of consecutive records of booblik. One that was
-    /// never sent like this, or that is not where mirroring puts it, gets a partition that does not exist.
+    /// never sent like this, or that is not where mirroring or its key puts it, gets a partition that does not exist.
     fn runs(&self, at: u32, messages: impl IntoIterator<Item = Message>) -> Vec<Records> {
         let mut runs: Vec<Records> = Vec::new();
         for message in messages {
             let payload = message.payload(self.setup.envelopes);
+            let is_keyed = |digit: u8| {
+                message.key == Some(vec![digit])
+                    && (self.setup.mirror
+                        || KEY_PARTITIONS.get(usize::from(digit.wrapping_sub(b'0'))) == Some(&at))
+            };
             let source = self
                 .sources
                 .get(&payload)
+                .filter(|_| !self.setup.keys || is_keyed(payload[1]))
                 .filter(|it| !self.setup.mirror || it.0 % PARTITIONS == at);
             let (partition, first) = source.copied().unwrap_or((u32::MAX, message.offset));
             match runs.last_mut() {

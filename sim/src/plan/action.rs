@@ -176,8 +176,8 @@ pub enum Action {
     Quota {
         bytes_per_second: NonZero<u16>,
     },
-    /// Appends records that cannot be delivered, and applies only with `envelopes`. `plain` records
-    /// are not envelopes, and the others have a timestamp that Kafka refuses.
+    /// Appends records that cannot be delivered, and applies only with `envelopes` or `keys`. With `keys`
+    /// they have none. Otherwise `plain` records are not envelopes, and the others have a timestamp that Kafka refuses.
     RefusedRecords {
         partition: u8,
         count: u8,

@@ -39,7 +39,7 @@ impl Generated {
             1 => Mode::ExactlyOnce,
             _ => Mode::ToBooblik,
         };
-        let plans = plans(bug.map_or(usual, Bug::mode))
+        let plans = plans(bug.map_or(usual, Bug::mode), bug.is_none() && seed % 7 == 6)
             .prop_map(move |plan| Plan { seed, bug, ..plan })
             .boxed();
         let mut runner = TestRunner::new_with_rng(Config::default(), rng);
@@ -86,16 +86,17 @@ impl Generated {
 }
 
 /// Each run switches off a random half of the kinds of action, so that rare mixes get their turn.
-fn plans(mode: Mode) -> impl Strategy<Value = Plan> {
+fn plans(mode: Mode, keys: bool) -> impl Strategy<Value = Plan> {
     let wait_ms =
         prop_oneof![10 => Just(0), 30 => 0..100_u16, 8 => 0..1000_u16, 1 => 0..15_000_u16];
     (any::<u64>().no_shrink(), vec((wait_ms, actions(mode)), 0..60), setups(mode)).prop_map(
-        |(switches, mut steps, setup)| {
+        move |(switches, mut steps, setup)| {
             steps.retain(|(_, action)| {
                 matches!(action, Action::Append { .. })
                     || switches.rotate_right(ActionDiscriminants::from(action) as u32) & 1 == 1
             });
-            Plan::new(setup, steps)
+            let keys = keys && mode != Mode::ToBooblik && !setup.envelopes;
+            Plan::new(Setup { keys, ..setup }, steps)
         },
     )
 }
@@ -154,6 +155,7 @@ fn setups(mode: Mode) -> impl Strategy<Value = Setup> {
                 write_only: write_only && mode == Mode::ExactlyOnce,
                 transactions_v2: transactions_v2 && mode == Mode::ExactlyOnce,
                 exactly_once: mode == Mode::ExactlyOnce,
+                ..Setup::default()
             }
         },
     )

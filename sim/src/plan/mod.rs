@@ -22,9 +22,9 @@ pub use self::action::*;
 use self::bug::Bug;
 
 /// Version 2 added `to_booblik`, dead letters and the rate, version 3 `exactly_once`, version 4
-/// envelopes and more faults, and version 5 `transactions_v2` and the faults of Kafka's wire. A plan
-/// is saved as the first version that has its settings and steps.
-const NEWEST_VERSION: u32 = 5;
+/// envelopes and more faults, version 5 `transactions_v2` and the faults of Kafka's wire, and
+/// version 6 `keys`, `routes` and reloads. A plan is saved as the first version that has its settings and steps.
+const NEWEST_VERSION: u32 = 6;
 pub(crate) const MAX_RELAYS: u8 = 3;
 /// How long the simulated relay has to drain after it is told to stop.
 pub(crate) const SHUTDOWN_MS: u64 = 8000;
@@ -86,6 +86,9 @@ pub struct Setup {
     /// With `exactly_once`, Kafka has version 2 of the transaction protocol.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub transactions_v2: bool,
+    /// In the modes into Kafka, and without `envelopes`: booblik's records are JSON, and hold their keys.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub keys: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -138,6 +141,7 @@ impl Default for Setup {
             max_bytes_per_second: None,
             write_only: false,
             transactions_v2: false,
+            keys: false,
         }
     }
 }
@@ -178,6 +182,7 @@ impl Plan {
                         )
                     )
                 }),
+            setup.keys,
         ];
         let version = needs.into_iter().zip(2..).filter(|it| it.0).last().map_or(1, |it| it.1);
         Self { version, seed: 0, bug: None, setup, steps }
@@ -223,6 +228,10 @@ impl Plan {
         ensure!(
             others.is_none() || !plan.setup.exactly_once,
             "to_booblik has no exactly_once; remove one of them"
+        );
+        ensure!(
+            !plan.setup.keys || others.is_none() && !plan.setup.envelopes,
+            "keys go with neither to_booblik nor envelopes; remove one of them"
         );
         ensure!(plan.steps.len() <= MAX_STEPS, "a plan has at most {MAX_STEPS} steps");
         Ok(plan)

@@ -7,6 +7,7 @@ use booblik_relay::booblik::codec::Ack;
 use booblik_relay::booblik::producer::BooblikSink;
 use booblik_relay::core::error::RunError;
 use booblik_relay::core::key_partitioner::KeyHash;
+use booblik_relay::core::key_pointer::KeyPointer;
 use booblik_relay::core::rate::Rate;
 use booblik_relay::core::settings::{OnBadRecord, OnGap, OnRewind, Settings, Start};
 use booblik_relay::kafka::producer::DirectSink;
@@ -23,7 +24,7 @@ use crate::history::Fact;
 use crate::inject::bugs::{self, BuggyGroup, BuggyStore, BuggyTopic};
 use crate::inject::crash_points::Gate;
 use crate::inject::port_recorder::PortRecorder;
-use crate::models::booblik::topics;
+use crate::models::booblik::{KEY_POINTER, topics};
 use crate::models::disk::DIR;
 use crate::models::group::SimGroup;
 use crate::models::kafka::GROUP;
@@ -168,6 +169,8 @@ fn settings(Plan { seed, setup, .. }: &Plan) -> Settings {
     Settings {
         mode: setup.mode(),
         envelope: setup.to_booblik.map_or(setup.envelopes, |it| it.envelope),
+        key_from: KeyPointer::parse(KEY_POINTER).ok().filter(|_| setup.keys),
+        provenance_headers: false,
         booblik_address: "booblik:9092".to_owned(),
         group: GROUP.to_owned(),
         topics: topics(),

@@ -22,7 +22,7 @@ pub(super) fn source(
     history: &Recorder,
 ) -> (Topic, Option<BTreeMap<String, Vec<u8>>>) {
     let mut topic = Topic::new(history.clone(), setup.partitions, setup.segment_bytes);
-    topic.has_envelopes = setup.envelopes;
+    (topic.has_envelopes, topic.has_keys) = (setup.envelopes, setup.keys);
     for partition in topic.partitions() {
         topic.append(partition, setup.backlog, RECORD_BYTES);
     }
@@ -70,9 +70,17 @@ impl Hosts<'_> {
             Action::Quota { bytes_per_second } => {
                 kafka.cluster().faults.quota = Some((bytes_per_second, 0))
             }
-            Action::RefusedRecords { partition, count, plain } if self.topic.has_envelopes => {
-                let timestamp_ms = (!plain).then_some(REFUSED_TIMESTAMP_MS);
-                self.topic.append_as(self.topic.pick(partition), count, RECORD_BYTES, timestamp_ms);
+            Action::RefusedRecords { partition, count, plain }
+                if self.topic.has_envelopes || self.topic.has_keys =>
+            {
+                let timestamp_ms = (!plain && !self.topic.has_keys).then_some(REFUSED_TIMESTAMP_MS);
+                self.topic.append_as(
+                    self.topic.pick(partition),
+                    count,
+                    RECORD_BYTES,
+                    timestamp_ms,
+                    false,
+                );
             }
             _ => self.apply(action),
         }

@@ -69,7 +69,10 @@ impl LibrdkafkaSink {
             .set("linger.ms", "1")
             // A key goes where Java's producer would put it.
             .set("partitioner", "murmur2_random");
-        if settings.envelope && !options.mirror && settings.mode != Mode::ExactlyOnce {
+        if options.format(settings).has_keys()
+            && !options.mirror
+            && settings.mode != Mode::ExactlyOnce
+        {
             // Keys spread one chunk over many partitions, so sending one record ahead cannot introduce
             // the producer to them all. With one request at a time, no retry is overtaken.
             config.set("max.in.flight", "1");
@@ -246,16 +249,17 @@ impl Producer for LibrdkafkaProducer {
         let source = partition.to_string();
         let open = |offset: u64, record| {
             let record = self.format.open(record);
-            let offset = options.provenance_headers.then(|| offset.to_string());
+            let offset = self.format.provenance.as_ref().map(|_| offset.to_string());
             let texts = offset.iter().flat_map(|offset| [&topics.booblik_topic, &source, offset]);
             let provenance = PROVENANCE.into_iter().zip(texts.map(|text| Some(text.as_bytes())));
             let insert = |all: Option<OwnedHeaders>, (key, value)| {
                 Some(all.unwrap_or_default().insert(Header { key, value }))
             };
             let headers = record.headers.iter().copied().chain(provenance).fold(None, insert);
+            let key = self.format.key(&record);
             Outgoing {
-                is_placed_by_key: record.key.is_some() && !options.mirror,
-                key: record.key,
+                is_placed_by_key: key.is_some() && !options.mirror,
+                key,
                 value: record.value,
                 // librdkafka takes zero for the present time.
                 timestamp_ms: self

@@ -43,7 +43,7 @@ pub struct KafkaOptions {
     pub bootstrap: String,
     /// Partition n goes to n modulo the topic's count, instead of being spread over all.
     pub mirror: bool,
-    pub provenance_headers: bool,
+
     pub producer: ProducerChoice,
     pub group: String,
     pub client: ClientSettings,
@@ -62,11 +62,7 @@ impl KafkaOptions {
     }
 
     pub fn format(&self, settings: &Settings) -> RecordFormat {
-        RecordFormat {
-            is_envelope: settings.envelope,
-            provenance: self.provenance_headers.then(|| settings.topics.booblik_topic.clone()),
-            max_request_bytes: self.client.max_request_bytes,
-        }
+        RecordFormat::new(settings, self.client.max_request_bytes)
     }
 
     /// What every client of librdkafka starts from.

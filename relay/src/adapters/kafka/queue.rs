@@ -1,5 +1,6 @@
 //! librdkafka's queue: records go in by the batch, and a report for each batch comes out.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -18,7 +19,7 @@ use crate::core::transaction::{self, Spans};
 use crate::core::{Failure, Report, ReportCollector};
 
 pub(super) struct Outgoing<'a> {
-    pub(super) key: Option<&'a [u8]>,
+    pub(super) key: Option<Cow<'a, [u8]>>,
     pub(super) is_placed_by_key: bool,
     pub(super) value: Option<&'a [u8]>,
     pub(super) timestamp_ms: Option<i64>,
@@ -95,7 +96,7 @@ impl Queue {
                     topic: &self.topic,
                     partition: (!record.is_placed_by_key).then_some(partition),
                     payload: record.value,
-                    key: record.key,
+                    key: record.key.as_deref(),
                     timestamp: record.timestamp_ms,
                     headers: record.headers,
                     delivery_opaque: ticket,

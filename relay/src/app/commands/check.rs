@@ -17,8 +17,8 @@ use crate::adapters::kafka::KafkaState;
 use crate::app::cli::Cli;
 use crate::app::command_line::Output;
 use crate::core::{
-    Cause, Error, Fingerprint, Logs, Mode, OnBadRecord, Origin, Peer, Position, Result, Settings,
-    Start, Warning,
+    Error, Fingerprint, Logs, Mode, OnBadRecord, Origin, Peer, Position, Result, Settings, Start,
+    Warning,
 };
 use crate::modes::exactly_once::state_store::{ReadDepth, partition_count};
 use crate::ports::{
@@ -67,10 +67,11 @@ pub(in crate::app) async fn check(cli: &Cli, output: Output) -> bool {
     match (&kafka_logs, inspector.source) {
         (Ok(logs), Peer::Kafka) => checklist.add("reading", read(&inspector, logs).await),
         (Ok(_), _)
-            if !inspector.settings.envelope && inspector.topic_config().await.is_compacted =>
+            if !kafka.format(&inspector.settings).has_keys()
+                && inspector.topic_config().await.is_compacted =>
         {
             let error = Error::halt("a compacted topic refuses records without a key");
-            checklist.add("writing", Err(error.remedy(Cause::NoKey.remedy())));
+            checklist.add("writing", Err(error.remedy("set RELAY_KEY_FROM, or relay into a topic that is not compacted")));
         }
         (Ok(_), _) => checklist
             .note("writing", "the right to write to Kafka shows only with the first record"),

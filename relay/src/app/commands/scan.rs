@@ -12,7 +12,7 @@ use super::inspector::Inspector;
 use crate::booblik::client::{Client, ClientError, Lookup};
 use crate::booblik::frames::Tail;
 use crate::core::{Batch, Cause, Error, Mode, Peer, Result};
-use crate::format::envelope::{Envelope, PROVENANCE};
+use crate::format::envelope::{Envelope, KAFKA_PROVENANCE, PROVENANCE};
 use crate::pipeline::Content;
 use crate::ports::{Group, Polled, ReadError, Reader};
 use crate::verify::findings::Finding;
@@ -166,19 +166,23 @@ impl Scanner<'_> {
 
     /// Timestamps are left out, since a topic may set its own.
     fn reduce(&self, record: &Envelope) -> Scanned {
+        let settings = &self.inspector.settings;
+        let added = settings.mode.order(PROVENANCE, KAFKA_PROVENANCE).0;
         let mut hasher = DefaultHasher::new();
         record.value.hash(&mut hasher);
-        if self.inspector.settings.envelope {
+        if settings.envelope {
             record.key.hash(&mut hasher);
-            let own = record.headers.iter().filter(|(name, _)| !PROVENANCE.contains(name));
+            let own = record
+                .headers
+                .iter()
+                .filter(|(name, _)| !PROVENANCE.contains(name) && !added.contains(name));
             own.for_each(|header| header.hash(&mut hasher));
         }
-        let [topic, partition, offset] = PROVENANCE.map(|name| {
+        let [topic, partition, offset] = added.map(|name| {
             str::from_utf8(record.headers.iter().rfind(|header| header.0 == name)?.1?).ok()
         });
         let origin = || Some((partition?.parse().ok()?, offset?.parse().ok()?));
-        let origin =
-            origin().filter(|_| topic == Some(&self.inspector.settings.topics.booblik_topic));
+        let origin = origin().filter(|_| topic == Some(settings.topic_names().0));
         Scanned::Record { hash: hasher.finish(), origin }
     }
 }

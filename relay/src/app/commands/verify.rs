@@ -13,7 +13,7 @@ use super::scan::Scanner;
 use crate::app::cli::Cli;
 use crate::app::command_line::Verify;
 use crate::app::log::show_progress;
-use crate::core::{Error, Origin, Peer, Result, offset_count};
+use crate::core::{Error, Origin, Peer, Result, Settings, offset_count};
 use crate::format::dead_letter::Line;
 use crate::modes::exactly_once::state_store::ReadDepth;
 use crate::verify::by_content::by_content;
@@ -40,7 +40,8 @@ pub(in crate::app) async fn verify(
     }
     let destination = inspector.logs(inspector.destination).await?;
     let logs = inspector.logs(inspector.source).await?;
-    let is_exact = kafka.provenance_headers && inspector.source == Peer::Booblik;
+    let Settings { provenance_headers, envelope, .. } = inspector.settings;
+    let is_exact = provenance_headers && (envelope || inspector.source == Peer::Booblik);
     let mut scope = Scope {
         unanchored: command.from.iter().map(|&(at, _)| at).filter(|_| !is_exact).collect(),
         positions: match stored {

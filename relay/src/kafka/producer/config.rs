@@ -43,7 +43,7 @@ impl ProducerConfig {
         Self {
             destination: settings.topics.kafka_topic.clone(),
             state_topic: settings.group.clone(),
-            format: RecordFormat { is_envelope: settings.envelope, ..RecordFormat::default() },
+            format: RecordFormat::new(settings, None),
             mirror: false,
             compression: Compression::None,
             max_batch_bytes: usize::MAX,

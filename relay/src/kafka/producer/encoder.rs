@@ -57,7 +57,14 @@ impl Encoder<'_> {
                 max_ms = max_ms.max(ms);
                 let delta_ms = ms.wrapping_sub(*first_ms.get_or_insert(ms));
                 let provenance = provenance.as_deref().map(|it| (it, digits.format(offset)));
-                put_record(&mut out, count, delta_ms, &record, provenance);
+                put_record(
+                    &mut out,
+                    count,
+                    delta_ms,
+                    self.format.key(&record).as_deref(),
+                    &record,
+                    provenance,
+                );
                 count += 1;
             }
         }
@@ -104,7 +111,8 @@ fn put_record(
     out: &mut Vec<u8>,
     index: i32,
     delta_ms: i64,
-    Envelope { key, headers, value, .. }: &Envelope<'_>,
+    key: Option<&[u8]>,
+    Envelope { headers, value, .. }: &Envelope<'_>,
     provenance: Option<(&[u8], &str)>,
 ) {
     let count = length(headers.len() + provenance.map_or(0, |_| PROVENANCE.len()));
@@ -113,13 +121,13 @@ fn put_record(
     let added =
         provenance.map_or(0, |(start, end)| start.len() + field_bytes(Some(end.as_bytes())));
     let numbers = 1 + varint_bytes(delta_ms) + varint_bytes(index.into()) + varint_bytes(count);
-    let bytes = numbers + field_bytes(*key) + field_bytes(*value) + own.sum::<usize>() + added;
+    let bytes = numbers + field_bytes(key) + field_bytes(*value) + own.sum::<usize>() + added;
 
     put_varint(out, length(bytes));
     out.push(0);
     put_varint(out, delta_ms);
     put_varint(out, index.into());
-    put_field(out, *key);
+    put_field(out, key);
     put_field(out, *value);
     put_varint(out, count);
     for (name, value) in headers {

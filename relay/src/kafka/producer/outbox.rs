@@ -132,7 +132,7 @@ impl Outbox {
         leader_of: impl Fn(Place) -> Option<&'a Address>,
     ) -> Option<Request> {
         let format = &self.config.format;
-        let overhead = FRAMING_BYTES + format.provenance_bytes();
+        let encoded = |bytes| FRAMING_BYTES + format.max_bytes(bytes);
         let mut room = format.request_room().unwrap_or(usize::MAX).min(REQUEST_BYTES);
         let (mut way, mut batches) = (None, Vec::new());
         for (&place, queue) in &mut self.queues {
@@ -148,7 +148,7 @@ impl Outbox {
             if way.is_some_and(|way| way != (leader, lane)) {
                 continue;
             }
-            let Some(batch) = queue.next(now, leader, self.batch_bytes, overhead).cloned() else {
+            let Some(batch) = queue.next(now, leader, self.batch_bytes, encoded).cloned() else {
                 continue;
             };
             let alone = only_record(&batch).filter(|_| place.0 == Target::Destination);

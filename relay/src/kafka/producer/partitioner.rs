@@ -63,12 +63,12 @@ impl Partitioner {
 
         // While no partition has a leader, one is as good as another.
         let keyless = self.keyless(topic, chunk.batch.bytes()).unwrap_or(mirrored);
-        if !config.format.is_envelope {
+        if !config.format.has_keys() {
             return vec![(chunk, (Target::Destination, keyless))];
         }
         chunk.runs(|_, record| {
-            let key = config.format.open(record).key;
-            (Target::Destination, key.map_or(keyless, |key| by_key(key, topic.partitions)))
+            let key = config.format.key(&config.format.open(record));
+            (Target::Destination, key.map_or(keyless, |key| by_key(&key, topic.partitions)))
         })
     }
 }

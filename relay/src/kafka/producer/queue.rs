@@ -117,13 +117,13 @@ impl Queue {
     }
 
     /// The batch that may go to `leader` now. A new one has at most `max_bytes`, or else one record, and
-    /// each record counts for `overhead` more than its size.
+    /// `encoded` says what a record of some size counts for.
     pub(super) fn next(
         &mut self,
         now: Instant,
         leader: &Address,
         max_bytes: usize,
-        overhead: usize,
+        encoded: impl Fn(usize) -> usize,
     ) -> Option<&RecordBatch> {
         let sent = self.sent();
         let may_follow = sent < MAX_IN_FLIGHT
@@ -134,20 +134,20 @@ impl Queue {
             return None;
         }
         if sent == self.batches.len() && !self.waiting.is_empty() {
-            self.cut(max_bytes, overhead);
+            self.cut(max_bytes, encoded);
         }
         self.batches.get(sent).map(|(batch, _)| batch)
     }
 
-    fn cut(&mut self, max_bytes: usize, overhead: usize) {
+    fn cut(&mut self, max_bytes: usize, encoded: impl Fn(usize) -> usize) {
         let (mut parts, mut records, mut bytes) = (Vec::new(), 0, 0);
         while let Some(mut part) = self.waiting.pop_front() {
             let mut count = 0;
-            for size in part.chunk.batch.sizes() {
-                if bytes + size + overhead > max_bytes && records + count > 0 {
+            for size in part.chunk.batch.sizes().map(&encoded) {
+                if bytes + size > max_bytes && records + count > 0 {
                     break;
                 }
-                (count, bytes) = (count + 1, bytes + size + overhead);
+                (count, bytes) = (count + 1, bytes + size);
             }
             if count == 0 {
                 self.waiting.push_front(part);
@@ -261,8 +261,8 @@ mod tests {
         let mut queue = Queue { next_sequence: i32::MAX - 1, ..Queue::default() };
         let chunk = Chunk { partition: 0, sequence: 0, batch: batch(0, &[b"a", b"b", b"c", b"d"]) };
         queue.push(Part { ticket: 0, chunk, timestamp_ms: 0 }, None);
-        queue.cut(3, 0);
-        queue.cut(3, 0);
+        queue.cut(3, |bytes| bytes);
+        queue.cut(3, |bytes| bytes);
         assert!(queue.batches.iter().map(|(it, _)| it.sequence).eq([i32::MAX - 1, 1]));
     }
 }
