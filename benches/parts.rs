@@ -13,6 +13,7 @@ use booblik_relay::booblik::frames;
 use booblik_relay::core::event::Event;
 use booblik_relay::core::position::Position;
 use booblik_relay::pipeline::checkpointer::PACE;
+use booblik_relay::pipeline::memory::MemoryBudget;
 use booblik_relay::ports::{Adapters, Observer, OffsetStore};
 use booblik_relay::routes::Route;
 use booblik_sim::brokers::booblik::{Broker, Server, stored_record};
@@ -83,8 +84,10 @@ fn batch(criterion: &mut Criterion) {
     let (port, bootstrap) = (server.address().port(), kafka.bootstrap_servers());
     let (cli, _state) = settings(&format!("--booblik-port {port} --kafka-bootstrap {bootstrap}"));
     let (runtime, settings, saved) = (runtime(), cli.settings(), Saved::default());
-    let route = Route { settings: &settings, observer: &saved, shutdown: CancellationToken::new() };
-    let mut relay = pin!(route.run(&cli));
+    let (memory, wiring) = (&MemoryBudget::new(settings.window_bytes), cli.wiring());
+    let route =
+        Route { settings: &settings, observer: &saved, memory, shutdown: CancellationToken::new() };
+    let mut relay = pin!(route.run(&wiring));
 
     let mut carry = |payloads: &[&[u8]]| {
         let work = async {
@@ -123,7 +126,7 @@ fn batch(criterion: &mut Criterion) {
 /// Times one save: the temporary file, its fsync, the rename and the directory's fsync.
 fn save(criterion: &mut Criterion) {
     let (runtime, (cli, _state)) = (runtime(), settings("--kafka-bootstrap 127.0.0.1:1"));
-    let mut store = cli.checkpoint();
+    let mut store = cli.wiring().checkpoint();
     runtime.block_on(store.load()).unwrap();
     let mut group = criterion.benchmark_group("save");
     for partitions in [3, 64, 4096] {

@@ -12,7 +12,7 @@ use booblik_relay::kafka::connection::Connection;
 use booblik_relay::kafka::producer::config::Compression;
 use booblik_relay::kafka::producer::encoder::{Encoder, FRAMING_BYTES, Identity, Part};
 use booblik_relay::pipeline::context::FIRST_BATCH_BYTES;
-use booblik_relay::ports::Adapters;
+
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{
     ApiKey, InitProducerIdRequest, ProduceRequest, RequestHeader, TopicName,

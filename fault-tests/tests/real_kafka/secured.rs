@@ -124,7 +124,7 @@ impl Secured {
             self.sasl
         );
         let (_, cli) = command_line::read(flags.split(' ').map(Into::into).chain([file.into()]));
-        let topic = cli.state_topic();
+        let topic = cli.wiring().state_topic();
         Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
             topic.try_group().await.unwrap_err();
             timeout(Duration::from_secs(30), topic.join()).await.unwrap().unwrap_err().to_string()

@@ -19,6 +19,7 @@ use booblik_relay::core::topics::Topics;
 use booblik_relay::format::dead_letter::DeadLetter;
 use booblik_relay::modes::to_kafka;
 use booblik_relay::pipeline::context::Context;
+use booblik_relay::pipeline::memory::MemoryBudget;
 use booblik_relay::pipeline::stores::checkpoint_file::CheckpointFile;
 use booblik_relay::ports::{
     Adapters, DeadLetters, Dial, Observer, OffsetStore, Producer, Sink, StartMark,
@@ -283,7 +284,8 @@ fn play_from(
         let serve = stream::poll_fn(|cx| accepted.poll_recv(cx))
             .for_each_concurrent(None, async |stream| drop(converse(stream).await));
         let shutdown = CancellationToken::new();
-        let context = Context::new(&settings, &peers, shutdown.clone());
+        let memory = MemoryBudget::new(settings.window_bytes);
+        let context = Context::new(&settings, &peers, &memory, shutdown.clone());
         let stop = async {
             sleep(Duration::from_secs(10)).await;
             shutdown.cancel();

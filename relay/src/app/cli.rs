@@ -10,6 +10,7 @@ use super::log::LogFormat;
 use super::values::{self, Bootstrap, Port, number, topic, word};
 use crate::adapters::kafka::{ClientSettings, KafkaOptions, ProducerChoice};
 use crate::booblik::codec::Ack;
+use crate::core::address::Address;
 use crate::core::key_partitioner::KeyHash;
 use crate::core::key_pointer::KeyPointer;
 use crate::core::rate::Rate;
@@ -18,7 +19,6 @@ use crate::core::{
     check_booblik_topic, check_kafka_topic,
 };
 use crate::kafka::errors::Remedies;
-use crate::ports::Adapters;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Direction {
@@ -61,7 +61,7 @@ pub struct Cli {
     #[arg(long, env = "KAFKA_PROPERTIES", value_parser = values::path)]
     kafka_properties: Option<PathBuf>,
     #[arg(skip)]
-    client: ClientSettings,
+    pub(super) client: ClientSettings,
     /// booblik's host [default: 127.0.0.1]
     #[arg(long, env = "BOOBLIK_HOST", value_parser = values::host)]
     pub(super) booblik_host: Option<String>,
@@ -213,6 +213,11 @@ impl Cli {
             self.client.ignored.push("group.id".to_owned());
         }
         Ok(())
+    }
+
+    pub fn booblik(&self) -> Address {
+        let host = self.booblik_host.as_deref().or(self.booblik_port.host.as_deref());
+        Address { host: host.unwrap_or("127.0.0.1").to_owned(), port: self.booblik_port.number }
     }
 
     pub fn dead_letters_dir(&self) -> PathBuf {

@@ -12,4 +12,4 @@ mod metrics;
 mod monitor;
 pub mod process;
 mod values;
-mod wiring;
+pub mod wiring;

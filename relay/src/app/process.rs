@@ -15,6 +15,7 @@ use super::command_line::Command;
 use super::monitor::Monitor;
 use super::{commands, http, log};
 use crate::core::{Error, Mode, Result, RunError};
+use crate::pipeline::memory::MemoryBudget;
 use crate::routes::Route;
 
 /// Runs a command as this process's one job. `run` runs the route on its adapters.
@@ -106,7 +107,8 @@ async fn serve(
         shutdown.cancel();
         next().await;
     };
-    let route = Route { settings, observer: &monitor, shutdown: shutdown.clone() };
+    let memory = &MemoryBudget::new(settings.window_bytes);
+    let route = Route { settings, observer: &monitor, memory, shutdown: shutdown.clone() };
     let result = tokio::select! {
         () = signals => Err(Error::halt("stopped at once; nothing is lost, and the next start may repeat records")),
         never = http::serve(listener, &monitor) => match never {},

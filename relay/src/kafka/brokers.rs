@@ -8,8 +8,9 @@ use std::time::Duration;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::connection::{Call, Connection, Connector, WireError};
+use super::connection::{Call, Connection, WireError};
 use super::errors::Remedies;
+use super::pool::ConnectionPool;
 use crate::core::address::Address;
 use crate::core::{Error, Result};
 
@@ -17,35 +18,33 @@ use crate::core::{Error, Result};
 pub const DEADLINE: Duration = Duration::from_secs(4);
 /// How long one broker has to itself before the next is asked too.
 const STAGGER: Duration = Duration::from_millis(300);
-/// The most connections to one broker that are kept for later.
-const MAX_IDLE: usize = 16;
 
-/// The brokers of one cluster, and the connections to them that are not in use.
+/// The brokers of one cluster, as one route sees them.
 pub struct Brokers {
-    pub(super) connector: Rc<dyn Connector>,
+    pub(super) pool: Rc<ConnectionPool>,
     pub remedies: Remedies,
     rng: RefCell<fastrand::Rng>,
     bootstrap: Vec<Address>,
     /// By node id, as of the latest metadata.
     pub(super) nodes: RefCell<BTreeMap<i32, Address>>,
-    idle: RefCell<BTreeMap<Address, Vec<Connection>>>,
+
     answering: RefCell<Option<Address>>,
 }
 
 impl Brokers {
     pub fn new(
-        connector: Rc<dyn Connector>,
+        pool: Rc<ConnectionPool>,
         bootstrap: Vec<Address>,
         remedies: Remedies,
         seed: u64,
     ) -> Self {
         Self {
-            connector,
+            pool,
             remedies,
             rng: RefCell::new(fastrand::Rng::with_seed(seed)),
             bootstrap,
             nodes: RefCell::default(),
-            idle: RefCell::default(),
+
             answering: RefCell::default(),
         }
     }
@@ -67,24 +66,19 @@ impl Brokers {
         address: &Address,
         talk: impl AsyncFn(&mut Connection) -> Result<T, WireError>,
     ) -> Result<T, WireError> {
-        let idle = self.idle.borrow_mut().get_mut(address).and_then(Vec::pop);
-        let mut idle = idle.filter(|it| it.expires.is_none_or(|at| Instant::now() < at));
+        let mut idle = self.pool.take(address);
         loop {
             let is_new = idle.is_none();
             let mut connection = match idle.take() {
                 Some(connection) => connection,
-                None => self.connector.connect(address).await?,
+                None => self.pool.connect(address).await?,
             };
             match talk(&mut connection).await {
                 Ok(answer) => {
-                    let mut idle = self.idle.borrow_mut();
-                    let kept = idle.entry(address.clone()).or_default();
-                    kept.extend((kept.len() < MAX_IDLE).then_some(connection));
+                    self.pool.put(address, connection);
                     return Ok(answer);
                 }
-                Err(WireError::Silent(_)) if !is_new => {
-                    drop(self.idle.borrow_mut().remove(address))
-                }
+                Err(WireError::Silent(_)) if !is_new => self.pool.forget(address),
                 Err(error) => return Err(error),
             }
         }

@@ -10,6 +10,7 @@ pub mod decode;
 pub mod errors;
 pub mod fetch;
 pub mod log_cursor;
+pub mod pool;
 pub mod producer;
 pub mod record_batch;
 pub mod record_format;

@@ -14,6 +14,9 @@ use crate::ports::{DeadLetters, OffsetStore};
 
 /// The least time between saves while nothing waits for one. It spares the disk under a trickle.
 pub const PACE: Duration = Duration::from_millis(50);
+/// Many routes each save less often, down to once a second.
+const PACE_FOR_EACH_ROUTE: Duration = Duration::from_millis(5);
+const SLOWEST_PACE: Duration = Duration::from_secs(1);
 const SLOW_DISK: &str = "the state directory has not answered for 5 s; check its disk";
 const SLOW_GROUP: &str = "the group's coordinator has not answered for 5 s; check Kafka's brokers";
 
@@ -67,7 +70,9 @@ impl<'a, S: OffsetStore> Checkpointer<'a, S> {
             backoff.reset();
             in_flight.saved(&snapshot, began);
             health.emit(Event::Checkpointed { positions: snapshot.positions });
-            in_flight.linger(began + PACE).await;
+            in_flight
+                .linger(began + in_flight.context.spaced(PACE, PACE_FOR_EACH_ROUTE, SLOWEST_PACE))
+                .await;
         }
     }
 

@@ -8,7 +8,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::limits::{MemoryBudget, RateLimiter};
+use super::memory::MemoryBudget;
+use super::rate_limiter::RateLimiter;
 use super::skip_guard::SkipGuard;
 use super::{Content, Health};
 use crate::core::{RunError, Settings};
@@ -23,7 +24,7 @@ pub struct Context<'a> {
     pub(crate) shutdown: CancellationToken,
     pub(crate) content: Content<'a>,
     pub(crate) health: Health<'a>,
-    pub(crate) memory: MemoryBudget,
+    pub(crate) memory: &'a MemoryBudget,
     pub(crate) rate: RateLimiter<'a>,
     pub(crate) skips: RefCell<SkipGuard>,
     /// The partitions that booblik listed last.
@@ -38,6 +39,7 @@ impl<'a> Context<'a> {
     pub fn new(
         settings: &'a Settings,
         observer: &'a dyn Observer,
+        memory: &'a MemoryBudget,
         shutdown: CancellationToken,
     ) -> Self {
         let content = Content::of(settings);
@@ -46,7 +48,7 @@ impl<'a> Context<'a> {
             shutdown,
             content,
             health: Health::new(observer, settings.seed),
-            memory: MemoryBudget::new(settings.window_bytes),
+            memory,
             rate: RateLimiter::new(settings.rate, content),
             skips: RefCell::default(),
             listed: RefCell::default(),
@@ -61,6 +63,12 @@ impl<'a> Context<'a> {
         let now = Instant::now();
         self.beat.update(|beat| if beat > now { beat } else { now + BEAT });
         self.beat.get()
+    }
+
+    /// Stretches the time between two repeats of a chore, up to `most`, so that all routes of the process
+    /// together do it no more than once in `each`.
+    pub(crate) fn spaced(&self, least: Duration, each: Duration, most: Duration) -> Duration {
+        (each * self.memory.routes()).clamp(least, most)
     }
 
     /// Abandons `work` at the shutdown.

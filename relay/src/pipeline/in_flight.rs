@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::Context;
-use super::limits::MemoryPermit;
+use super::memory::MemoryPermit;
 use crate::core::window::{Chunk, Snapshot, Window};
 use crate::core::{Batch, Event, Origin, Positions, RunError, Settings};
 use crate::format::dead_letter::DeadLetter;
@@ -86,7 +86,7 @@ impl<'a> InFlight<'a> {
     /// Whether fetching, sending or a shutdown is waiting for a checkpoint, or soon will be.
     pub(crate) fn needs_checkpoint(&self) -> bool {
         self.is_draining.get()
-            || self.context.memory.is_over_half_used()
+            || self.context.memory.is_short()
             || self.window().sent_records() > u64::from(self.context.settings.window_records) / 2
     }
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::memory::MemoryPermit;
 use super::{Context, InFlight, policy};
 use crate::booblik::client::{Client, ClientError};
 use crate::booblik::codec::{Fetch, FetchHead, ReplyError};
@@ -23,7 +24,10 @@ use crate::format::dead_letter::DeadLetter;
 use crate::ports::{Dial, Socket};
 
 /// Short, because booblik reports an offset out of range only after the whole wait.
-const WAIT_MILLIS: u32 = 2_000;
+const WAIT: Duration = Duration::from_secs(2);
+/// With many routes it is longer, so that their idle partitions cost little.
+const WAIT_FOR_EACH_ROUTE: Duration = Duration::from_millis(50);
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
 /// Keeps a broker that does not hold fetches from being asked in a busy loop.
 const EMPTY_PAUSE: Duration = Duration::from_millis(50);
 /// booblik's watermark can trail its own replies for a moment, so a gap or a rewind is believed only
@@ -109,11 +113,20 @@ impl<'a, D: Dial> PartitionFetcher<'a, D> {
             self.check_continuity(&mut client).await?
         };
         // The first fetch is not held, so that a recovery shows at once on an idle topic.
-        let mut wait_millis = 0;
+        let (mut wait, mut backlog_bytes) = (Duration::ZERO, 0);
+        let Context { settings, memory, .. } = self.context;
         while step.is_continue() && self.wants_more() {
             // With one header to spare, the reply shows the size of the record after a large one.
-            let max_bytes =
-                self.context.settings.fetch_bytes().max(self.needs_bytes + HEADER_BYTES);
+            let (full_bytes, least_bytes) =
+                (settings.fetch_bytes(), self.needs_bytes + HEADER_BYTES);
+            let wants_loan = (least_bytes..=backlog_bytes).contains(&full_bytes);
+            let loan = if wants_loan { memory.borrow(full_bytes).await } else { None };
+            let max_bytes = if loan.is_some() {
+                full_bytes
+            } else {
+                memory.fetch_bytes(full_bytes).max(least_bytes)
+            };
+            let wait_millis = wait.as_millis().try_into().unwrap_or(0);
             let fetch = Fetch {
                 partition: self.partition,
                 offset: self.position.next,
@@ -121,7 +134,10 @@ impl<'a, D: Dial> PartitionFetcher<'a, D> {
                 wait_millis,
             };
             let asked = Instant::now();
-            step = match client.fetch(fetch).await? {
+            let head = client.fetch(fetch).await?;
+            let loan = loan.filter(|_| head.as_ref().is_some_and(|it| it.record_bytes > 0));
+            backlog_bytes = 0;
+            step = match head {
                 None => {
                     sleep_until(asked + EMPTY_PAUSE).await;
                     self.check_continuity(&mut client).await?
@@ -140,14 +156,22 @@ impl<'a, D: Dial> PartitionFetcher<'a, D> {
                     Continue(())
                 }
                 Some(FetchHead { record_bytes, watermark }) => {
-                    let step = self.receive(&mut client, record_bytes, max_bytes).await?;
+                    let step = self.receive(&mut client, record_bytes, max_bytes, loan).await?;
+                    // The records that are left are taken to be as large as those of this reply.
+                    let (read, left) = (
+                        self.position.next.saturating_sub(fetch.offset),
+                        watermark.saturating_sub(self.position.next),
+                    );
+                    backlog_bytes =
+                        usize::try_from(left.saturating_mul(record_bytes as u64) / read.max(1))
+                            .unwrap_or(usize::MAX);
                     if self.position.next >= watermark && record_bytes < max_bytes / 4 {
                         sleep_until(self.context.next_beat()).await;
                     }
                     step
                 }
             };
-            wait_millis = WAIT_MILLIS;
+            wait = self.context.spaced(WAIT, WAIT_FOR_EACH_ROUTE, LONGEST_WAIT);
         }
         Ok(())
     }
@@ -183,8 +207,12 @@ impl<'a, D: Dial> PartitionFetcher<'a, D> {
         client: &mut Client<impl Socket>,
         record_bytes: usize,
         max_bytes: usize,
+        loan: Option<MemoryPermit>,
     ) -> Step {
-        let permit = self.context.memory.acquire(record_bytes).await;
+        let permit = match loan {
+            Some(loan) => loan,
+            None => self.context.memory.acquire(record_bytes).await,
+        };
         let reply = client.read(record_bytes).await?;
         let (batch, tail) = frames::parse(self.position.next, &reply);
         match (batch, &tail) {

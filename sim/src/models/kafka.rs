@@ -17,6 +17,7 @@ use booblik_relay::format::state_record::StateRecord;
 use booblik_relay::kafka::brokers::Brokers;
 use booblik_relay::kafka::connection::{Connection, Connector, WireError};
 use booblik_relay::kafka::errors::Remedies;
+use booblik_relay::kafka::pool::ConnectionPool;
 use booblik_relay::kafka::producer::DirectSink;
 use booblik_relay::kafka::producer::config::ProducerConfig;
 use booblik_relay::modes::exactly_once::state_store::{POSITION, START};
@@ -129,8 +130,12 @@ impl SimKafka {
         dial: impl Fn(Address) -> D + 'static,
     ) -> DirectSink {
         let seed = self.seed ^ self.history.now_ms();
-        let brokers =
-            Brokers::new(Rc::new(Plain { dial, relay }), addresses(), Remedies::default(), seed);
+        let brokers = Brokers::new(
+            ConnectionPool::new(Plain { dial, relay }),
+            addresses(),
+            Remedies::default(),
+            seed,
+        );
         let config = ProducerConfig {
             mirror: self.tracker().setup.mirror,
             // Small batches keep several in flight.

@@ -12,6 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use booblik_relay::adapters::disk::RealDisk;
 use booblik_relay::app::cli::Cli;
+use booblik_relay::app::wiring::Wiring;
 use booblik_relay::app::{command_line, process};
 use booblik_relay::booblik::producer::BooblikSink;
 use booblik_relay::pipeline::stores::dead_letter_files::DeadLetterFiles;
@@ -77,7 +78,7 @@ impl Victim {
                 std::process::abort();
             }
         });
-        let adapters = Wrapped { cli: &cli, bug: self.bug, gate, recorder };
+        let adapters = Wrapped { cli: &cli, wiring: cli.wiring(), bug: self.bug, gate, recorder };
         process::main(&command, &cli, async |route| {
             let observer = &adapters.recorder.watch(route.observer);
             Route { observer, ..route }.run(&adapters).await
@@ -124,6 +125,7 @@ impl Victim {
 /// The real adapters, behind crash points and a planted bug.
 struct Wrapped<'a> {
     cli: &'a Cli,
+    wiring: Wiring<'a>,
     bug: Option<Bug>,
     gate: Gate,
     recorder: PortRecorder,
@@ -135,7 +137,7 @@ impl Adapters for Wrapped<'_> {
     }
 
     fn kafka_sink(&self) -> impl Sink {
-        self.gate.wrap(bugs::plant(self.bug, self.recorder.watch(self.cli.kafka_sink())))
+        self.gate.wrap(bugs::plant(self.bug, self.recorder.watch(self.wiring.kafka_sink())))
     }
 
     fn booblik_sink(&self) -> impl Sink {
@@ -145,11 +147,15 @@ impl Adapters for Wrapped<'_> {
     }
 
     fn group(&self) -> impl Group {
-        self.gate.wrap(BuggyGroup::new(self.bug, self.cli.group()))
+        self.gate.wrap(BuggyGroup::new(self.bug, self.wiring.group()))
     }
 
     fn state_topic(&self) -> impl StateTopic {
-        BuggyTopic::new(self.bug, self.gate.wrap(self.cli.state_topic()), self.cli.settings().seed)
+        BuggyTopic::new(
+            self.bug,
+            self.gate.wrap(self.wiring.state_topic()),
+            self.cli.settings().seed,
+        )
     }
 
     fn checkpoint(&self) -> impl OffsetStore {
@@ -158,7 +164,7 @@ impl Adapters for Wrapped<'_> {
     }
 
     fn handover(&self) -> impl Handover {
-        self.cli.handover()
+        self.wiring.handover()
     }
 
     fn dead_letters(&self) -> impl DeadLetters {
@@ -167,7 +173,7 @@ impl Adapters for Wrapped<'_> {
     }
 
     fn start_mark(&self) -> impl StartMark {
-        bugs::plant(self.bug, self.cli.start_mark())
+        bugs::plant(self.bug, self.wiring.start_mark())
     }
 }
 

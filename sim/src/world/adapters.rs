@@ -11,6 +11,7 @@ use booblik_relay::core::key_pointer::KeyPointer;
 use booblik_relay::core::rate::Rate;
 use booblik_relay::core::settings::{OnBadRecord, OnGap, OnRewind, Settings, Start};
 use booblik_relay::kafka::producer::DirectSink;
+use booblik_relay::pipeline::memory::MemoryBudget;
 use booblik_relay::pipeline::stores::checkpoint_file::CheckpointFile;
 use booblik_relay::pipeline::stores::dead_letter_files::DeadLetterFiles;
 use booblik_relay::pipeline::stores::start_mark::StartMarkFile;
@@ -46,7 +47,8 @@ impl Process {
 
         let adapters = SimAdapters::new(self.clone(), plan);
         async move {
-            let route = Route { settings: &adapters.settings, observer: &this, shutdown };
+            let memory = &MemoryBudget::new(adapters.settings.window_bytes);
+            let route = Route { settings: &adapters.settings, observer: &this, memory, shutdown };
             let result = this.unless_paused(route.run(&adapters)).await;
             let is_refusal = matches!(result, Err(RunError::Refused(_)));
             this.record(Fact::Exited(result));

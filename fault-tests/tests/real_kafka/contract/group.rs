@@ -204,7 +204,7 @@ fn real_kafka_gives_each_outcome_of_a_group_that_the_model_is_held_to() {
             kafka.bootstrap
         );
         let (_, cli) = command_line::read(flags.split(' ').map(Into::into));
-        let clients = [(); 2].map(|()| cli.group());
+        let clients = [(); 2].map(|()| cli.wiring().group());
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
         assert_eq!(runtime.block_on(play(script, clients, change)), *seen, "{name}");
     }

@@ -149,7 +149,7 @@ fn play(
         "--direction booblik-to-kafka --booblik-topic in --kafka-topic {topic} --kafka-bootstrap {bootstrap} --partitioning mirror --producer {producer}"
     );
     let mut words = block_on(async {
-        let sink = command_line::read(flags.split(' ').map(Into::into)).1.kafka_sink();
+        let sink = command_line::read(flags.split(' ').map(Into::into)).1.wiring().kafka_sink();
         let producer = sink.connect(case.batch_bytes).await.unwrap();
         tokio::select! {
             words = send(case, side, &producer, meanwhile) => words,

@@ -221,7 +221,7 @@ fn real_kafka_gives_each_transaction_the_listed_outcome() {
                     deliver_copy()
                 }
             };
-            let words = block_on(play(script, [(); 2].map(|()| cli.state_topic()), plan));
+            let words = block_on(play(script, [(); 2].map(|()| cli.wiring().state_topic()), plan));
             let landed =
                 read_topic(&kafka.bootstrap, &topic).unwrap().into_iter().map(|it| it.payload);
             let outcome = outcome(script, words, landed);

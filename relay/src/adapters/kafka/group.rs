@@ -27,6 +27,7 @@ use crate::core::{
     Error, Logs, Mode, Positions, Release, Result, Settings, TopicId, is_other_topic,
 };
 use crate::format::commit_metadata::{self, Stamp};
+use crate::kafka::pool::ConnectionPool;
 use crate::ports::{Group, Isolation, Membership, PartitionOffsets, Revocation, TopicDescription};
 
 const POLL: Duration = Duration::from_millis(100);
@@ -142,9 +143,9 @@ pub struct KafkaGroup {
 }
 
 impl KafkaGroup {
-    pub fn new(options: KafkaOptions, settings: &Settings) -> Self {
+    pub fn new(options: KafkaOptions, settings: &Settings, pool: &Rc<ConnectionPool>) -> Self {
         let reader = ReaderConfig {
-            brokers: options.brokers(),
+            brokers: options.brokers(pool),
             client: Rc::new(options.client.clone()),
             topic: settings.topics.kafka_topic.clone(),
             is_whole: settings.envelope,
@@ -160,9 +161,13 @@ impl KafkaGroup {
     }
 
     /// The group that assigns a state topic's partitions. It has the topic's name.
-    pub(super) fn of_state(options: KafkaOptions, settings: &Settings) -> Self {
+    pub(super) fn of_state(
+        options: KafkaOptions,
+        settings: &Settings,
+        pool: &Rc<ConnectionPool>,
+    ) -> Self {
         let name = &settings.group;
-        let mut group = Self::new(KafkaOptions { group: name.clone(), ..options }, settings);
+        let mut group = Self::new(KafkaOptions { group: name.clone(), ..options }, settings, pool);
         group.reader.topic.clone_from(name);
         // `range` would give one replica all the work if only the first partitions are in use.
         Self { assignors: "roundrobin", ..group }

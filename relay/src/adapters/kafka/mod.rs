@@ -30,6 +30,7 @@ use crate::core::Settings;
 use crate::core::address::Address;
 use crate::kafka::brokers::{Brokers, DEADLINE};
 use crate::kafka::errors::Remedies;
+use crate::kafka::pool::ConnectionPool;
 use crate::kafka::record_format::RecordFormat;
 
 pub fn now_ms() -> i64 {
@@ -51,14 +52,9 @@ pub struct KafkaOptions {
 }
 
 impl KafkaOptions {
-    pub fn brokers(&self) -> Rc<Brokers> {
+    pub fn brokers(&self, pool: &Rc<ConnectionPool>) -> Rc<Brokers> {
         let bootstrap = self.bootstrap.split(',').filter_map(Address::parse).collect();
-        Rc::new(Brokers::new(
-            Rc::new(self.client.clone()),
-            bootstrap,
-            self.remedies.clone(),
-            fastrand::u64(..),
-        ))
+        Rc::new(Brokers::new(pool.clone(), bootstrap, self.remedies.clone(), fastrand::u64(..)))
     }
 
     pub fn format(&self, settings: &Settings) -> RecordFormat {

@@ -16,6 +16,7 @@ use crate::core::transaction::Spans;
 use crate::core::{Batch, Error, Report, Result, Settings};
 use crate::kafka::brokers::Brokers;
 use crate::kafka::connection::{api_versions, newest};
+use crate::kafka::pool::ConnectionPool;
 use crate::kafka::producer::config::{Compression, ProducerConfig};
 use crate::kafka::producer::{DirectProducer, DirectSink};
 use crate::ports::{Producer, Sink, Transactor};
@@ -40,8 +41,8 @@ pub struct KafkaSink {
 }
 
 impl KafkaSink {
-    pub fn new(options: KafkaOptions, settings: &Settings) -> Self {
-        let (brokers, client) = (options.brokers(), &options.client);
+    pub fn new(options: KafkaOptions, settings: &Settings, pool: &Rc<ConnectionPool>) -> Self {
+        let (brokers, client) = (options.brokers(pool), &options.client);
         let defaults = ProducerConfig::new(settings, now_ms);
         let linger_ms = client.value("linger.ms").and_then(|ms| ms.parse::<f64>().ok());
         let config = ProducerConfig {

@@ -2,6 +2,7 @@
 //! give two writers of one position different transactional ids.
 
 use std::convert::Infallible;
+use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
@@ -14,6 +15,7 @@ use super::{KafkaGroup, KafkaOptions, KafkaProducer, KafkaSink};
 
 use crate::core::{Bounds, Error, Result, Settings};
 use crate::format::envelope::Envelope;
+use crate::kafka::pool::ConnectionPool;
 use crate::modes::exactly_once::state_store::lost;
 use crate::ports::{
     Group, Isolation, LastValue, Membership, OpenTransaction, Page, Polled, ReadBackError,
@@ -40,10 +42,10 @@ pub struct KafkaState {
 }
 
 impl KafkaState {
-    pub fn new(options: KafkaOptions, settings: &Settings) -> Self {
-        let sink = KafkaSink::new(options.clone(), settings);
+    pub fn new(options: KafkaOptions, settings: &Settings, pool: &Rc<ConnectionPool>) -> Self {
+        let sink = KafkaSink::new(options.clone(), settings, pool);
         Self {
-            group: KafkaGroup::of_state(options, settings),
+            group: KafkaGroup::of_state(options, settings, pool),
             read_back: ReadBack::new(sink.brokers.clone(), settings.topics.kafka_topic.clone()),
             sink,
             destination: settings.topics.kafka_topic.clone(),

@@ -79,7 +79,7 @@ pub(in crate::app) async fn check(cli: &Cli, output: Output) -> bool {
     }
 
     if kafka_logs.is_ok() && inspector.source == Peer::Booblik {
-        let chosen = cli.kafka_sink().choose().await;
+        let chosen = inspector.wiring.kafka_sink().choose().await;
         checklist.add("producer", chosen.map(|(name, reason)| format!("{name}, because {reason}")));
     }
 

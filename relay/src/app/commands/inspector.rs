@@ -4,6 +4,7 @@ use tokio::net::TcpStream;
 
 use crate::adapters::kafka::{KafkaGroup, KafkaState};
 use crate::app::cli::Cli;
+use crate::app::wiring::Wiring;
 use crate::booblik::client::{Client, ClientError};
 use crate::booblik::damage::first_readable;
 use crate::core::{
@@ -16,6 +17,7 @@ use crate::ports::{Adapters, Group, Handover, StartMark, StateTopic, leaderless}
 
 pub(super) struct Inspector<'a> {
     pub(super) cli: &'a Cli,
+    pub(super) wiring: Wiring<'a>,
     pub(super) settings: Settings,
     pub(super) source: Peer,
     pub(super) destination: Peer,
@@ -26,13 +28,16 @@ pub(super) struct Inspector<'a> {
 
 impl<'a> Inspector<'a> {
     pub(super) fn new(cli: &'a Cli) -> Self {
-        let settings = cli.settings();
+        let (settings, wiring) = (cli.settings(), cli.wiring());
         let (source, destination) = (settings.mode.source(), settings.mode.destination());
         let keeps_headers = settings.envelope || source == Peer::Booblik;
-        let kafka =
-            KafkaGroup::new(cli.kafka(), &Settings { envelope: keeps_headers, ..settings.clone() });
-        let state = cli.state_topic();
-        Self { cli, settings, source, destination, kafka, state }
+        let kafka = KafkaGroup::new(
+            cli.kafka(),
+            &Settings { envelope: keeps_headers, ..settings.clone() },
+            &wiring.pool,
+        );
+        let state = wiring.state_topic();
+        Self { cli, wiring, settings, source, destination, kafka, state }
     }
 
     /// The state topic, if the route uses one.
@@ -81,7 +86,7 @@ impl<'a> Inspector<'a> {
             return Ok((positions, Origin::StateTopic));
         }
         let found = if self.source == Peer::Booblik {
-            self.cli.checkpoint().peek().await?
+            self.wiring.checkpoint().peek().await?
         } else {
             let found = self.kafka.describe().await?;
             found.check_route(&self.settings)?;
@@ -101,7 +106,7 @@ impl<'a> Inspector<'a> {
 
     /// For a route without positions: what the relay would say if it has started before, or its refusal.
     pub(super) async fn earlier_start(&self) -> Result<Option<Warning>> {
-        let marked = self.cli.start_mark().read().await;
+        let marked = self.wiring.start_mark().read().await;
         if is_other_topic(marked.flatten(), self.topic_id().await?) {
             return Ok(Some(Warning::Replaced));
         }

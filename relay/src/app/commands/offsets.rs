@@ -69,7 +69,7 @@ async fn change(
     all_to: Option<Start>,
     how: Change,
 ) -> Result<bool> {
-    let mut store = inspector.cli.checkpoint();
+    let mut store = inspector.wiring.checkpoint();
     // Loading takes the lock, and keeps it until the save. Kafka refuses a change while its group has members.
     let stored = if how.yes && inspector.settings.mode == Mode::ToKafka {
         match store.load().await {

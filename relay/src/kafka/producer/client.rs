@@ -99,7 +99,7 @@ impl Client {
             let timeout =
                 Duration::from_millis(self.config.request_timeout_ms.unsigned_abs().into());
             let (link, io) =
-                Link::new(self.brokers.connector.clone(), address.clone(), timeout + TRAVEL);
+                Link::new(self.brokers.pool.clone(), address.clone(), timeout + TRAVEL);
             self.start(io);
             Rc::new(link)
         };

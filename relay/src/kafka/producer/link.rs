@@ -1,7 +1,8 @@
 //! A connection to one broker on which requests are pipelined. Many producers can share it.
 //!
 //! Requests leave in the order of their calls, and Kafka answers them in that order. When the connection
-//! fails, every request that has no reply fails with it, and the next call opens a new one.
+//! fails, every request that has no reply fails with it, and the next call takes another. A link
+//! that has nothing to do gives its connection back to the pool.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -17,12 +18,16 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::core::address::Address;
-use crate::kafka::connection::{Call, Codec, Connection, Connector, Sent, WireError};
+use crate::kafka::connection::{Call, Codec, Connection, Sent, WireError};
+use crate::kafka::pool::ConnectionPool;
 
 /// The longest that a broker's word keeps the link from sending.
 const MAX_THROTTLE: Duration = Duration::from_secs(60);
 /// The wait after a failed connect, however many producers want the link.
 const CONNECT_PAUSE: Duration = Duration::from_millis(100);
+
+/// How long an idle link keeps its connection.
+const KEEP: Duration = Duration::from_secs(1);
 
 type Reply = oneshot::Sender<Result<(Sent, Bytes), WireError>>;
 type Encode = Box<dyn FnOnce(&mut Codec) -> Result<(Sent, Vec<u8>), WireError>>;
@@ -35,7 +40,7 @@ pub(super) struct Link {
 impl Link {
     /// The future does the link's I/O. It closes a connection on which nothing has moved for `patience`.
     pub(super) fn new(
-        connector: Rc<dyn Connector>,
+        pool: Rc<ConnectionPool>,
         address: Address,
         patience: Duration,
     ) -> (Self, impl Future<Output = ()>) {
@@ -49,7 +54,7 @@ impl Link {
             has_written: Cell::new(false),
             is_closing: Cell::new(false),
         };
-        (Self { requests, throttled_until }, traffic.run(connector, address, queue))
+        (Self { requests, throttled_until }, traffic.run(pool, address, queue))
     }
 
     /// Queues a request in a version no later than `newest`. It is built only when the socket can take
@@ -93,23 +98,29 @@ struct Traffic {
 impl Traffic {
     async fn run(
         self,
-        connector: Rc<dyn Connector>,
+        pool: Rc<ConnectionPool>,
         address: Address,
         mut queue: mpsc::UnboundedReceiver<(Encode, Reply)>,
     ) {
         let mut next = queue.recv().await;
         while next.is_some() {
             let talk = async {
-                let Connection { stream, codec, expires } = connector.connect(&address).await?;
+                let mut connection = match pool.take(&address) {
+                    Some(connection) => connection,
+                    None => pool.connect(&address).await?,
+                };
+                let Connection { stream, codec, expires } = &mut connection;
                 let ((reader, writer), max_bytes) =
                     (tokio::io::split(stream), codec.max_reply_bytes);
                 self.moved_at.set(Instant::now());
                 tokio::select! {
                     biased;
-                    result = self.read(BufReader::new(reader), max_bytes) => result,
-                    result = self.write(writer, codec, expires, &mut next, &mut queue) => result,
-                    error = self.watch() => Err(error),
+                    result = self.read(BufReader::new(reader), max_bytes) => return result,
+                    result = self.write(writer, codec, *expires, &mut next, &mut queue) => return result,
+                    result = self.watch() => result?,
                 }
+                pool.put(&address, connection);
+                Ok(())
             };
             let result = talk.await;
             let awaited = self.awaited.take();
@@ -141,7 +152,7 @@ impl Traffic {
     async fn write(
         &self,
         mut socket: impl AsyncWrite + Unpin,
-        mut codec: Codec,
+        codec: &mut Codec,
         expires: Option<Instant>,
         next: &mut Option<(Encode, Reply)>,
         queue: &mut mpsc::UnboundedReceiver<(Encode, Reply)>,
@@ -162,7 +173,7 @@ impl Traffic {
             if reply.is_closed() {
                 continue;
             }
-            let (sent, frame) = match encode(&mut codec) {
+            let (sent, frame) = match encode(codec) {
                 Ok(encoded) => encoded,
                 Err(error) => {
                     reply.send(Err(error)).ok();
@@ -204,17 +215,21 @@ impl Traffic {
         Ok(())
     }
 
-    /// This ends an idle connection too, before a firewall can drop it in silence.
-    async fn watch(&self) -> WireError {
+    /// Returns when the connection is idle, and fails when the broker is silent for too long.
+    async fn watch(&self) -> Result<(), WireError> {
         loop {
-            let deadline = self.moved_at.get().max(self.throttled_until.get()) + self.patience;
-            if deadline <= Instant::now() {
-                return WireError::Silent(format!(
+            let (since, now) =
+                (self.moved_at.get().max(self.throttled_until.get()), Instant::now());
+            if self.awaited.borrow().is_empty() && since + KEEP <= now {
+                return Ok(());
+            }
+            if since + self.patience <= now {
+                return Err(WireError::Silent(format!(
                     "it was silent for {} s",
                     self.patience.as_secs()
-                ));
+                )));
             }
-            sleep_until(deadline).await;
+            sleep_until((since + self.patience).min(now + KEEP)).await;
         }
     }
 }
