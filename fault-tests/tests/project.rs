@@ -122,8 +122,11 @@ This page lists every command and setting of `booblik-relay`. [Configuration](co
 "
     .to_owned();
     command_rows(&mut page, "", &program);
-    for heading in ["Settings", "booblik-to-kafka only", "kafka-to-booblik only"] {
-        let title = if heading == "Settings" { "both directions" } else { heading };
+    for heading in
+        ["Settings", "booblik-to-kafka only", "kafka-to-booblik only", "The whole process"]
+    {
+        let title =
+            if heading == "Settings" { "both directions" } else { heading }.replace("The", "the");
         writeln!(page, "\n## For {title}\n\n| variable | flag | meaning |\n| --- | --- | --- |")
             .unwrap();
         for it in program.get_arguments().filter(|it| it.get_help_heading() == Some(heading)) {

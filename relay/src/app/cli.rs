@@ -1,27 +1,28 @@
-//! The settings. Every flag has a variable, and the flag wins.
+//! The settings. Each is defined here once, and is a flag, a variable and a key of the routes file.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use clap::{Args, ValueEnum};
+use clap::{Arg, ArgAction, Args, ValueEnum};
 
 use super::log::LogFormat;
-use super::values::{self, Bootstrap, Port, number, topic, word};
+use super::values::{self, Bootstrap, Pattern, Port, TOPIC, number, switch, topic, word};
 use crate::adapters::kafka::{ClientSettings, KafkaOptions, ProducerChoice};
 use crate::booblik::codec::Ack;
 use crate::core::address::Address;
 use crate::core::key_partitioner::KeyHash;
 use crate::core::key_pointer::KeyPointer;
 use crate::core::rate::Rate;
+use crate::core::text::clean;
 use crate::core::{
-    Error, Mode, OnBadRecord, OnGap, OnRewind, Result, Settings, Start, Topics,
+    Error, Mode, OnBadRecord, OnGap, OnRewind, Result, STATE_TOPIC_PREFIX, Settings, Start, Topics,
     check_booblik_topic, check_kafka_topic,
 };
 use crate::kafka::errors::Remedies;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Direction {
+pub(super) enum Direction {
     BooblikToKafka,
     KafkaToBooblik,
 }
@@ -38,10 +39,38 @@ enum Partitioning {
     Mirror,
 }
 
-const TO_KAFKA: &str = "booblik-to-kafka only";
+pub(super) const TO_KAFKA: &str = "booblik-to-kafka only";
 const TO_BOOBLIK: &str = "kafka-to-booblik only";
 
-#[derive(Args)]
+/// The settings that all routes of a process have in common.
+#[derive(Args, Clone, PartialEq)]
+#[command(next_help_heading = "The whole process")]
+pub(super) struct ProcessSettings {
+    /// Exit at the end offsets seen at the start
+    #[arg(long, env = "RELAY_UNTIL_CAUGHT_UP")]
+    pub(super) until_caught_up: bool,
+    /// With several routes: bytes fetched and not yet checkpointed, over all of them
+    #[arg(long, env = "RELAY_MEMORY_BYTES", default_value = "50331648", value_parser = number(1 << 22..=1_u32 << 31))]
+    pub(super) memory_bytes: u32,
+    /// The address of /health, /ready, /stats and /metrics
+    #[arg(long, env = "HTTP_HOST", default_value = "127.0.0.1", value_parser = values::host)]
+    pub(super) http_host: String,
+    /// Their port; 0 takes any free one
+    #[arg(long, env = "HTTP_PORT", default_value = "8080", value_parser = number(0..=u16::MAX))]
+    pub(super) http_port: u16,
+    /// The relay's name in /stats, and that of its route if there is no file
+    #[arg(long, env = "RELAY_NAME", default_value = "relay", value_parser = values::text)]
+    pub(super) name: String,
+    /// error, warn, info or debug
+    #[arg(long, env = "RELAY_LOG_LEVEL", default_value = "info", value_parser = values::level)]
+    pub(super) log_level: tracing::Level,
+    /// text or json
+    #[arg(long, env = "RELAY_LOG_FORMAT", default_value = "text",  value_parser = word::<LogFormat>)]
+    pub(super) log_format: LogFormat,
+}
+
+/// The settings of one route, or of a pattern of routes.
+#[derive(Args, Clone, PartialEq)]
 #[command(next_help_heading = "Settings")]
 #[expect(clippy::struct_excessive_bools, reason = "they are the flags")]
 pub struct Cli {
@@ -50,16 +79,22 @@ pub struct Cli {
     direction: Direction,
     /// booblik's topic (required)
     #[arg(long, env = "BOOBLIK_TOPIC", value_parser = topic(check_booblik_topic))]
-    booblik_topic: String,
+    pub(super) booblik_topic: String,
     /// Kafka's topic (required)
     #[arg(long, env = "KAFKA_TOPIC", value_parser = topic(check_kafka_topic))]
-    kafka_topic: String,
+    pub(super) kafka_topic: String,
+    /// In place of the source's topic: each one whose whole name matches this regular expression. Write {topic} for it in the destination's
+    #[arg(long, env = "RELAY_TOPICS", value_parser = values::pattern)]
+    pub(super) topics: Option<Pattern>,
+    /// With --topics: leave out those that match this
+    #[arg(long, env = "RELAY_EXCLUDE", value_parser = values::pattern)]
+    pub(super) exclude: Option<Pattern>,
     /// Kafka's brokers, as host:port with commas between (required, here or in the properties)
     #[arg(long, env = "KAFKA_BOOTSTRAP", value_parser = values::brokers)]
     kafka_bootstrap: Option<Bootstrap>,
     /// A properties file for Kafka's client, as Java's or librdkafka's tools take it
     #[arg(long, env = "KAFKA_PROPERTIES", value_parser = values::path)]
-    kafka_properties: Option<PathBuf>,
+    pub(super) kafka_properties: Option<PathBuf>,
     #[arg(skip)]
     pub(super) client: ClientSettings,
     /// booblik's host [default: 127.0.0.1]
@@ -87,6 +122,9 @@ pub struct Cli {
     #[arg(long, env = "RELAY_PARTITIONING", help_heading = TO_KAFKA, default_value = "kafka", 
         value_parser = word::<Partitioning>)]
     partitioning: Partitioning,
+    /// Create Kafka's topic if it is missing, with as many partitions as booblik's has
+    #[arg(long, env = "RELAY_CREATE_TOPICS", help_heading = TO_KAFKA)]
+    pub(super) create_topics: bool,
     /// A JSON Pointer, such as /customer/id, to the string or number in each record that becomes its key
     #[arg(long, env = "RELAY_KEY_FROM", help_heading = TO_KAFKA, value_parser = values::pointer)]
     key_from: Option<KeyPointer>,
@@ -109,9 +147,6 @@ pub struct Cli {
     /// When a record is corrupt, or the other side cannot take it: halt, skip or dead-letter
     #[arg(long, env = "RELAY_ON_BAD_RECORD", default_value = "halt", value_parser = word::<OnBadRecord>)]
     on_bad_record: OnBadRecord,
-    /// Exit at the end offsets seen at the start
-    #[arg(long, env = "RELAY_UNTIL_CAUGHT_UP")]
-    until_caught_up: bool,
 
     /// Bytes fetched and not yet checkpointed, at most
     #[arg(long, env = "RELAY_WINDOW_BYTES", default_value = "12582912", value_parser = number(4096..=1_u32 << 30))]
@@ -128,25 +163,9 @@ pub struct Cli {
     /// Seconds to wait for acknowledgements after SIGTERM or Ctrl-C
     #[arg(long, env = "RELAY_SHUTDOWN_SECONDS", default_value = "8", value_parser = number(1..=3600_u64))]
     shutdown_seconds: u64,
-
-    /// The address of /health, /ready, /stats and /metrics
-    #[arg(long, env = "HTTP_HOST", default_value = "127.0.0.1", value_parser = values::host)]
-    pub(super) http_host: String,
-    /// Their port; 0 takes any free one
-    #[arg(long, env = "HTTP_PORT", default_value = "8080", value_parser = number(0..=u16::MAX))]
-    pub(super) http_port: u16,
-    /// The relay's name in /stats
-    #[arg(long, env = "RELAY_NAME", default_value = "relay", value_parser = values::text)]
-    pub(super) name: String,
     /// Show the start of the latest record in /stats
     #[arg(long, env = "RELAY_SHOW_LAST_RECORD")]
     pub(super) show_last_record: bool,
-    /// error, warn, info or debug
-    #[arg(long, env = "RELAY_LOG_LEVEL", default_value = "info", value_parser = values::level)]
-    pub(super) log_level: tracing::Level,
-    /// text or json
-    #[arg(long, env = "RELAY_LOG_FORMAT", default_value = "text",  value_parser = word::<LogFormat>)]
-    pub(super) log_format: LogFormat,
 
     /// The consumer group that holds the position [default: group.id in the properties, or booblik-relay]
     #[arg(long, env = "KAFKA_GROUP", help_heading = TO_BOOBLIK)]
@@ -157,15 +176,19 @@ pub struct Cli {
     /// How a key picks its partition: fnv1a, or java as booblik's clients before 0.3.0 did
     #[arg(long, env = "RELAY_KEY_HASH", default_value = "fnv1a", help_heading = TO_BOOBLIK, value_parser = word::<KeyHash>)]
     pub key_hash: KeyHash,
+
+    #[command(flatten)]
+    pub(super) process: ProcessSettings,
 }
 
 impl Cli {
-    /// Reads the settings of Kafka's client, and checks what no single flag can.
-    pub(super) fn complete(&mut self, client_flags: &[String]) -> Result<()> {
-        let text = |text: OsString| text.to_string_lossy().into_owned();
-        let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
-        self.client =
-            ClientSettings::read(self.kafka_properties.as_deref(), variables, client_flags)?;
+    /// Takes the settings of Kafka's client, and checks what no single flag can.
+    pub(super) fn complete(&mut self, client: ClientSettings) -> Result<()> {
+        self.client = client;
+        if self.topics.is_some() && self.start == Start::Latest {
+            return Err(Error::usage("RELAY_TOPICS reads each topic from its start, since RELAY_START=latest would lose the first records of a new one")
+                .remedy("set that to earliest; `offsets reset --to latest` passes over what is there now"));
+        }
         if self.kafka_bootstrap.is_none() {
             let given = self.client.bootstrap.as_ref().ok_or(Error::usage(
                 "KAFKA_BOOTSTRAP is required: set it, or give --kafka-bootstrap",
@@ -184,10 +207,7 @@ impl Cli {
         if self.state == State::Kafka && self.direction == Direction::KafkaToBooblik {
             return Err(Error::usage("RELAY_STATE=kafka is for booblik-to-kafka: booblik has no transactions, and this direction keeps its position in KAFKA_GROUP anyway").remedy("remove it"));
         }
-        if self.state == State::Kafka && self.state_topic_name() == self.kafka_topic {
-            return Err(Error::usage("RELAY_STATE_TOPIC is KAFKA_TOPIC")
-                .remedy("give the positions a topic of their own"));
-        }
+
         if self.key_from.is_some() && self.envelope && self.direction == Direction::BooblikToKafka {
             return Err(Error::usage(
                 "RELAY_KEY_FROM is for plain records, and envelopes bring their own keys",
@@ -215,6 +235,54 @@ impl Cli {
         Ok(())
     }
 
+    /// Checks the names, once none of them has `{topic}` in it any more.
+    pub(super) fn check_names(&self) -> Result<()> {
+        let named = |name: &str, check: fn(&str) -> Result<()>| {
+            check(name).map_err(|error| error.context(format!("{name:?} cannot be used")))
+        };
+        named(&self.booblik_topic, check_booblik_topic)?;
+        named(&self.kafka_topic, check_kafka_topic)?;
+        if self.state == State::Kafka && self.state_topic_name() == self.kafka_topic {
+            return Err(Error::usage("RELAY_STATE_TOPIC is KAFKA_TOPIC")
+                .remedy("give the positions a topic of their own"));
+        }
+        named(&self.state_topic_name(), check_kafka_topic)
+    }
+
+    /// The route for one source topic, with that topic's name in place of each `{topic}`.
+    pub(super) fn for_topic(&self, topic: &str) -> Self {
+        let fill = |text: &str| text.replace(TOPIC, topic);
+        // In a path, a name made of dots must not lead to another directory.
+        let folder =
+            if topic.chars().all(|c| c == '.') { format!("~{topic}") } else { topic.to_owned() };
+        Self {
+            booblik_topic: fill(&self.booblik_topic),
+            kafka_topic: fill(&self.kafka_topic),
+            state_dir: self.state_dir.to_string_lossy().replace(TOPIC, &folder).into(),
+            state_topic: self.state_topic.as_deref().map(fill),
+            kafka_group: self.kafka_group.as_ref().map(|it| fill(&it.to_string_lossy()).into()),
+            topics: None,
+            exclude: None,
+            ..self.clone()
+        }
+    }
+
+    /// Whether this is a pattern that takes the topic. Toward booblik, none takes a state topic by its default name.
+    pub(super) fn matches(&self, topic: &str) -> bool {
+        let has =
+            |pattern: &Option<Pattern>| pattern.as_ref().is_some_and(|it| it.whole.is_match(topic));
+        let is_state = self.mode() == Mode::ToBooblik && topic.starts_with(STATE_TOPIC_PREFIX);
+        has(&self.topics) && !has(&self.exclude) && !is_state
+    }
+
+    pub(super) fn source_topic(&self) -> &str {
+        self.mode().order(&self.booblik_topic, &self.kafka_topic).0
+    }
+
+    pub(super) fn bootstrap(&self) -> &str {
+        self.kafka_bootstrap.as_ref().map_or("", |it| &it.addresses)
+    }
+
     pub fn booblik(&self) -> Address {
         let host = self.booblik_host.as_deref().or(self.booblik_port.host.as_deref());
         Address { host: host.unwrap_or("127.0.0.1").to_owned(), port: self.booblik_port.number }
@@ -236,10 +304,12 @@ impl Cli {
     /// A warning, if a setting asks for something that this relay does not do.
     pub(super) fn idle_settings(&self) -> Option<&'static str> {
         if self.direction == Direction::KafkaToBooblik
-            && (self.partitioning == Partitioning::Mirror || self.key_from.is_some())
+            && (self.partitioning == Partitioning::Mirror
+                || self.key_from.is_some()
+                || self.create_topics)
         {
             return Some(
-                "RELAY_PARTITIONING and RELAY_KEY_FROM have no effect from Kafka to booblik",
+                "RELAY_PARTITIONING, RELAY_KEY_FROM and RELAY_CREATE_TOPICS have no effect from Kafka to booblik",
             );
         }
         if self.direction == Direction::KafkaToBooblik && self.provenance_headers && !self.envelope
@@ -264,7 +334,7 @@ impl Cli {
     }
 
     /// This is the one place where the mode is chosen.
-    fn mode(&self) -> Mode {
+    pub(super) fn mode(&self) -> Mode {
         match (self.direction, self.state) {
             (Direction::BooblikToKafka, State::File) => Mode::ToKafka,
             (Direction::BooblikToKafka, State::Kafka) => Mode::ExactlyOnce,
@@ -290,7 +360,7 @@ impl Cli {
             on_rewind: self.on_rewind,
             on_bad_record: self.on_bad_record,
             rate: Rate { records: self.max_records_per_second, bytes: self.max_bytes_per_second },
-            until_caught_up: self.until_caught_up,
+            until_caught_up: self.process.until_caught_up,
             window_bytes: self.window_bytes,
             window_records: self.window_records,
             shutdown_timeout: Duration::from_secs(self.shutdown_seconds),
@@ -300,7 +370,7 @@ impl Cli {
 
     pub fn kafka(&self) -> KafkaOptions {
         KafkaOptions {
-            bootstrap: self.kafka_bootstrap.clone().unwrap_or_default().addresses,
+            bootstrap: self.bootstrap().to_owned(),
             client: self.client.clone(),
             mirror: self.partitioning == Partitioning::Mirror,
             remedies: Remedies {
@@ -311,4 +381,31 @@ impl Cli {
             group: self.group_name().unwrap_or_default(),
         }
     }
+}
+
+/// Reads the settings of Kafka's client from a properties file, the environment and `-X` flags.
+pub(super) fn read_client(properties: Option<&Path>, flags: &[String]) -> Result<ClientSettings> {
+    let text = |text: OsString| text.to_string_lossy().into_owned();
+    let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
+    ClientSettings::read(properties, variables, flags)
+}
+
+/// Names the variable in every message about a flag, takes a blank variable for an unset one, and
+/// lets a switch have a value, so that a flag can turn off what a variable turned on.
+pub(super) fn lenient(mut arg: Arg) -> Arg {
+    let Some(variable) = arg.get_env().map(|name| name.to_string_lossy().into_owned()) else {
+        return arg;
+    };
+    if matches!(arg.get_action(), ArgAction::SetTrue) {
+        arg = arg
+            .action(ArgAction::Set)
+            .num_args(0..=1)
+            .default_value("off")
+            .default_missing_value("on")
+            .value_parser(switch);
+    }
+    if std::env::var(&variable).is_ok_and(|value| clean(&value).is_empty()) {
+        arg = arg.env(None);
+    }
+    arg.value_name(variable).hide_env(true)
 }

@@ -2,17 +2,20 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::PathBuf;
 
 use clap::error::ErrorKind;
-use clap::{Arg, ArgAction, Args, FromArgMatches, Subcommand};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, Subcommand};
 use clap_complete::Shell;
 
-use super::cli::Cli;
-use super::values::{number, switch, word};
-use crate::core::text::clean;
+use super::cli::{Cli, lenient, read_client};
+use super::routes::config::{Config, Given};
+use super::values::{self, number, word};
+
 use crate::core::{Error, MAX_OFFSET, MAX_PARTITIONS, Result, Start};
 
-const ABOUT: &str = "Carries a topic from booblik to Apache Kafka or back, at least once through any crash,
+const ABOUT: &str = "Carries topics from booblik to Apache Kafka or back, at least once through any crash,
 or into Kafka exactly once.
 Every command takes the same settings. Each flag's variable is shown as its value, and the flag wins.";
 
@@ -24,7 +27,26 @@ const EXAMPLES: &str = "Examples:
   booblik-relay offsets set 0=1200 2=earliest --yes
   booblik-relay verify --json
   booblik-relay --state kafka
+  booblik-relay --config relay.toml
   booblik-relay --direction kafka-to-booblik --envelope";
+
+#[derive(Args)]
+#[command(next_help_heading = "The whole process")]
+struct Selection {
+    /// A TOML file of routes, whose keys are the other flags' names
+    #[arg(long, env = "RELAY_CONFIG", value_parser = values::path)]
+    config: Option<PathBuf>,
+    /// Only this route of the file, or NAME/TOPIC for one topic of a pattern
+    #[arg(long, env = "RELAY_ROUTE", value_parser = values::text)]
+    route: Option<String>,
+}
+
+/// What a command works on.
+pub enum Routes {
+    One(Box<Cli>),
+    /// The routes of a file, or those of a pattern.
+    Many(Box<Config>),
+}
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
@@ -138,7 +160,7 @@ pub fn definition() -> (clap::Command, Vec<Arg>) {
         .bin_name("booblik-relay")
         .version(env!("CARGO_PKG_VERSION"))
         .propagate_version(true);
-    let settings = Cli::augment_args(program).mut_args(lenient);
+    let settings = Selection::augment_args(Cli::augment_args(program)).mut_args(lenient);
     // A setting may stand before or after its command, and clap cannot require such a one.
     let required: Vec<_> =
         settings.get_arguments().filter(|it| it.is_required_set()).cloned().collect();
@@ -154,9 +176,17 @@ pub fn definition() -> (clap::Command, Vec<Arg>) {
     (with_client_flags(program), required)
 }
 
-/// Reads the arguments that follow the program's name, and the environment. On bad usage it
-/// explains and exits with status 2.
+/// [`read_routes`], for a program that runs only one route.
 pub fn read(arguments: impl Iterator<Item = OsString>) -> (Command, Cli) {
+    match read_routes(arguments) {
+        (command, Routes::One(cli)) => (command, *cli),
+        (_, Routes::Many(_)) => refuse(&Error::usage("this takes neither --config nor --topics")),
+    }
+}
+
+/// Reads the arguments that follow the program's name, the environment and the routes file. On bad usage it
+/// explains and exits with status 2.
+pub fn read_routes(arguments: impl Iterator<Item = OsString>) -> (Command, Routes) {
     let (mut program, required) = definition();
     let matches = program.clone().get_matches_from(arguments);
     let command =
@@ -166,6 +196,23 @@ pub fn read(arguments: impl Iterator<Item = OsString>) -> (Command, Cli) {
         let mut script = Vec::new();
         clap_complete::generate(shell, &mut program, "booblik-relay", &mut script);
         std::process::exit(io::stdout().write_all(&script).is_err().into());
+    }
+    let (given, is_health) = (given(&program, &matches), matches!(command, Command::Health(_)));
+    let Selection { config, route } =
+        Selection::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    if config.is_some() || given.values.contains_key("topics") {
+        let config = if is_health {
+            Config::without_routes(config, given)
+        } else {
+            Config::read(config, given, route)
+        };
+        return (command, Routes::Many(config.unwrap_or_else(|error| refuse(&error)).into()));
+    }
+    if route.is_some() {
+        refuse(
+            &Error::usage("--route names a route of a file")
+                .remedy("add --config, or set RELAY_CONFIG"),
+        );
     }
     let missing =
         required.iter().filter(|it| !matches.contains_id(it.get_id().as_str())).map(|it| {
@@ -180,18 +227,36 @@ pub fn read(arguments: impl Iterator<Item = OsString>) -> (Command, Cli) {
     if !missing.is_empty() {
         program.error(ErrorKind::MissingRequiredArgument, missing).exit();
     }
-    let levels = std::iter::successors(Some(&matches), |it| Some(it.subcommand()?.1));
-    let client_flags: Vec<String> =
-        levels.filter_map(|it| it.get_many("X")).flatten().cloned().collect();
     let mut cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    if !matches!(command, Command::Health(_))
-        && let Err(reason) = cli.complete(&client_flags)
-    {
-        let reason = reason.to_string();
-        let lines = reason.lines().map(|line| line.replace(char::is_control, " "));
-        program.error(ErrorKind::InvalidValue, lines.collect::<Vec<_>>().join("\n       ")).exit();
+    if !is_health {
+        let client = read_client(cli.kafka_properties.as_deref(), &given.client_flags);
+        client
+            .and_then(|it| cli.complete(it))
+            .and_then(|()| cli.check_names())
+            .unwrap_or_else(|error| refuse(&error));
     }
-    (command, cli)
+    (command, Routes::One(cli.into()))
+}
+
+fn refuse(reason: &Error) -> ! {
+    let lines: Vec<_> =
+        reason.to_string().lines().map(|line| line.replace(char::is_control, " ")).collect();
+    definition().0.error(ErrorKind::InvalidValue, lines.join("\n       ")).exit()
+}
+
+/// What the flags and the variables say, without the defaults.
+fn given(program: &clap::Command, matches: &ArgMatches) -> Given {
+    let value = |arg: &Arg| {
+        let (id, key) =
+            (arg.get_id().as_str(), arg.get_long().filter(|it| !["config", "route"].contains(it))?);
+        matches.value_source(id).filter(|source| *source != ValueSource::DefaultValue)?;
+        Some((key.to_owned(), matches.get_raw(id)?.next_back()?.to_string_lossy().into_owned()))
+    };
+    let levels = std::iter::successors(Some(matches), |it| Some(it.subcommand()?.1));
+    Given {
+        values: program.get_arguments().filter_map(value).collect(),
+        client_flags: levels.filter_map(|it| it.get_many("X")).flatten().cloned().collect(),
+    }
 }
 
 /// Adds `-X` to each command separately. If it were a global flag, clap would keep only the values
@@ -202,24 +267,4 @@ fn with_client_flags(command: clap::Command) -> clap::Command {
     let flag =
         Arg::new("X").short('X').value_name("NAME=VALUE").action(ArgAction::Append).help(help);
     command.arg(flag.help_heading("Settings")).mut_subcommands(with_client_flags)
-}
-
-/// Names the variable in every message about a flag, takes a blank variable for an unset one, and
-/// lets a switch have a value, so that a flag can turn off what a variable turned on.
-fn lenient(mut arg: Arg) -> Arg {
-    let Some(variable) = arg.get_env().map(|name| name.to_string_lossy().into_owned()) else {
-        return arg;
-    };
-    if matches!(arg.get_action(), ArgAction::SetTrue) {
-        arg = arg
-            .action(ArgAction::Set)
-            .num_args(0..=1)
-            .default_value("off")
-            .default_missing_value("on")
-            .value_parser(switch);
-    }
-    if std::env::var(&variable).is_ok_and(|value| clean(&value).is_empty()) {
-        arg = arg.env(None);
-    }
-    arg.value_name(variable).hide_env(true)
 }

@@ -1,18 +1,27 @@
-//! `/metrics`. Every series has the source's topic as a label. `docs/monitoring.md` lists them.
+//! `/metrics`. `docs/monitoring.md` lists them.
+
+use std::collections::{BTreeMap, HashMap};
 
 use prometheus::core::Collector;
+use prometheus::proto::MetricFamily;
 use prometheus::{
     Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
     TextEncoder,
 };
 use strum::{EnumMessage, VariantArray};
 
+use super::cli::Cli;
 use crate::core::status::Status;
 use crate::core::{Component, Event};
 use crate::pipeline::Content;
 
 const SECONDS: [f64; 12] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, 15.0, 60.0];
+
+const READY: &str = "1 while /ready answers 200.";
+
+/// What every series of a route has.
+pub(super) type Labels = HashMap<String, String>;
 
 /// The counters that each partition has. A variant's comment is its help text.
 #[derive(Clone, Copy, EnumMessage, strum::Display, VariantArray)]
@@ -55,12 +64,62 @@ fn register<C: Collector + Clone + 'static>(
     registry.register(Box::new(metric.clone())).map(|()| metric)
 }
 
+/// A process that has one route gives only its source topic, so that its series stay as they always were.
+pub(super) fn labels(cli: &Cli, route: Option<&str>) -> Labels {
+    let topic = cli.topics.as_ref().map_or(cli.source_topic(), |pattern| &pattern.text);
+    let direction = cli.mode().order("booblik-to-kafka", "kafka-to-booblik").0;
+    let more = route.into_iter().flat_map(|route| [("route", route), ("direction", direction)]);
+    more.chain([("topic", topic)])
+        .map(|(name, value)| (name.to_owned(), value.to_owned()))
+        .collect()
+}
+
+fn opts(name: &str, help: &str) -> Opts {
+    Opts::new(name, help).namespace("booblik_relay")
+}
+
+/// A pattern is ready while it knows its topics.
+pub(super) fn of_pattern(labels: &Labels, is_ready: bool) -> prometheus::Result<Vec<MetricFamily>> {
+    let ready = IntGauge::with_opts(opts("ready", READY).const_labels(labels.clone()))?;
+    ready.set(is_ready.into());
+    Ok(ready.collect())
+}
+
+pub(super) fn of_file(
+    is_accepted: bool,
+    reloads: u64,
+    refusals: u64,
+) -> prometheus::Result<Vec<MetricFamily>> {
+    let accepted =
+        IntGauge::with_opts(opts("config_accepted", "0 while the latest routes file is refused."))?;
+    accepted.set(is_accepted.into());
+    let counts = IntCounterVec::new(
+        opts("config_reloads_total", "Reloads of the routes file."),
+        &["result"],
+    )?;
+    counts.with_label_values(&["accepted"]).inc_by(reloads);
+    counts.with_label_values(&["refused"]).inc_by(refusals);
+    Ok([accepted.collect(), counts.collect()].concat())
+}
+
+/// The text format wants all series of one name together.
+pub(super) fn render(families: Vec<MetricFamily>) -> String {
+    let mut merged = BTreeMap::<String, MetricFamily>::new();
+    for mut family in families {
+        match merged.get_mut(family.name()) {
+            Some(first) => first.mut_metric().append(family.mut_metric()),
+            None => drop(merged.insert(family.name().to_owned(), family)),
+        }
+    }
+    TextEncoder::new()
+        .encode_to_string(&merged.into_values().collect::<Vec<_>>())
+        .unwrap_or_default()
+}
+
 impl Metrics {
-    pub(super) fn new(topic: &str) -> prometheus::Result<Self> {
+    pub(super) fn new(labels: &Labels) -> prometheus::Result<Self> {
         let registry = Registry::new();
-        let opts = |name: &str, help: &str| {
-            Opts::new(name, help).namespace("booblik_relay").const_label("topic", topic)
-        };
+        let opts = |name: &str, help: &str| opts(name, help).const_labels(labels.clone());
         let gauge =
             |name, help| register(&registry, IntGaugeVec::new(opts(name, help), &["partition"])?);
         let counter = |labels: &[&str], name: &str, help| {
@@ -75,7 +134,7 @@ impl Metrics {
             register(&registry, Histogram::with_opts(opts)?)
         };
         let metrics = Self {
-            ready: flag("ready", "1 while /ready answers 200.")?,
+            ready: flag("ready", READY)?,
             hanging: flag(
                 "hanging_transaction",
                 "1 while a transaction has been open for over 30 s.",
@@ -150,8 +209,8 @@ impl Metrics {
         }
     }
 
-    pub(super) fn render(&self, status: &Status) -> String {
-        self.ready.set(status.problems().is_empty().into());
+    pub(super) fn gather(&self, status: &Status, is_ready: bool) -> Vec<MetricFamily> {
+        self.ready.set(is_ready.into());
         self.hanging.set(status.is_degraded(Component::Hanging).into());
         // A partition that has gone to another relay must not show a lag here.
         self.gauges.iter().for_each(IntGaugeVec::reset);
@@ -168,6 +227,6 @@ impl Metrics {
                 counter.with_label_values(&label).inc_by(0);
             }
         }
-        TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+        self.registry.gather()
     }
 }

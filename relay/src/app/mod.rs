@@ -1,4 +1,4 @@
-//! The program around a route: settings, commands, signals, HTTP, metrics and logs.
+//! The program around the routes: settings, commands, signals, HTTP, metrics and logs.
 //!
 //! The simulator does not run this code, so the rules against nondeterminism do not apply here.
 #![allow(clippy::disallowed_types, clippy::disallowed_methods)]
@@ -11,5 +11,7 @@ mod log;
 mod metrics;
 mod monitor;
 pub mod process;
+pub mod routes;
+mod service;
 mod values;
 pub mod wiring;

@@ -4,17 +4,21 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use indicatif::ProgressBar;
+use prometheus::proto::MetricFamily;
 use serde_json::json;
 use tracing::{debug, error, info, warn};
 
 use super::cli::Cli;
-use super::log::show_progress;
-use super::metrics::Metrics;
+use super::http::Pages;
+use super::metrics::{self, Metrics};
 use crate::core::status::{PartitionStatus, Status};
-use crate::core::{Event, Fingerprint, Mode, Origin, Position, Positions, Release, Settings};
+use crate::core::{
+    Error, Event, Fingerprint, Mode, Origin, Position, Positions, Release, Result, Settings,
+};
 use crate::pipeline::Content;
 use crate::ports::Observer;
 
@@ -23,8 +27,11 @@ const LAST_RECORD_CHARS: usize = 120;
 /// Throttling is logged when it begins, which is after this long without any.
 const THROTTLING_PAUSE: Duration = Duration::from_secs(60);
 
-pub(super) struct Monitor<'a> {
-    cli: &'a Cli,
+pub(super) struct Monitor {
+    name: String,
+    shows_last_record: bool,
+    /// Why the route's last run ended, until this one has started.
+    pub(super) failure: RefCell<Option<String>>,
     settings: Settings,
     last_record: RefCell<Option<String>>,
     status: RefCell<Status>,
@@ -35,26 +42,21 @@ pub(super) struct Monitor<'a> {
     stretches: RefCell<BTreeMap<u32, (u64, u64)>>,
 }
 
-impl<'a> Monitor<'a> {
-    pub(super) fn new(cli: &'a Cli, progress: ProgressBar) -> prometheus::Result<Self> {
-        let settings = cli.settings();
-        if settings.until_caught_up {
-            show_progress(&progress, 0);
-        }
+impl Monitor {
+    /// `route` is its name in the file, if the process has several.
+    pub(super) fn new(cli: &Cli, route: Option<&str>, progress: ProgressBar) -> Result<Self> {
         Ok(Self {
-            metrics: Metrics::new(settings.topic_names().0)?,
-            cli,
-            settings,
+            metrics: Metrics::new(&metrics::labels(cli, route)).map_err(Error::halt)?,
+            name: cli.process.name.clone(),
+            shows_last_record: cli.show_last_record,
+            failure: RefCell::default(),
+            settings: cli.settings(),
             progress,
             last_record: RefCell::default(),
             status: RefCell::default(),
             throttled_at: Cell::default(),
             stretches: RefCell::default(),
         })
-    }
-
-    pub(super) fn metrics(&self) -> String {
-        self.metrics.render(&self.status.borrow())
     }
 
     fn move_progress(&self) {
@@ -73,7 +75,10 @@ impl<'a> Monitor<'a> {
     }
 
     pub(super) fn problems(&self) -> Vec<String> {
-        self.status.borrow().problems()
+        self.failure.borrow().as_ref().map_or_else(
+            || self.status.borrow().problems(),
+            |reason| vec![format!("failed: {reason}")],
+        )
     }
 
     /// Records acknowledged and records skipped since the process started.
@@ -83,12 +88,22 @@ impl<'a> Monitor<'a> {
         };
         self.status.borrow().partitions.values().fold((0, 0), add)
     }
+}
 
-    pub(super) fn stats(&self) -> serde_json::Value {
+impl Pages for Monitor {
+    fn readiness(&self, route: Option<&str>) -> Option<Vec<String>> {
+        route.is_none_or(|it| it == self.name).then(|| self.problems())
+    }
+
+    fn metrics(&self) -> Vec<MetricFamily> {
+        self.metrics.gather(&self.status.borrow(), self.problems().is_empty())
+    }
+
+    fn stats(&self) -> serde_json::Value {
         let status = self.status.borrow();
         let (from, to) = self.settings.topic_names();
         json!({
-            "name": self.cli.name,
+            "name": self.name,
             "direction": direction_name(self.settings.mode),
             "from": from,
             "to": to,
@@ -96,16 +111,16 @@ impl<'a> Monitor<'a> {
             "batches": status.batches,
             "position": status.position,
             "restarts": status.restarts,
-            "lastFailure": status.last_failure,
+            "lastFailure": self.failure.borrow().as_ref().or(status.last_failure.as_ref()),
             "lastRecord": *self.last_record.borrow(),
             "partitions": status.partitions.values().filter(|it| !it.is_released).collect::<Vec<_>>(),
         })
     }
 }
 
-impl Observer for Monitor<'_> {
+impl Observer for Monitor {
     fn observe(&self, event: Event) {
-        if self.cli.show_last_record
+        if self.shows_last_record
             && let Event::Acknowledged { batch, .. } = &event
             && let Some((_, record)) = batch.records().last()
             && let Some(payload) = Content::of(&self.settings).open(record).and_then(|it| it.value)
@@ -114,6 +129,9 @@ impl Observer for Monitor<'_> {
             self.last_record.replace(Some(
                 String::from_utf8_lossy(head).chars().take(LAST_RECORD_CHARS).collect(),
             ));
+        }
+        if matches!(event, Event::Started { .. }) {
+            self.failure.take();
         }
         let is_repeat = matches!(event, Event::Throttled { .. })
             && self
@@ -135,6 +153,33 @@ impl Observer for Monitor<'_> {
 /// The direction as `/stats` spells it.
 pub(super) fn direction_name(mode: Mode) -> &'static str {
     mode.order("BOOBLIK_TO_KAFKA", "KAFKA_TO_BOOBLIK").0
+}
+
+/// Says what a route is about to do. The only route of a process also says where the HTTP server is.
+pub(super) fn log_start(cli: &Cli, http: Option<SocketAddr>) {
+    let settings = cli.settings();
+    let (from, to) = settings.mode.order(
+        format!("{}/{}", settings.booblik_address, settings.topics.booblik_topic),
+        format!("{}/{}", cli.bootstrap(), settings.topics.kafka_topic),
+    );
+    let [group, state_topic] = [Mode::ToBooblik, Mode::ExactlyOnce]
+        .map(|mode| (settings.mode == mode).then_some(&settings.group));
+    let version = http.map(|_| env!("CARGO_PKG_VERSION"));
+    info!(
+        version,
+        from,
+        to,
+        group,
+        state_topic,
+        http = http.map(tracing::field::display),
+        "starting"
+    );
+    for warning in cli.idle_settings().into_iter().chain(cli.client.warnings()) {
+        warn!("{warning}");
+    }
+    if let ignored @ [_, ..] = &cli.client.ignored[..] {
+        info!(names = ignored.join(" "), "these client settings have no effect here");
+    }
 }
 
 fn log(event: &Event, status: &Status) {

@@ -7,6 +7,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
+use regex_lite::Regex;
 use tracing::Level;
 
 use crate::core::key_pointer::KeyPointer;
@@ -14,6 +15,8 @@ use crate::core::text::clean;
 use crate::core::{Error, Result};
 
 const MAX_TEXT_BYTES: usize = 4096;
+/// With several routes, this stands for the name of each one's source topic.
+pub(super) const TOPIC: &str = "{topic}";
 
 pub(super) fn text(raw: &str) -> Result<String> {
     match clean(raw) {
@@ -37,7 +40,29 @@ pub(super) fn pointer(raw: &str) -> Result<KeyPointer> {
 }
 
 pub(super) fn topic(check: fn(&str) -> Result<()>) -> impl Fn(&str) -> Result<String> + Clone {
-    move |raw| check(clean(raw)).map(|()| clean(raw).to_owned())
+    move |raw| check(&clean(raw).replace(TOPIC, "t")).map(|()| clean(raw).to_owned())
+}
+
+/// A regular expression that must match the whole of a topic's name.
+#[derive(Clone, Debug)]
+pub(super) struct Pattern {
+    pub(super) text: String,
+    pub(super) whole: Regex,
+}
+
+impl PartialEq for Pattern {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
+}
+
+pub(super) fn pattern(raw: &str) -> Result<Pattern> {
+    let text = text(raw)?;
+    // It is read by itself first, so that no bracket of its own can close the group around it.
+    let whole = Regex::new(&text).and_then(|_| Regex::new(&format!("^(?:{text})$")));
+    let whole = whole
+        .map_err(|error| Error::usage(error).remedy("use a regular expression, such as logs-.*"))?;
+    Ok(Pattern { text, whole })
 }
 
 /// One of a setting's words, in any letter case and with `-` or `_`.

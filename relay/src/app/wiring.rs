@@ -3,16 +3,23 @@
 
 use std::rc::Rc;
 
+use tracing::info;
+
 use super::cli::Cli;
 use crate::adapters::disk::RealDisk;
 use crate::adapters::kafka::{KafkaGroup, KafkaSink, KafkaState};
+use crate::booblik::client::Client;
 use crate::booblik::producer::BooblikSink;
 use crate::core::address::Address;
+use crate::core::{Component, Error, Mode, Topics};
 use crate::kafka::pool::ConnectionPool;
+use crate::modes::exactly_once::state_store::partition_count;
+use crate::pipeline::Health;
 use crate::pipeline::stores::checkpoint_file::CheckpointFile;
 use crate::pipeline::stores::dead_letter_files::DeadLetterFiles;
 use crate::pipeline::stores::start_mark::StartMarkFile;
 use crate::ports::Adapters;
+use crate::routes::Route;
 
 pub struct Wiring<'a> {
     pub cli: &'a Cli,
@@ -24,6 +31,33 @@ impl Cli {
     /// The adapters of a route that has its process to itself.
     pub fn wiring(&self) -> Wiring<'_> {
         Wiring { cli: self, pool: ConnectionPool::new(self.client.clone()) }
+    }
+}
+
+impl Wiring<'_> {
+    /// Under `--create-topics`, makes sure that Kafka has the topic. It tries until the route's shutdown.
+    pub(super) async fn create_topic(
+        &self,
+        Route { settings, observer, shutdown, .. }: &Route<'_>,
+    ) {
+        if !self.cli.create_topics || settings.mode == Mode::ToBooblik {
+            return;
+        }
+        let (health, kafka, booblik) =
+            (Health::new(*observer, settings.seed), self.cli.kafka(), self.booblik());
+        let (brokers, Topics { booblik_topic, kafka_topic }) =
+            (kafka.brokers(&self.pool), &settings.topics);
+        let describe = async || Client::connect(&booblik, booblik_topic).await?.describe().await;
+        let create = async || {
+            if brokers.find_topic(kafka_topic).await?.is_err() {
+                let partitions =
+                    partition_count(&health.retry(Component::Booblik, &describe).await);
+                kafka.create_topic(kafka_topic, partitions).await?;
+                info!(topic = kafka_topic, partitions, "created");
+            }
+            Ok::<_, Error>(())
+        };
+        shutdown.run_until_cancelled(health.retry(Component::Kafka, create)).await;
     }
 }
 

@@ -79,6 +79,14 @@ impl<S: Socket> Client<S> {
         Ok(codec::metadata_body(&self.read(body_bytes).await?, &self.topic)?)
     }
 
+    /// The names of all the broker's topics.
+    pub async fn topic_names(&mut self) -> Result<Vec<String>, ClientError> {
+        let request = codec::listing_request(next_id(&mut self.requests));
+        self.write(&request, Duration::ZERO).await?;
+        let body_bytes = self.reply(codec::MAX_LISTING_BYTES, Duration::ZERO).await?;
+        Ok(codec::listing_body(&self.read(body_bytes).await?)?)
+    }
+
     /// Returns `None` if the offset is out of range. The records stay in the socket, so that the
     /// caller can find room for them first; it must then [`read`](Self::read) them.
     pub async fn fetch(&mut self, fetch: Fetch) -> Result<Option<FetchHead>, ClientError> {

@@ -19,6 +19,9 @@ pub const PRODUCED_BYTES: usize = 16;
 /// Twenty bytes a partition, and room for the longest name.
 pub const MAX_METADATA_BYTES: usize = 20 * MAX_PARTITIONS as usize + 1024;
 
+/// The most that the description of all of a broker's topics may take.
+pub const MAX_LISTING_BYTES: usize = 8 << 20;
+
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ReplyError {
     #[error("booblik says the offset is out of range")]
@@ -110,6 +113,10 @@ pub fn metadata_request(id: u32, topic: &str) -> Vec<u8> {
     })
 }
 
+pub fn listing_request(id: u32) -> Vec<u8> {
+    request(3, 1, id, |body| body.put_u32(0))
+}
+
 fn request(api: u16, version: u16, id: u32, put_body: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     let mut frame = [&[0; 4][..], &api.to_be_bytes(), &version.to_be_bytes()].concat();
     frame.put_u32(id);
@@ -198,6 +205,18 @@ pub fn metadata_body(mut body: &[u8], topic: &str) -> Result<BTreeMap<u32, Bound
         return Err(ReplyError::Malformed("the topic has no partitions"));
     }
     Ok(partitions)
+}
+
+/// The names in the description of all topics.
+pub fn listing_body(mut body: &[u8]) -> Result<Vec<String>, ReplyError> {
+    const CUT: ReplyError = ReplyError::Malformed("it ends early");
+    let topic = |body: &mut &[u8]| {
+        let name_bytes = usize::from(body.try_get_u16()?);
+        let name = String::from_utf8_lossy(body.split_off(..name_bytes).ok_or(CUT)?).into_owned();
+        let partition_bytes = 20 * body.try_get_u32()? as usize;
+        body.split_off(..partition_bytes).map(|_| name).ok_or(CUT)
+    };
+    (0..body.try_get_u32()?).map(|_| topic(&mut body)).collect()
 }
 
 fn offset(bytes: &mut &[u8]) -> Result<u64, ReplyError> {

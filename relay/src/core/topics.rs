@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Error, Result};
 
+/// How the default name of every state topic begins.
+pub const STATE_TOPIC_PREFIX: &str = "booblik-relay.";
 const MAX_NAME_CHARS: usize = 249;
 /// File systems allow 255 bytes, and the longest suffix is `.checkpoint.damaged`.
 const MAX_STEM_BYTES: usize = 230;
@@ -46,7 +48,7 @@ impl Topics {
         };
         let Self { booblik_topic: from, kafka_topic: to } = self;
         let checksum = crc32c::crc32c(format!("{from} {to}").as_bytes());
-        format!("booblik-relay.{}.{}.{checksum:08x}", fit(from), fit(to))
+        format!("{STATE_TOPIC_PREFIX}{}.{}.{checksum:08x}", fit(from), fit(to))
     }
 }
 

@@ -7,7 +7,7 @@ use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{
-    DescribeConfigsRequest, ListOffsetsRequest, MetadataRequest, TopicName,
+    DescribeConfigsRequest, ListOffsetsRequest, MetadataRequest, MetadataResponse, TopicName,
 };
 use rdkafka::error::RDKafkaErrorCode as Code;
 use tokio::time::timeout;
@@ -69,20 +69,7 @@ impl Brokers {
         let request = MetadataRequest::default()
             .with_topics(Some(vec![wanted]))
             .with_allow_auto_topic_creation(may_create);
-        let answer = self.ask_any(&request).await?;
-        // Under ZooKeeper a broker answers before it has heard from the controller, and knows no topic then.
-        if answer.brokers.is_empty() {
-            self.ask_another();
-            return Err(Error::retry("a broker has not yet heard from its cluster")
-                .remedy("if that lasts, see its log"));
-        }
-        let nodes = answer.brokers.iter().filter_map(|it| {
-            Some((
-                it.node_id.0,
-                Address { host: it.host.to_string(), port: it.port.try_into().ok()? },
-            ))
-        });
-        self.nodes.replace(nodes.collect());
+        let answer = self.describe(&request).await?;
         let topic = match answer.topics.first() {
             Some(topic) if topic.error_code != 0 => return Ok(Err(code(topic.error_code))),
             Some(topic) if !topic.partitions.is_empty() => topic,
@@ -98,6 +85,34 @@ impl Brokers {
             leaders: leaders.collect(),
             replicas: topic.partitions.iter().map(|it| it.replica_nodes.len()).min().unwrap_or(1),
         }))
+    }
+
+    /// The names of all topics that the login may see, except Kafka's own.
+    pub(crate) async fn topic_names(&self) -> Result<Vec<String>> {
+        let topics = self.describe(&MetadataRequest::default().with_topics(None)).await?.topics;
+        Ok(topics
+            .iter()
+            .filter(|it| !it.is_internal)
+            .filter_map(|it| Some(it.name.as_ref()?.to_string()))
+            .collect())
+    }
+
+    async fn describe(&self, request: &MetadataRequest) -> Result<MetadataResponse> {
+        let answer = self.ask_any(request).await?;
+        // Under ZooKeeper a broker answers before it has heard from the controller, and knows no topic then.
+        if answer.brokers.is_empty() {
+            self.ask_another();
+            return Err(Error::retry("a broker has not yet heard from its cluster")
+                .remedy("if that lasts, see its log"));
+        }
+        let nodes = answer.brokers.iter().filter_map(|it| {
+            Some((
+                it.node_id.0,
+                Address { host: it.host.to_string(), port: it.port.try_into().ok()? },
+            ))
+        });
+        self.nodes.replace(nodes.collect());
+        Ok(answer)
     }
 
     pub(crate) fn node(&self, id: i32) -> Option<Address> {

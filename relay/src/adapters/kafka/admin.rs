@@ -1,14 +1,18 @@
-//! Creates the state topic, and checks that its records cannot expire.
+//! Creates the destination and the state topic, and checks that the state topic's records cannot expire.
 
 use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, TopicReplication};
 use rdkafka::error::RDKafkaErrorCode as Code;
 use tokio::runtime::Handle;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::task::spawn_blocking;
 
 use super::context::Context;
 use super::errors::cannot_start;
 use super::{Brokers, DEADLINE, KafkaOptions, Remedies};
 use crate::core::{Error, ErrorKind, Result};
+
+/// Each client has several threads, so routes that start together take turns.
+static CLIENTS: Semaphore = Semaphore::const_new(4);
 
 const POLICY: &str = "cleanup.policy";
 /// The state topic's settings. If a managed service forbids any but the first, the topic is created without it.
@@ -62,20 +66,51 @@ impl KafkaOptions {
         count: u32,
         replicas: Option<usize>,
     ) -> Result<()> {
-        let (mut config, topic, remedies) =
-            (self.config(), topic.to_owned(), self.remedies.clone());
-        self.client.apply(&mut config).set("allow.auto.create.topics", "false");
-        let (sender, receiver) = tokio::sync::oneshot::channel();
-        // This runs on a thread because closing the client blocks. The answer is sent before the client closes.
-        spawn_blocking(move || match config.create_with_context(Context::default()) {
-            Ok(client) => {
-                let extend = extend(&client, &remedies, &topic, count, replicas);
-                sender.send(Handle::current().block_on(extend)).ok()
+        let (topic, remedies) = (topic.to_owned(), self.remedies.clone());
+        self.administer(async move |client| {
+            extend(client, &remedies, &topic, count, replicas).await
+        })
+        .await
+    }
+
+    /// The topic gets the brokers' defaults for its replicas and its settings.
+    pub async fn create_topic(&self, topic: &str, partitions: u32) -> Result<()> {
+        let (topic, remedies) = (topic.to_owned(), self.remedies.clone());
+        self.administer(async move |client| {
+            let new = NewTopic::new(&topic, partitions.cast_signed(), TopicReplication::Fixed(-1));
+            let results = client.create_topics([&new], &deadline()).await;
+            match results.map_err(|error| remedies.explain_error(&error, &topic))?.pop() {
+                Some(Err((_, code))) if code != Code::TopicAlreadyExists => {
+                    Err(Error::retry(format!("cannot create the topic {topic}: {code}"))
+                        .remedy("create it, or allow the relay to"))
+                }
+                _ => Ok(()),
             }
-            Err(error) => sender.send(Err(cannot_start(error))).ok(),
+        })
+        .await
+    }
+
+    async fn administer(
+        &self,
+        job: impl AsyncFnOnce(&AdminClient<Context<()>>) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let mut config = self.config();
+        self.client.apply(&mut config).set("allow.auto.create.topics", "false");
+        let (permit, (sender, receiver)) = (CLIENTS.acquire().await, oneshot::channel());
+        // This runs on a thread because closing the client blocks. The answer is sent before the client closes.
+        spawn_blocking(move || {
+            let _permit = permit;
+            match config.create_with_context(Context::default()) {
+                Ok(client) => sender.send(Handle::current().block_on(job(&client))).ok(),
+                Err(error) => sender.send(Err(cannot_start(error))).ok(),
+            }
         });
         receiver.await.map_err(Error::retry)?
     }
+}
+
+fn deadline() -> AdminOptions {
+    AdminOptions::new().request_timeout(Some(DEADLINE)).operation_timeout(Some(DEADLINE))
 }
 
 async fn extend(
@@ -85,17 +120,17 @@ async fn extend(
     count: u32,
     replicas: Option<usize>,
 ) -> Result<()> {
-    let deadline =
-        AdminOptions::new().request_timeout(Some(DEADLINE)).operation_timeout(Some(DEADLINE));
     let mut settings = &STATE_SETTINGS[..];
     let code = loop {
         let results = if let Some(replicas) = replicas {
             let replicas = TopicReplication::Fixed(replicas.try_into().unwrap_or(-1));
             let mut new = NewTopic::new(topic, count.cast_signed(), replicas);
             new.config.extend(settings);
-            client.create_topics([&new], &deadline).await
+            client.create_topics([&new], &deadline()).await
         } else {
-            client.create_partitions([&NewPartitions::new(topic, count as usize)], &deadline).await
+            client
+                .create_partitions([&NewPartitions::new(topic, count as usize)], &deadline())
+                .await
         };
         match results
             .map_err(|error| remedies.explain_error(&error, topic))?

@@ -10,8 +10,8 @@ use tokio::time::timeout;
 
 use super::halts::Obstacle;
 use super::inspector::Inspector;
-use super::print;
 use super::scan::SILENCE;
+use super::{Outcome, print};
 use crate::adapters::disk::RealDisk;
 use crate::adapters::kafka::KafkaState;
 use crate::app::cli::Cli;
@@ -39,7 +39,7 @@ impl Checklist {
     }
 }
 
-pub(in crate::app) async fn check(cli: &Cli, output: Output) -> bool {
+pub(super) async fn check(cli: &Cli, output: Output) -> Outcome {
     let (inspector, mut checklist) = (Inspector::new(cli), Checklist::default());
     let (Settings { topics, booblik_address, .. }, kafka) = (&inspector.settings, cli.kafka());
     let direction = inspector.settings.mode.order("booblik to Kafka", "Kafka to booblik").0;
@@ -63,7 +63,14 @@ pub(in crate::app) async fn check(cli: &Cli, output: Output) -> bool {
         Ok(format!("{address} has {topic}, with {} partitions", logs.clone()?.len()))
     };
     checklist.add("booblik", has(&booblik_logs, booblik_address, &topics.booblik_topic));
-    checklist.add("kafka", has(&kafka_logs, &kafka.bootstrap, &topics.kafka_topic));
+    if kafka_logs.is_err() && inspector.would_create_topic().await {
+        checklist.note(
+            "kafka",
+            format!("the relay will make the topic {}, if Kafka allows it", topics.kafka_topic),
+        );
+    } else {
+        checklist.add("kafka", has(&kafka_logs, &kafka.bootstrap, &topics.kafka_topic));
+    }
     match (&kafka_logs, inspector.source) {
         (Ok(logs), Peer::Kafka) => checklist.add("reading", read(&inspector, logs).await),
         (Ok(_), _)
@@ -112,13 +119,12 @@ pub(in crate::app) async fn check(cli: &Cli, output: Output) -> bool {
     let is_good = checklist.0.iter().all(|(verdict, ..)| *verdict != "FAIL");
     if output.json {
         let each = checklist.0.iter().map(|(verdict, what, text)| json!({"result": verdict.to_lowercase(), "check": what, "detail": text}));
-        print(json!({"ok": is_good, "checks": each.collect::<Vec<_>>()}));
-    } else {
-        for (verdict, what, text) in checklist.0 {
-            print(format!("{verdict:<5} {what}: {text}"));
-        }
+        return (is_good, Some(json!({"ok": is_good, "checks": each.collect::<Vec<_>>()})));
     }
-    is_good
+    for (verdict, what, text) in checklist.0 {
+        print(format!("{verdict:<5} {what}: {text}"));
+    }
+    (is_good, None)
 }
 
 async fn read(inspector: &Inspector<'_>, logs: &Logs) -> Result<String> {

@@ -64,10 +64,13 @@ impl Inspector<'_> {
 
     /// Only the relay itself knows of a refusal that no setting shows.
     async fn running_halts(&self) -> Option<Vec<(u32, Obstacle)>> {
-        (self.cli.http_port != 0).then_some(())?;
-        let stats: Value = serde_json::from_str(&http::ask(self.cli, "/stats").await.ok()?).ok()?;
+        (self.cli.process.http_port != 0).then_some(())?;
+        let all: Value =
+            serde_json::from_str(&http::ask(&self.cli.process, "/stats").await.ok()?).ok()?;
         let ((from, to), name) = (self.settings.topic_names(), direction_name(self.settings.mode));
-        (stats["from"] == from && stats["to"] == to && stats["direction"] == name).then_some(())?;
+        let mut routes = all["routes"].as_array().into_iter().flatten().chain([&all]);
+        let stats =
+            routes.find(|it| it["from"] == from && it["to"] == to && it["direction"] == name)?;
         let halt = |it: &Value| {
             let text = format!("the running relay has halted: {}", it["halted"].as_str()?);
             Some((it["partition"].as_u64()?.try_into().ok()?, Obstacle { text, halts: true }))

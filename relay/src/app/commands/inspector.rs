@@ -1,5 +1,6 @@
 //! The two brokers and the stored positions, as the commands see them.
 
+use rdkafka::error::RDKafkaErrorCode;
 use tokio::net::TcpStream;
 
 use crate::adapters::kafka::{KafkaGroup, KafkaState};
@@ -67,6 +68,13 @@ impl<'a> Inspector<'a> {
         let (_, logs, count) = self.kafka.logs().await?;
         let missing = (0..count).find(|partition| !logs.contains_key(partition));
         missing.map_or(Ok(logs), |partition| Err(leaderless(partition)))
+    }
+
+    pub(super) async fn would_create_topic(&self) -> bool {
+        let find = self.kafka.brokers().find_topic(&self.settings.topics.kafka_topic);
+        self.cli.create_topics
+            && self.destination == Peer::Kafka
+            && matches!(find.await, Ok(Err(RDKafkaErrorCode::UnknownTopicOrPartition)))
     }
 
     /// The destination topic's settings, if it is in Kafka and as far as the relay may ask.

@@ -1,5 +1,5 @@
 //! The commands beside `run`. Each asks once and gives up, where the relay would keep trying.
-//! They return whether all is well, and print their results to standard output.
+//! They print their text to standard output as they go, and return their JSON.
 
 mod check;
 mod halts;
@@ -10,23 +10,100 @@ mod verify;
 
 use std::io::{self, Write};
 
-use serde_json::json;
+use indicatif::ProgressBar;
+use serde_json::{Value, json};
+use tracing::error;
 
-pub(super) use self::check::check;
-pub(super) use self::offsets::offsets;
-pub(super) use self::verify::verify;
-use super::cli::Cli;
-use super::command_line::Output;
+use super::cli::{Cli, ProcessSettings};
+use super::command_line::{Command, Offsets};
 use super::http;
-use crate::core::Result;
+use super::routes::config::Config;
+use super::routes::discovery::Listing;
+use super::routes::roster::Roster;
+use crate::core::{Error, Result};
+
+/// Whether all is well, and under `--json` what to print.
+type Outcome = (bool, Option<Value>);
+
+/// Runs a command on the only route, and returns whether all is well.
+pub(super) async fn on_one(cli: &Cli, command: &Command, progress: &ProgressBar) -> Result<bool> {
+    run(cli, command, progress).await.map(finish)
+}
+
+/// Runs a command on one route after another, whatever becomes of each.
+pub(super) async fn on_each(
+    config: &Config,
+    command: &Command,
+    progress: &ProgressBar,
+) -> Result<bool> {
+    if let Command::Health(_) = command {
+        return health(&config.process, command).await.map(finish);
+    }
+    let mut listings = Vec::<Listing>::new();
+    for entry in config.entries.values() {
+        if entry.cli.topics.is_some() && !listings.iter().any(|it| it.serves(&entry.cli)) {
+            listings.push(Listing::ask(&entry.cli).await);
+        }
+    }
+    let Roster { routes, incomplete } = Roster::new(config, &listings, &Roster::default());
+    let names_partitions = match command {
+        Command::Offsets(Offsets::Set { .. }) => true,
+        Command::Verify(verify) => !verify.from.is_empty(),
+        _ => false,
+    };
+    // A message about one route can advise a reset, which must not move the others too.
+    let is_reset = matches!(command, Command::Offsets(Offsets::Reset { .. }));
+    if names_partitions && routes.len() > 1
+        || is_reset && routes.len() > 1 && config.selection.is_none()
+    {
+        return Err(Error::usage("this is for one route")
+            .remedy("add --route NAME, or --route NAME/TOPIC for one topic of a pattern"));
+    }
+    if routes.is_empty() && incomplete.is_empty() {
+        return Err(Error::halt("no topic matches").remedy("check the patterns, and --route"));
+    }
+
+    let (mut is_good, mut all) = (true, Vec::new());
+    let routes = routes.into_iter().map(|(name, it)| (name, it.refusal.map_or(Ok(it.cli), Err)));
+    for (route, cli) in routes.chain(incomplete.into_iter().map(|(name, error)| (name, Err(error))))
+    {
+        if !command.prints_json() {
+            print(format!("[{route}]"));
+        }
+        let outcome = async { run(&*cli?, command, progress).await }.await;
+        let (is_route_good, json) = outcome.unwrap_or_else(|error| {
+            error!(route, reason = error.to_string(), "failed");
+            (false, Some(json!({"error": error.to_string()})))
+        });
+        is_good &= is_route_good;
+        all.extend(json.map(|mut json| {
+            (json["route"], json["ok"]) = (json!(route), json!(is_route_good));
+            json
+        }));
+    }
+    Ok(finish((is_good, command.prints_json().then(|| json!({"ok": is_good, "routes": all})))))
+}
+
+async fn run(cli: &Cli, command: &Command, progress: &ProgressBar) -> Result<Outcome> {
+    match command {
+        Command::Check(output) => Ok(check::check(cli, *output).await),
+        Command::Offsets(command) => offsets::offsets(cli, command).await,
+        Command::Verify(command) => verify::verify(cli, command, progress).await,
+        Command::Health(_) => health(&cli.process, command).await,
+        // A completion script is printed while the command line is read, since it needs no settings.
+        Command::Run | Command::Completions { .. } => Ok((true, None)),
+    }
+}
+
+fn finish((is_good, json): Outcome) -> bool {
+    json.into_iter().for_each(print);
+    is_good
+}
 
 /// For a container's health check, where there is no other client.
-pub(super) async fn health(cli: &Cli, output: Output) -> Result<bool> {
-    http::ask(cli, "/health").await?;
-    if output.json {
-        print(json!({"ok": true}));
-    }
-    Ok(true)
+async fn health(process: &ProcessSettings, command: &Command) -> Result<Outcome> {
+    http::ask(process, "/health").await?;
+    Ok((true, command.prints_json().then(|| json!({"ok": true}))))
 }
 
 /// Under `--json`, the one object of a command that could not finish.

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::inspector::Inspector;
-use super::{cell, print, print_table};
+use super::{Outcome, cell, print, print_table};
 use crate::app::cli::Cli;
 use crate::app::command_line::{Change, Offsets, Output, Target};
 use crate::booblik::client::ClientError;
@@ -16,7 +16,7 @@ use crate::format::commit_metadata::Stamp;
 use crate::modes::exactly_once::state_store::{ReadDepth, partition_count};
 use crate::ports::{Adapters, Group, Handover, OffsetStore, with_producers};
 
-pub(in crate::app) async fn offsets(cli: &Cli, command: &Offsets) -> Result<bool> {
+pub(super) async fn offsets(cli: &Cli, command: &Offsets) -> Result<Outcome> {
     let inspector = &Inspector::new(cli);
     match *command {
         Offsets::Show(output) => show(inspector, output).await,
@@ -26,7 +26,7 @@ pub(in crate::app) async fn offsets(cli: &Cli, command: &Offsets) -> Result<bool
 }
 
 /// The positions are shown even if booblik does not answer.
-async fn show(inspector: &Inspector<'_>, output: Output) -> Result<bool> {
+async fn show(inspector: &Inspector<'_>, output: Output) -> Result<Outcome> {
     let (positions, _) = inspector.positions(ReadDepth::Visible).await?;
     let source = async {
         let logs = inspector.logs(inspector.source).await?;
@@ -43,7 +43,7 @@ async fn show(inspector: &Inspector<'_>, output: Output) -> Result<bool> {
         let numbers = [position, log.map(|it| it.start), log.map(|it| it.end), lag];
         (partition, numbers, obstacles.get(partition).map(|it| it.text.clone()))
     });
-    if output.json {
+    let json = if output.json {
         let rows = rows.map(|(partition, [position, start, end, lag], problem)| {
             json!({"partition": partition, "position": position, "start": start, "end": end, "lag": lag, "problem": problem})
         });
@@ -51,15 +51,16 @@ async fn show(inspector: &Inspector<'_>, output: Output) -> Result<bool> {
         if let Some(reason) = &error {
             all["error"] = json!(reason);
         }
-        print(all);
+        Some(all)
     } else {
         let rows = rows.map(|(partition, numbers, problem)| {
             let [position, start, end, lag] = numbers.map(cell);
             [partition.to_string(), position, start, end, lag, problem.unwrap_or_default()]
         });
         print_table(["partition", "position", "start", "end", "lag", ""], rows);
-    }
-    Ok(error.inspect(|reason| tracing::error!(reason, "failed")).is_none())
+        None
+    };
+    Ok((error.inspect(|reason| tracing::error!(reason, "failed")).is_none(), json))
 }
 
 /// `all_to` is for the partitions that have no target of their own.
@@ -68,7 +69,7 @@ async fn change(
     targets: &[(u32, Target)],
     all_to: Option<Start>,
     how: Change,
-) -> Result<bool> {
+) -> Result<Outcome> {
     let mut store = inspector.wiring.checkpoint();
     // Loading takes the lock, and keeps it until the save. Kafka refuses a change while its group has members.
     let stored = if how.yes && inspector.settings.mode == Mode::ToKafka {
@@ -129,8 +130,7 @@ async fn change(
             store.save(&all).await?;
         }
     }
-    describe(&old, &moves, how);
-    Ok(how.yes)
+    Ok((how.yes, describe(&old, &moves, how)))
 }
 
 /// The positions at these offsets. In booblik each position gets the fingerprint of the record before it.
@@ -178,13 +178,13 @@ fn plan(logs: &Logs, targets: &[(u32, Target)], rest: Option<Start>) -> Result<B
     others.chain(named).map(resolve).collect()
 }
 
-fn describe(old: &Positions, moves: &BTreeMap<u32, u64>, how: Change) {
+fn describe(old: &Positions, moves: &BTreeMap<u32, u64>, how: Change) -> Option<Value> {
     let rows =
         moves.iter().map(|(partition, &to)| (partition, old.get(partition).map(|it| it.next), to));
     if how.output.json {
         let rows = rows
             .map(|(partition, from, to)| json!({"partition": partition, "from": from, "to": to}));
-        print(json!({"changed": how.yes, "partitions": rows.collect::<Vec<_>>()}));
+        Some(json!({"changed": how.yes, "partitions": rows.collect::<Vec<_>>()}))
     } else {
         let rows = rows.map(|(partition, from, to)| {
             let effect = match from {
@@ -199,5 +199,6 @@ fn describe(old: &Positions, moves: &BTreeMap<u32, u64>, how: Change) {
         });
         print_table(["partition", "from", "to", "effect"], rows);
         print(if how.yes { "Stored." } else { "Nothing has changed. Add --yes to store this." });
+        None
     }
 }

@@ -5,11 +5,11 @@ use std::fs::{self, File};
 use std::io::{self, BufReader};
 
 use indicatif::ProgressBar;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::inspector::Inspector;
-use super::print;
 use super::scan::Scanner;
+use super::{Outcome, print};
 use crate::app::cli::Cli;
 use crate::app::command_line::Verify;
 use crate::app::log::show_progress;
@@ -23,11 +23,7 @@ use crate::verify::findings::{Audit, Finding, MAX_RANGES, Offsets, Scope};
 /// How many ranges the text shows for each partition and finding.
 const SHOWN_RANGES: usize = 10;
 
-pub(in crate::app) async fn verify(
-    cli: &Cli,
-    command: &Verify,
-    progress: &ProgressBar,
-) -> Result<bool> {
+pub(super) async fn verify(cli: &Cli, command: &Verify, progress: &ProgressBar) -> Result<Outcome> {
     let (inspector, kafka) = (&Inspector::new(cli), cli.kafka());
     // The positions are read first, then the destination, then the source. Beside a running relay, the
     // destination then has every record that the positions cover, and the source every record that the
@@ -75,6 +71,7 @@ pub(in crate::app) async fn verify(
         log.start = offset.clamp(log.start, log.end);
     }
 
+    progress.reset();
     show_progress(
         progress,
         offset_count(&scope.source).saturating_add(offset_count(&scope.destination)),
@@ -103,11 +100,10 @@ pub(in crate::app) async fn verify(
     }
     let method = if is_exact { "provenance" } else { "content" };
     if command.output.json {
-        print_json(&audit, method)
-    } else {
-        print_text(&audit, method)
+        return Ok((is_whole, Some(to_json(&audit, method))));
     }
-    Ok(is_whole)
+    print_text(&audit, method);
+    Ok((is_whole, None))
 }
 
 /// The places of this route's dead letters.
@@ -140,13 +136,13 @@ fn dead_letters(inspector: &Inspector) -> io::Result<BTreeSet<(u32, u64)>> {
     Ok(places)
 }
 
-fn print_json(audit: &Audit, method: &str) {
+fn to_json(audit: &Audit, method: &str) -> Value {
     let partitions = audit.partitions.iter().map(|(partition, found)| {
         let mut row = json!(found);
         row["partition"] = json!(partition);
         row
     });
-    print(json!({
+    json!({
         "method": method,
         "missing": audit.total(Finding::Missing),
         "uncertain": audit.total(Finding::Uncertain),
@@ -154,7 +150,7 @@ fn print_json(audit: &Audit, method: &str) {
         "foreign": audit.foreign,
         "untraceable": audit.untraceable,
         "partitions": partitions.collect::<Vec<_>>(),
-    }));
+    })
 }
 
 fn print_text(audit: &Audit, method: &str) {

@@ -33,7 +33,7 @@ const MIN_REQUEST_BYTES: usize = 4096;
 type Values = BTreeMap<String, String>;
 
 /// It does not implement `Debug`, because its values may be secrets.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct ClientSettings {
     values: Values,
     pub bootstrap: Option<String>,

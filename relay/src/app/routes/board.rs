@@ -1,0 +1,161 @@
+//! What the HTTP server says about several routes and their file.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use prometheus::proto::MetricFamily;
+use serde_json::{Value, json};
+
+use super::config::Config;
+use super::roster::Roster;
+use crate::app::http::Pages;
+use crate::app::metrics::{self, Labels};
+use crate::app::monitor::Monitor;
+use crate::core::Error;
+
+const WAITING: &str = "waiting for the route that it replaces to stop";
+
+/// A route that is wanted, or an entry of the file.
+struct Expected {
+    labels: Labels,
+    is_pattern: bool,
+    is_paused: bool,
+    /// Why a pattern may have more topics than it has routes.
+    problem: Option<String>,
+}
+
+#[derive(Default)]
+pub(super) struct Board {
+    name: String,
+    expected: RefCell<BTreeMap<String, Expected>>,
+    /// The routes that run, those that are stopping included.
+    monitors: RefCell<BTreeMap<String, Rc<Monitor>>>,
+    /// The records that earlier runs of routes have relayed and skipped.
+    earlier_totals: Cell<(u64, u64)>,
+    reloads: Cell<u64>,
+    refusals: Cell<u64>,
+    /// Why the file was refused, until a later one is accepted.
+    refusal: RefCell<Option<String>>,
+}
+
+impl Board {
+    pub(super) fn new(name: &str) -> Self {
+        Self { name: name.to_owned(), ..Self::default() }
+    }
+
+    pub(super) fn expect(&self, config: &Config, roster: &Roster) {
+        let entries = config.entries.iter().map(|(name, entry)| (name, name, &entry.cli));
+        let routes = roster.routes.iter().map(|(name, route)| (name, &route.entry, &*route.cli));
+        let expected = entries.chain(routes).map(|(name, entry, cli)| {
+            let (is_pattern, is_paused) = (cli.topics.is_some(), config.entries[entry].is_paused);
+            let problem = roster.incomplete.get(name).map(Error::to_string);
+            (
+                name.clone(),
+                Expected {
+                    labels: metrics::labels(cli, Some(entry)),
+                    is_pattern,
+                    is_paused,
+                    problem,
+                },
+            )
+        });
+        self.expected.replace(expected.collect());
+    }
+
+    pub(super) fn reloaded(&self, refusal: Option<&Error>) {
+        if refusal.is_some() { &self.refusals } else { &self.reloads }.update(|count| count + 1);
+        self.refusal.replace(refusal.map(Error::to_string));
+    }
+
+    /// Shows a route's new run, or with `None` that it has stopped.
+    pub(super) fn show(&self, name: &str, monitor: Option<Rc<Monitor>>) {
+        let mut monitors = self.monitors.borrow_mut();
+        self.earlier_totals.update(|sum| monitors.remove(name).iter().fold(sum, add));
+        monitors.extend(monitor.map(|it| (name.to_owned(), it)));
+    }
+
+    pub(super) fn failed(&self, name: &str, reason: &str) {
+        self.monitors.borrow().get(name).map(|it| it.failure.replace(Some(reason.to_owned())));
+    }
+
+    /// Why some pattern may have more topics than it has routes.
+    pub(super) fn incomplete(&self) -> Option<String> {
+        self.expected.borrow().values().filter(|it| !it.is_paused).find_map(|it| it.problem.clone())
+    }
+
+    pub(super) fn totals(&self) -> (u64, u64) {
+        self.monitors.borrow().values().fold(self.earlier_totals.get(), add)
+    }
+
+    fn problems_of(&self, name: &str, expected: &Expected) -> Vec<String> {
+        match self.monitors.borrow().get(name) {
+            _ if expected.is_paused => Vec::new(),
+            _ if expected.is_pattern => expected.problem.iter().cloned().collect(),
+            Some(monitor) => monitor.problems(),
+            None => vec![WAITING.to_owned()],
+        }
+    }
+}
+
+fn add((relayed, skipped): (u64, u64), monitor: &Rc<Monitor>) -> (u64, u64) {
+    let more = monitor.totals();
+    (relayed + more.0, skipped.saturating_add(more.1))
+}
+
+impl Pages for Board {
+    /// A paused route is not ready, and yet does not keep the process from being ready.
+    fn readiness(&self, route: Option<&str>) -> Option<Vec<String>> {
+        let all = self.expected.borrow();
+        if let Some(route) = route
+            && all.get(route)?.is_paused
+        {
+            return Some(vec![format!("route {route}: paused")]);
+        }
+        let is_asked =
+            |name: &str| route.is_none_or(|it| name == it || name.split('/').next() == Some(it));
+        let each = all.iter().filter(|(name, _)| is_asked(name)).flat_map(|(name, expected)| {
+            self.problems_of(name, expected)
+                .into_iter()
+                .map(move |it| format!("route {name}: {it}"))
+        });
+        Some(each.collect())
+    }
+
+    fn metrics(&self) -> Vec<MetricFamily> {
+        let (monitors, expected) = (self.monitors.borrow(), self.expected.borrow());
+        let patterns = expected.values().filter(|it| it.is_pattern && !it.is_paused);
+        let patterns =
+            patterns.flat_map(|it| metrics::of_pattern(&it.labels, it.problem.is_none()));
+        let file = metrics::of_file(
+            self.refusal.borrow().is_none(),
+            self.reloads.get(),
+            self.refusals.get(),
+        );
+
+        monitors
+            .values()
+            .flat_map(|it| it.metrics())
+            .chain(patterns.flatten())
+            .chain(file.into_iter().flatten())
+            .collect()
+    }
+
+    fn stats(&self) -> Value {
+        let (monitors, expected) = (self.monitors.borrow(), self.expected.borrow());
+        let routes = expected.iter().filter(|(_, it)| !it.is_pattern).map(|(name, expected)| {
+            let mut route = monitors.get(name).map_or(json!({}), |it| it.stats());
+            route["name"] = json!(name);
+            route["paused"] = json!(expected.is_paused);
+            route["ready"] =
+                json!(!expected.is_paused && self.problems_of(name, expected).is_empty());
+            route
+        });
+        json!({
+            "name": self.name,
+            "relayed": self.totals().0,
+            "config": {"reloads": self.reloads.get(), "refusals": self.refusals.get(), "error": *self.refusal.borrow()},
+            "routes": routes.collect::<Vec<_>>(),
+        })
+    }
+}

@@ -1,0 +1,164 @@
+//! Finds routes that cannot run together: two that would share a position, and any that feed each other in a loop.
+//!
+//! Brokers are known only by their addresses here, so one broker under two names passes for two.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use crate::app::cli::Cli;
+use crate::app::values::TOPIC;
+use crate::core::address::Address;
+use crate::core::{Error, Mode, Peer, Result};
+
+/// A topic or a group.
+#[derive(Clone, PartialEq)]
+struct Named {
+    name: String,
+    peer: Peer,
+    brokers: Vec<Address>,
+}
+
+impl Named {
+    fn is(&self, other: &Self) -> bool {
+        self.name == other.name && self.is_beside(other)
+    }
+
+    fn is_beside(&self, other: &Self) -> bool {
+        self.peer == other.peer && self.brokers.iter().any(|it| other.brokers.contains(it))
+    }
+}
+
+/// What a route reads and writes.
+#[derive(Clone, PartialEq)]
+pub(super) struct Footprint {
+    mode: Mode,
+    source: Named,
+    destination: Named,
+    group: Named,
+    state_dir: PathBuf,
+}
+
+impl Footprint {
+    pub(super) fn of(cli: &Cli) -> Self {
+        let settings = cli.settings();
+        let usual = |Address { host, port }| Address {
+            host: host.to_lowercase().replace("localhost", "127.0.0.1"),
+            port,
+        };
+        let brokers: Vec<_> =
+            cli.bootstrap().split(',').filter_map(Address::parse).map(usual).collect();
+        let in_kafka = |name| Named { name, peer: Peer::Kafka, brokers: brokers.clone() };
+        let in_booblik = Named {
+            name: settings.topics.booblik_topic,
+            peer: Peer::Booblik,
+            brokers: vec![usual(cli.booblik())],
+        };
+        let (source, destination) =
+            settings.mode.order(in_booblik, in_kafka(settings.topics.kafka_topic));
+        Self {
+            mode: settings.mode,
+            source,
+            destination,
+            group: in_kafka(settings.group),
+            state_dir: cli.state_dir.clone(),
+        }
+    }
+
+    /// The key that would keep the two routes' positions apart, if they are in one place.
+    pub(super) fn shared_key(&self, other: &Self) -> Option<&'static str> {
+        let has_same_source = self.source.name == other.source.name;
+        match (self.mode, other.mode) {
+            (Mode::ToBooblik, Mode::ToBooblik) => {
+                (has_same_source && self.group.is(&other.group)).then_some("kafka-group")
+            }
+            (Mode::ToBooblik, _) | (_, Mode::ToBooblik) => None,
+            (Mode::ExactlyOnce, Mode::ExactlyOnce) => {
+                self.group.is(&other.group).then_some("state-topic")
+            }
+            // A route that delivers exactly once starts from the checkpoint file that it finds.
+            _ => (has_same_source && self.state_dir == other.state_dir).then_some("state-dir"),
+        }
+    }
+}
+
+/// Routes that can all run together, each with its name.
+#[derive(Default)]
+pub(super) struct Compatible(Vec<(String, Rc<Footprint>)>);
+
+impl Compatible {
+    pub(super) fn add(&mut self, name: &str, new: &Rc<Footprint>) -> Result<()> {
+        if let Some((other, key)) =
+            self.0.iter().find_map(|(other, it)| Some((other, it.shared_key(new)?)))
+        {
+            return Err(Error::usage(format!(
+                "it would share its position in {} with route {other}",
+                new.source.name
+            ))
+            .remedy(format!(
+                "give one of them its own {key}, or exclude the topic from a pattern"
+            )));
+        }
+        let (mut reached, mut seen) = (vec![&new.destination], BTreeSet::new());
+        while let Some(topic) = reached.pop() {
+            for (other, next) in
+                self.0.iter().filter(|(other, it)| it.source.is(topic) && seen.insert(other))
+            {
+                if next.destination.is(&new.source) {
+                    return Err(Error::usage(format!(
+                        "route {other} would bring its records back into {}, in an endless loop",
+                        new.source.name
+                    ))
+                    .remedy("change a destination, or exclude the topic from a pattern"));
+                }
+                reached.push(&next.destination);
+            }
+        }
+        self.0.push((name.to_owned(), new.clone()));
+        Ok(())
+    }
+}
+
+/// Finds the conflicts that show without asking a broker, and names the entry that has the first. A pattern is
+/// tried on each topic that another route names, and on one sample name of each pattern.
+pub(super) fn foresee<'a>(entries: &[(&'a str, &Cli)]) -> Result<(), (&'a str, Error)> {
+    let (patterns, plain): (Vec<_>, Vec<_>) =
+        entries.iter().partition(|(_, cli)| cli.topics.is_some());
+    let (mut all, mut topics) = (Compatible::default(), Vec::new());
+    for &(name, cli) in plain {
+        let route = Rc::new(Footprint::of(cli));
+        all.add(name, &route).map_err(|error| (name, error))?;
+        topics.extend([route.source.clone(), route.destination.clone()]);
+    }
+    for (_, cli) in patterns.iter().copied() {
+        let text = cli.topics.as_ref().map_or("", |it| &it.text);
+        let sample = text.replace(".*", "x").replace(".+", "x").replace("\\.", ".");
+        let route = Footprint::of(&cli.for_topic(&sample));
+        topics
+            .extend([route.source, route.destination].into_iter().filter(|_| cli.matches(&sample)));
+    }
+    for &(name, cli) in patterns {
+        let source = Footprint::of(cli).source;
+        let taken = topics.iter().filter(|it| it.is_beside(&source) && cli.matches(&it.name));
+        for topic in taken.map(|it| &it.name).collect::<BTreeSet<_>>() {
+            let route = Rc::new(Footprint::of(&cli.for_topic(topic)));
+            all.add(name, &route).map_err(|error| (name, error))?;
+        }
+    }
+    Ok(())
+}
+
+/// A warning, if routes from Kafka have one consumer group between them.
+pub(super) fn shared_group(entries: &[(&str, &Cli)]) -> Option<String> {
+    let members = entries.iter().filter(|(_, cli)| cli.mode() == Mode::ToBooblik);
+    let groups: Vec<_> =
+        members.map(|(name, cli)| (name, cli.topics.is_some(), Footprint::of(cli).group)).collect();
+    let (name, _, group) = groups.iter().find(|(name, is_pattern, group)| {
+        !group.name.contains(TOPIC)
+            && (*is_pattern || groups.iter().any(|(other, _, it)| other != name && it.is(group)))
+    })?;
+    Some(format!(
+        "route {name} shares the consumer group {} with others, so each pauses briefly whenever another starts or stops; a kafka-group with {TOPIC} in it keeps them apart, and starts without positions",
+        group.name
+    ))
+}

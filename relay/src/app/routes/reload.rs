@@ -1,0 +1,164 @@
+//! Follows the routes file and the brokers' topics, and says whenever other routes are wanted.
+
+use std::time::Duration;
+
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::{self, FuturesUnordered, LocalBoxStream};
+use futures_util::{FutureExt, StreamExt};
+use tokio::signal::unix::Signal;
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+use tracing::{error, info, warn};
+
+use super::board::Board;
+use super::config::Config;
+use super::discovery::{Listing, list};
+use super::file;
+use super::roster::{Roster, RouteDefinition};
+use crate::app::cli::Cli;
+use crate::core::{Error, Peer, Result};
+use crate::routes::supervisor::Wanted;
+
+const FILE_INTERVAL: Duration = Duration::from_millis(500);
+const BOOBLIK_INTERVAL: Duration = Duration::from_secs(2);
+/// A large cluster's list is long.
+const KAFKA_INTERVAL: Duration = Duration::from_secs(10);
+
+pub(super) struct Reloader<'a> {
+    board: &'a Board,
+    config: Config,
+    reloads: LocalBoxStream<'static, Result<Config>>,
+    listings: Vec<Listing>,
+    /// One for each listing, which it names by its place.
+    requests: FuturesUnordered<LocalBoxFuture<'static, (usize, Result<Vec<String>>)>>,
+    roster: Option<Roster>,
+}
+
+impl<'a> Reloader<'a> {
+    /// A process that exits when it has caught up keeps the routes that it began with.
+    pub(super) fn new(board: &'a Board, config: Config, hangup: Signal) -> Self {
+        let reloads = if config.process.until_caught_up {
+            stream::empty().boxed_local()
+        } else {
+            watch(config.clone(), hangup)
+        };
+        let mut this = Self {
+            board,
+            config,
+            reloads,
+            listings: Vec::new(),
+            requests: FuturesUnordered::new(),
+            roster: None,
+        };
+        this.start_listing();
+        this
+    }
+
+    /// The routes that are wanted at first, and then after each change.
+    pub(super) async fn next(&mut self) -> Option<Wanted<RouteDefinition>> {
+        while self.roster.is_some() {
+            let has_changed = tokio::select! {
+                Some(loaded) = self.reloads.next() => self.reload(loaded),
+                Some((index, answer)) = self.requests.next() => self.listed(index, answer),
+                else => return None,
+            };
+            if has_changed {
+                break;
+            }
+        }
+        let earlier = self.roster.take().unwrap_or_default();
+        let roster = self.roster.insert(Roster::new(&self.config, &self.listings, &earlier));
+        for (route, reason) in roster.incomplete.iter().filter(|(_, it)| !it.is_retry()) {
+            if !earlier.incomplete.contains_key(route) {
+                error!(route, reason = reason.to_string(), "not relaying every topic");
+            }
+        }
+        let mut wanted = roster.routes.clone();
+        wanted.retain(|_, route| !self.config.entries[&route.entry].is_paused);
+        self.board.expect(&self.config, roster);
+        Some(wanted)
+    }
+
+    fn reload(&mut self, loaded: Result<Config>) -> bool {
+        self.board.reloaded(loaded.as_ref().err());
+        match loaded {
+            Ok(config) => self.config = config,
+            Err(reason) => {
+                error!(
+                    reason = reason.to_string(),
+                    "the file is refused; the routes go on as they were"
+                );
+                return false;
+            }
+        }
+        info!(entries = self.config.entries.len(), "reloaded");
+        self.start_listing();
+        true
+    }
+
+    /// A list that is still needed is kept, so that the routes of an unchanged pattern go on.
+    fn start_listing(&mut self) {
+        self.config.warnings.iter().for_each(|warning| warn!("{warning}"));
+        let entries = || self.config.entries.values().map(|it| &it.cli);
+        self.listings.retain(|listing| entries().any(|cli| listing.serves(cli)));
+        for pattern in entries().filter(|it| it.topics.is_some()) {
+            if !self.listings.iter().any(|it| it.serves(pattern)) {
+                self.listings.push(Listing::new(pattern));
+            }
+        }
+        let ask = |(index, listing): (usize, &Listing)| {
+            request(index, listing.pattern.clone(), Duration::ZERO)
+        };
+        self.requests = self.listings.iter().enumerate().map(ask).collect();
+    }
+
+    fn listed(&mut self, index: usize, answer: Result<Vec<String>>) -> bool {
+        let listing = &mut self.listings[index];
+        if !(self.config.process.until_caught_up && answer.is_ok()) {
+            let is_kafka = listing.pattern.mode().source() == Peer::Kafka && answer.is_ok();
+            let pause = if is_kafka { KAFKA_INTERVAL } else { BOOBLIK_INTERVAL };
+            self.requests.push(request(index, listing.pattern.clone(), pause));
+        }
+        let has_changed = listing.update(answer);
+        if let (true, Some(Err(reason))) = (has_changed, &listing.outcome) {
+            warn!(reason = reason.to_string(), "retrying");
+        }
+        has_changed
+    }
+}
+
+fn request(
+    index: usize,
+    pattern: Cli,
+    pause: Duration,
+) -> LocalBoxFuture<'static, (usize, Result<Vec<String>>)> {
+    sleep(pause).then(async move |()| (index, list(&pattern).await)).boxed_local()
+}
+
+/// Loads the file at SIGHUP, and when it has changed and then stayed the same for a moment. The moment keeps
+/// a file that is still being written from being taken for a whole one.
+fn watch(config: Config, hangup: Signal) -> LocalBoxStream<'static, Result<Config>> {
+    let first = Ok(config.text.clone());
+    let next = async |(config, mut hangup, loaded): (Config, Signal, Result<String>)| {
+        let mut latest = loaded.clone();
+        loop {
+            let (is_asked, path) =
+                (timeout(FILE_INTERVAL, hangup.recv()).await.is_ok(), config.path.clone());
+            let text =
+                blocking(move || path.map_or(Ok(String::new()), |path| file::read(&path))).await;
+            if is_asked || text == latest && text != loaded {
+                let (old, new) = (config.clone(), text.clone());
+                return Some((blocking(move || old.with_text(new?)).await, (config, hangup, text)));
+            }
+            latest = text;
+        }
+    };
+    stream::unfold((config, hangup, first), next).boxed_local()
+}
+
+/// A disk that hangs must not stop the routes.
+async fn blocking<T: Send + 'static>(
+    call: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    spawn_blocking(call).await.map_err(Error::retry)?
+}

@@ -1,0 +1,99 @@
+//! Makes routes of a configuration's entries: one for each that names a topic, and one for each topic of a pattern.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use super::config::{Config, Entry};
+use super::conflicts::{Compatible, Footprint};
+use super::discovery::Listing;
+use super::file::MAX_ROUTES;
+use crate::app::cli::Cli;
+use crate::core::{Error, Mode};
+use crate::routes::supervisor::{Definition, Wanted};
+
+#[derive(Clone, PartialEq)]
+pub(in crate::app) struct RouteDefinition {
+    /// The name of its entry. A pattern's routes are called `ENTRY/TOPIC`.
+    pub(super) entry: String,
+    pub(in crate::app) cli: Rc<Cli>,
+    footprint: Rc<Footprint>,
+    /// Why a topic of a pattern cannot be relayed.
+    pub(in crate::app) refusal: Option<Error>,
+}
+
+impl Definition for RouteDefinition {
+    fn shares_position(&self, other: &Self) -> bool {
+        self.refusal.is_none()
+            && other.refusal.is_none()
+            && self.footprint.shared_key(&other.footprint).is_some()
+    }
+}
+
+#[derive(Clone, Default)]
+pub(in crate::app) struct Roster {
+    /// Paused ones are among them.
+    pub(in crate::app) routes: Wanted<RouteDefinition>,
+    /// For each pattern that may have more topics than these, the reason.
+    pub(in crate::app) incomplete: BTreeMap<String, Error>,
+}
+
+impl Roster {
+    /// Of two routes that conflict, one that names its topic wins, and then one that `earlier` had.
+    pub(in crate::app) fn new(config: &Config, listings: &[Listing], earlier: &Self) -> Self {
+        let (mut roster, mut candidates) = (Self::default(), Vec::new());
+        let state_topics: Vec<_> = config
+            .entries
+            .values()
+            .filter(|it| it.cli.mode() == Mode::ExactlyOnce)
+            .map(|it| it.cli.settings().group)
+            .collect();
+        for (entry, Entry { cli, .. }) in &config.entries {
+            let Some(listing) = listings.iter().find(|it| it.serves(cli)) else {
+                candidates.push((0, entry.clone(), entry, cli, cli.source_topic()));
+                continue;
+            };
+            let outcome = listing
+                .outcome
+                .clone()
+                .unwrap_or(Err(Error::retry("the source has not listed its topics yet")));
+            roster.incomplete.extend(outcome.err().map(|error| (entry.clone(), error)));
+            let is_state = |topic| cli.mode() == Mode::ToBooblik && state_topics.contains(topic);
+            for topic in
+                listing.topics.iter().filter(|topic| cli.matches(topic) && !is_state(topic))
+            {
+                let name = format!("{entry}/{topic}");
+                if config.selection.as_ref().is_none_or(|it| it == entry || *it == name) {
+                    let is_running =
+                        earlier.routes.get(&name).is_some_and(|it| it.refusal.is_none());
+                    candidates.push((if is_running { 1 } else { 2 }, name, entry, cli, topic));
+                }
+            }
+        }
+        candidates.sort_by_key(|(rank, ..)| *rank);
+
+        let mut compatible = Compatible::default();
+        for (_, name, entry, cli, topic) in candidates {
+            if roster.routes.len() == MAX_ROUTES {
+                let error = Error::halt(format!(
+                    "{topic} and perhaps other topics are left out, since a relay has at most {MAX_ROUTES} routes"
+                ));
+                roster
+                    .incomplete
+                    .entry(entry.clone())
+                    .or_insert(error.remedy("divide them among several relays"));
+                continue;
+            }
+            let cli = Rc::new(cli.for_topic(topic));
+            let footprint = Rc::new(Footprint::of(&cli));
+            let refusal = cli
+                .check_names()
+                .map_err(|error| error.remedy("exclude the topic, or give it a route of its own"))
+                .and_then(|()| compatible.add(&name, &footprint))
+                .err();
+            roster
+                .routes
+                .insert(name, RouteDefinition { entry: entry.clone(), cli, footprint, refusal });
+        }
+        roster
+    }
+}
