@@ -59,15 +59,19 @@ pub(crate) fn copy_ends(node: &Node) -> impl Fn() + use<> {
     }
 }
 
-/// Puts a proxy in front of every broker. Once the returned function is called, the next commit or
-/// abort waits until that function's result is dropped.
+/// Puts a proxy in front of every broker. Once the returned function is called, the next commit or abort
+/// of new records waits until that function's result is dropped. Before those records, a producer may repeat
+/// its last commit, and that passes.
 pub(crate) fn hold_next_end(nodes: &[Node]) -> impl Fn(&dyn Fn()) -> Sender<()> + use<> {
-    let armed = Arc::new(Mutex::new(None::<Sender<Sender<()>>>));
+    let armed = Arc::new(Mutex::new(None::<(Sender<Sender<()>>, bool)>));
     for node in nodes {
         let armed = armed.clone();
         serve(node, move |request| {
-            let sender = armed.lock().unwrap().take_if(|_| request[4..6] == END_TXN);
-            if let Some(sender) = sender {
+            let sender = armed.lock().unwrap().take_if(|(_, has_records)| {
+                *has_records |= request[4..6] == PRODUCE;
+                *has_records && request[4..6] == END_TXN
+            });
+            if let Some((sender, _)) = sender {
                 let (token, released) = channel();
                 sender.send(token).ok();
                 released.recv().ok();
@@ -76,7 +80,7 @@ pub(crate) fn hold_next_end(nodes: &[Node]) -> impl Fn(&dyn Fn()) -> Sender<()> 
     }
     move |cause| {
         let (sender, held) = channel();
-        *armed.lock().unwrap() = Some(sender);
+        *armed.lock().unwrap() = Some((sender, false));
         cause();
         held.recv_timeout(Duration::from_secs(60)).unwrap()
     }
