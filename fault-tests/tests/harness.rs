@@ -18,12 +18,13 @@ use fault_tests::holds;
 use indicatif::ProgressBar;
 use strum::VariantArray;
 
-const SAMPLES: [&str; 5] = [
+const SAMPLES: [&str; 6] = [
     include_str!("fixtures/v1.plan.json"),
     include_str!("fixtures/v2.plan.json"),
     include_str!("fixtures/v3.plan.json"),
     include_str!("fixtures/v4.plan.json"),
     include_str!("fixtures/v5.plan.json"),
+    include_str!("fixtures/v6.plan.json"),
 ];
 
 #[test]

@@ -8,6 +8,7 @@
 mod dead_letters;
 mod deliveries;
 mod endings;
+pub(crate) mod isolation;
 mod ledger;
 mod policies;
 mod positions;
@@ -25,7 +26,7 @@ use booblik_relay::core::position::Positions;
 use self::ledger::{Ledger, Record};
 use self::stalls::Stalls;
 use crate::history::{Entry, Fact, Records, seconds};
-use crate::plan::guarantee::Guarantee::{self, NoLoss, Progress};
+use crate::plan::guarantee::Guarantee::{self, Isolation, NoLoss, Progress};
 use crate::plan::{SHUTDOWN_MS, Setup};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,6 +60,9 @@ fn judge(mut checker: impl Judge, setup: &Setup, history: &[Entry]) -> Vec<Viola
         checker.verdict().now = (index, entry.at_ms);
         checker.verdict().stalls.read(&entry.fact, entry.at_ms);
         checker.read(&entry.fact);
+        if let Some(detail) = isolation::breach(&entry.fact) {
+            checker.broken(Isolation, detail);
+        }
     }
     if let Some(detail) = setup.dead_letters.then(|| dead_letters::find_lost(history)).flatten() {
         checker.broken(NoLoss, detail);

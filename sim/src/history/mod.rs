@@ -44,6 +44,7 @@ pub enum Fault {
     PowerCut,
     CrashDuringRecovery,
     CleanStop,
+    Reload,
 
     DataLost,
     DataCutToPrefix,
@@ -308,6 +309,14 @@ pub enum Fact {
         partition: u32,
         halt: Halt,
     },
+    /// The quiet route beside the plan's own has checkpointed a record after this long, or has not done so yet.
+    NeighbourWaited {
+        ms: u64,
+    },
+    /// The route of this name was told to stop, although it is wanted as it is.
+    StoppedUnchanged(String),
+    /// A route has begun a save after its successor had started.
+    SavedLate(Positions),
     /// The relay says that this many records may arrive twice.
     Repeated(u64),
     /// A log line that matters only to the reader of a trace.

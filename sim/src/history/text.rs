@@ -105,7 +105,7 @@ impl Fact {
             Self::Booted => ("relay", "started".to_owned()),
             Self::Crashed(Some(point)) => ("relay", format!("died at {point}")),
             Self::Crashed(None) => ("relay", "died".to_owned()),
-            Self::Stopping => ("relay", "got SIGTERM".to_owned()),
+            Self::Stopping => ("relay", "was told to stop".to_owned()),
             Self::Exited(Ok(())) => ("relay", "exited".to_owned()),
             Self::Exited(Err(error)) => ("relay", format!("failed: {error}")),
             Self::Fetched { partition, offsets } => {
@@ -119,6 +119,15 @@ impl Fact {
                 ("relay", format!("found no record before p{partition}={position}"))
             }
             Self::Halted { partition, halt } => ("relay", format!("halted p{partition}, {halt}")),
+            Self::NeighbourWaited { ms } => {
+                ("relay", format!("the quiet route's record has waited {ms} ms"))
+            }
+            Self::StoppedUnchanged(name) => {
+                ("relay", format!("stopped the unchanged route {name}"))
+            }
+            Self::SavedLate(positions) => {
+                ("relay", format!("an earlier route is saving {}", show(positions)))
+            }
             Self::Logged(line) => ("relay", line.clone()),
         }
     }

@@ -184,7 +184,7 @@ pub enum Action {
         plain: bool,
     },
 
-    /// Leaves a Kafka partition without a leader for `ms`. This step and all that follow apply only
+    /// Leaves a Kafka partition without a leader for `ms`. This step and the next three apply only
     /// with `to_booblik`.
     Leaderless {
         partition: u8,
@@ -201,6 +201,24 @@ pub enum Action {
     RemakeTopic {
         append: u8,
     },
+
+    /// Gives the first relay other routes to run, and applies only with `routes`.
+    Reload(Reload),
+}
+
+/// How a reload differs from the one before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::VariantArray)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reload {
+    /// The plan's route has changed, or is back.
+    Changed,
+    /// The same, and it has another name.
+    Renamed,
+    /// The plan's route is gone, until another reload or the end of the faults brings it back.
+    Removed,
+    /// The route whose destination is dead is removed, or is back.
+    Neighbour,
+    Same,
 }
 
 /// What can go wrong with the markers that carry a transaction's outcome to its partitions.

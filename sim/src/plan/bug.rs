@@ -42,6 +42,8 @@ pub enum Bug {
     RetryOutOfOrder,
     EpochNotBumped,
     StaleReply,
+    SaveOutlivesRoute,
+    KeptBudget,
 
     CommitBeforeAck,
     AutoCommit,
@@ -81,6 +83,11 @@ impl Bug {
         )
     }
 
+    /// Whether the bug shows only in a process with several routes. Only the simulator can plant such a bug.
+    pub fn needs_routes(self) -> bool {
+        matches!(self, Self::SaveOutlivesRoute | Self::KeptBudget)
+    }
+
     /// Explains why the bug cannot be planted in a relay of that mode, or returns `None` if it can.
     pub fn mode_mismatch(self, mode: Mode) -> Option<String> {
         (self.mode() != mode).then(|| format!("the bug {self} is for a relay {}, and this one runs {mode}; `booblik-sim bugs` lists the others", self.mode()))
@@ -100,8 +107,8 @@ impl Bug {
     /// Returns the guarantee that the bug breaks, and what the bug does.
     pub fn describe(self) -> (Guarantee, &'static str) {
         use Guarantee::{
-            BoundedDuplicates, ExactlyOnce, NoEarlyCheckpoint, NoInvention, NoLoss, NoSilentSkip,
-            NoTruncatedReplay, OneWriter, Order, Progress,
+            BoundedDuplicates, ExactlyOnce, Isolation, NoEarlyCheckpoint, NoInvention, NoLoss,
+            NoSilentSkip, NoTruncatedReplay, OneWriter, Order, Progress,
         };
         match self {
             Self::CheckpointBeforeFlush => {
@@ -146,6 +153,12 @@ impl Bug {
             }
             Self::StaleReply => {
                 (NoLoss, "the answer for an earlier batch is taken for a refused one's")
+            }
+            Self::SaveOutlivesRoute => {
+                (Isolation, "a changed route counts as stopped while it still drains and saves")
+            }
+            Self::KeptBudget => {
+                (Isolation, "routes have one budget without shares, and a stalled one keeps it all")
             }
             Self::CommitBeforeAck => {
                 (NoEarlyCheckpoint, "records for booblik count as written once they are queued")

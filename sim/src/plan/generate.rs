@@ -15,7 +15,7 @@ use strum::VariantArray;
 
 use super::action::{
     Action, ActionDiscriminants, Crash, Damage, Data, DiskCall, GroupFault, KafkaFault,
-    MarkerFault, Names, PowerCut, Quirk, TransactionFault,
+    MarkerFault, Names, PowerCut, Quirk, Reload, TransactionFault,
 };
 use super::bug::Bug;
 use super::crash_point::CrashPoint;
@@ -31,7 +31,8 @@ pub struct Generated {
 }
 
 impl Generated {
-    /// Seeds take the three modes in turn, unless a bug needs its own.
+    /// Seeds take the three modes in turn, unless a bug needs its own. Every seventh has keys, and every
+    /// fourth has several routes.
     pub fn new(seed: u64, bug: Option<Bug>) -> Self {
         let rng = TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4));
         let usual = match seed % 3 {
@@ -39,7 +40,9 @@ impl Generated {
             1 => Mode::ExactlyOnce,
             _ => Mode::ToBooblik,
         };
-        let plans = plans(bug.map_or(usual, Bug::mode), bug.is_none() && seed % 7 == 6)
+        let (keys, routes) =
+            (bug.is_none() && seed % 7 == 6, bug.map_or(seed % 4 == 3, Bug::needs_routes));
+        let plans = plans(bug.map_or(usual, Bug::mode), keys, routes)
             .prop_map(move |plan| Plan { seed, bug, ..plan })
             .boxed();
         let mut runner = TestRunner::new_with_rng(Config::default(), rng);
@@ -86,17 +89,20 @@ impl Generated {
 }
 
 /// Each run switches off a random half of the kinds of action, so that rare mixes get their turn.
-fn plans(mode: Mode, keys: bool) -> impl Strategy<Value = Plan> {
+fn plans(mode: Mode, keys: bool, routes: bool) -> impl Strategy<Value = Plan> {
     let wait_ms =
         prop_oneof![10 => Just(0), 30 => 0..100_u16, 8 => 0..1000_u16, 1 => 0..15_000_u16];
-    (any::<u64>().no_shrink(), vec((wait_ms, actions(mode)), 0..60), setups(mode)).prop_map(
+    (any::<u64>().no_shrink(), vec((wait_ms, actions(mode, routes)), 0..60), setups(mode)).prop_map(
         move |(switches, mut steps, setup)| {
             steps.retain(|(_, action)| {
-                matches!(action, Action::Append { .. })
+                matches!(action, Action::Append { .. } | Action::Reload(_))
                     || switches.rotate_right(ActionDiscriminants::from(action) as u32) & 1 == 1
             });
             let keys = keys && mode != Mode::ToBooblik && !setup.envelopes;
-            Plan::new(Setup { keys, ..setup }, steps)
+            Plan::new(
+                Setup { keys, routes, until_caught_up: setup.until_caught_up && !routes, ..setup },
+                steps,
+            )
         },
     )
 }
@@ -234,7 +240,7 @@ macro_rules! rows {
     };
 }
 
-fn actions(mode: Mode) -> Union<BoxedStrategy<Action>> {
+fn actions(mode: Mode, routes: bool) -> Union<BoxedStrategy<Action>> {
     let (partition, count) = (|| 0..4_u8, || 0..40_u8);
     let mut rows = rows![
         24 => Append { partition: partition(), count: count(), bytes: prop_oneof![4 => 0..40_u8, 1 => any::<u8>()] },
@@ -298,6 +304,9 @@ fn actions(mode: Mode) -> Union<BoxedStrategy<Action>> {
             5 => RefusedRecords { partition: partition(), count: prop_oneof![4 => 1..4_u8, 1 => count()], plain: any::<bool>() },
         ]);
         rows.push((18, kafka_faults().prop_map(Action::Kafka).boxed()));
+    }
+    if routes {
+        rows.push((16, select(Reload::VARIANTS).prop_map(Action::Reload).boxed()));
     }
     Union::new_weighted(rows)
 }

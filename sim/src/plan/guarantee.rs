@@ -15,4 +15,5 @@ pub enum Guarantee {
     Progress,
     ExactlyOnce,
     OneWriter,
+    Isolation,
 }

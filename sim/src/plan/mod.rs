@@ -89,6 +89,9 @@ pub struct Setup {
     /// In the modes into Kafka, and without `envelopes`: booblik's records are JSON, and hold their keys.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub keys: bool,
+    /// The first relay runs two more routes beside the plan's own, and takes reloads.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub routes: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -142,6 +145,7 @@ impl Default for Setup {
             write_only: false,
             transactions_v2: false,
             keys: false,
+            routes: false,
         }
     }
 }
@@ -182,7 +186,7 @@ impl Plan {
                         )
                     )
                 }),
-            setup.keys,
+            setup.keys || setup.routes || has_step(|it| matches!(it, Action::Reload(_))),
         ];
         let version = needs.into_iter().zip(2..).filter(|it| it.0).last().map_or(1, |it| it.1);
         Self { version, seed: 0, bug: None, setup, steps }
@@ -232,6 +236,10 @@ impl Plan {
         ensure!(
             !plan.setup.keys || others.is_none() && !plan.setup.envelopes,
             "keys go with neither to_booblik nor envelopes; remove one of them"
+        );
+        ensure!(
+            !(plan.setup.routes && plan.setup.until_caught_up),
+            "routes do not go with until_caught_up; remove one of them"
         );
         ensure!(plan.steps.len() <= MAX_STEPS, "a plan has at most {MAX_STEPS} steps");
         Ok(plan)

@@ -11,7 +11,9 @@ use indicatif::ProgressBar;
 
 use super::sweep::{Sweep, on_all_cores};
 use crate::plan::bug::Bug;
-use crate::plan::{Action, Crash, KafkaFault, Plan, Setup, Step, ToBooblik, TransactionFault};
+use crate::plan::{
+    Action, Crash, KafkaFault, Plan, Reload, Setup, Step, ToBooblik, TransactionFault,
+};
 use crate::world::passed_points;
 
 pub fn workloads() -> Vec<(&'static str, Plan)> {
@@ -47,7 +49,7 @@ pub fn workloads() -> Vec<(&'static str, Plan)> {
                 (200, Action::LoseTail { partition: 0, count: 1, refill: 1 }),
                 (1700, Action::Wait),
             ];
-            Plan::new(Setup { backlog: 2, replay_rewinds: true, ..small }, steps)
+            Plan::new(Setup { backlog: 2, replay_rewinds: true, ..small.clone() }, steps)
         }),
         ("a dead letter", {
             let setup =
@@ -81,6 +83,13 @@ pub fn workloads() -> Vec<(&'static str, Plan)> {
                 [(300, Action::Scale { relays: 2 }), (0, append(1, 2)), (300, Action::Wait)];
             Plan::new(Setup { partitions: 2, start_latest: true, ..once }, steps)
         }),
+        (
+            "three routes, and a reload under load",
+            Plan::new(
+                Setup { backlog: 5, routes: true, ..small },
+                [(150, Action::Reload(Reload::Renamed))],
+            ),
+        ),
     ]
 }
 

@@ -1,26 +1,25 @@
-//! Boots one incarnation of the relay, with its settings and ports. The ports are the models, wrapped
+//! The settings and the ports of one incarnation of the relay. The ports are the models, wrapped
 //! in crash points and planted bugs.
 
 use std::time::Duration;
 
 use booblik_relay::booblik::codec::Ack;
 use booblik_relay::booblik::producer::BooblikSink;
-use booblik_relay::core::error::RunError;
+
 use booblik_relay::core::key_partitioner::KeyHash;
 use booblik_relay::core::key_pointer::KeyPointer;
 use booblik_relay::core::rate::Rate;
 use booblik_relay::core::settings::{OnBadRecord, OnGap, OnRewind, Settings, Start};
 use booblik_relay::kafka::producer::DirectSink;
-use booblik_relay::pipeline::memory::MemoryBudget;
+
 use booblik_relay::pipeline::stores::checkpoint_file::CheckpointFile;
 use booblik_relay::pipeline::stores::dead_letter_files::DeadLetterFiles;
 use booblik_relay::pipeline::stores::start_mark::StartMarkFile;
 use booblik_relay::ports::{
     Adapters, DeadLetters, Dial, Group, Handover, OffsetStore, Sink, StartMark, StateTopic,
 };
-use booblik_relay::routes::Route;
 
-use super::process::{End, Incarnation, Process};
+use super::process::Process;
 use crate::history::Fact;
 use crate::inject::bugs::{self, BuggyGroup, BuggyStore, BuggyTopic};
 use crate::inject::crash_points::Gate;
@@ -34,31 +33,8 @@ use crate::models::state::SimState;
 use crate::plan::bug::Bug;
 use crate::plan::{Plan, SHUTDOWN_MS, Setup};
 
-impl Process {
-    /// Begins an incarnation, and returns its `main`.
-    pub(crate) fn boot(&self, plan: &Plan) -> impl Future<Output = ()> + use<> {
-        let mut state = self.state.borrow_mut();
-        (state.incarnation, state.incarnations) = (Incarnation::default(), state.incarnations + 1);
-
-        self.disks().for_each(|disk| disk.freeze(false));
-        let (this, shutdown) = (self.clone(), state.incarnation.shutdown.clone());
-        drop(state);
-        self.record(Fact::Booted);
-
-        let adapters = SimAdapters::new(self.clone(), plan);
-        async move {
-            let memory = &MemoryBudget::new(adapters.settings.window_bytes);
-            let route = Route { settings: &adapters.settings, observer: &this, memory, shutdown };
-            let result = this.unless_paused(route.run(&adapters)).await;
-            let is_refusal = matches!(result, Err(RunError::Refused(_)));
-            this.record(Fact::Exited(result));
-            this.state.borrow_mut().incarnation.end.get_or_insert(End::Exited { is_refusal });
-        }
-    }
-}
-
-struct SimAdapters {
-    settings: Settings,
+pub(super) struct SimAdapters {
+    pub(super) settings: Settings,
     process: Process,
     setup: Setup,
     bug: Option<Bug>,
@@ -67,7 +43,7 @@ struct SimAdapters {
 }
 
 impl SimAdapters {
-    fn new(process: Process, plan: &Plan) -> Self {
+    pub(super) fn new(process: Process, plan: &Plan) -> Self {
         let (gated, incarnation) = (process.clone(), process.state.borrow().incarnations);
         let gate = Gate::new(move |point| gated.survives(point));
         Self {
@@ -139,7 +115,13 @@ impl Adapters for SimAdapters {
 
     fn checkpoint(&self) -> impl OffsetStore {
         let (process, disk) = (self.process.clone(), self.gate.wrap(self.process.disk.clone()));
+        let incarnation = self.incarnation;
         let recorder = PortRecorder::new(move |fact| {
+            if let Fact::SaveBegan(positions) = &fact
+                && process.state.borrow().incarnations != incarnation
+            {
+                process.record(Fact::SavedLate(positions.clone()));
+            }
             if let Fact::SaveCompleted(positions) = &fact {
                 let mut state = process.state.borrow_mut();
                 (state.saved, state.saved_ms) = (positions.clone(), process.history.now_ms());

@@ -9,7 +9,7 @@ use super::process::{End, Process};
 use crate::history::Fault;
 use crate::models::disk::Failing;
 use crate::models::group::SimGroup;
-use crate::plan::{Action, Crash, MAX_RELAYS, Plan};
+use crate::plan::{Action, Crash, MAX_RELAYS, Plan, Reload};
 
 const HOSTS: [&str; MAX_RELAYS as usize] = ["relay-0", "relay-1", "relay-2"];
 
@@ -39,8 +39,17 @@ impl Relay {
             Action::DiskError { call, full, applied, times } => {
                 self.process.fail_disks(Some(Failing { call, full, applied, times }))
             }
+            Action::Reload(reload) => self.process.reload(reload),
             Action::Stop { down_ms } => self.stop(down_ms.into()),
             _ => {}
+        }
+    }
+
+    /// Ends the faults of the process, and brings its route back if a reload has removed it.
+    pub(super) fn heal(&self) {
+        self.process.heal();
+        if self.process.state.borrow().file.is_removed {
+            self.process.reload(Reload::Changed);
         }
     }
 
@@ -129,7 +138,7 @@ impl<'a> Members<'a> {
     }
 
     pub(super) fn heal(&mut self) {
-        self.first().heal();
+        self.relays[0].heal();
         self.group.change(|it| (it.faults.clear(), it.go_down(0)));
         // Relays that come and go by themselves would keep the group from ever settling.
         if self.plan.setup.until_caught_up {

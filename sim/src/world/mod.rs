@@ -9,8 +9,10 @@ mod adapters;
 mod from_booblik;
 mod hosts;
 mod members;
+mod neighbours;
 mod process;
 mod replicas;
+mod routes;
 mod to_booblik;
 mod to_kafka;
 

@@ -15,6 +15,7 @@ use booblik_relay::core::event::Event;
 use booblik_relay::core::position::Positions;
 use booblik_relay::core::status::Status;
 use booblik_relay::ports::Observer;
+use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use crate::history::{Fact, Fault, Recorder};
@@ -34,18 +35,29 @@ pub(crate) enum End {
     Exited { is_refusal: bool },
 }
 
-/// One run of the process, from a start to the next crash or exit.
+/// What the reloads so far have made of the routes file.
+#[derive(Clone, Copy, Default)]
+pub(super) struct RoutesFile {
+    pub(super) changes: u32,
+    pub(super) renames: u32,
+    pub(super) is_removed: bool,
+    pub(super) lacks_stalled: bool,
+}
+
+/// One run of the plan's route, from a start to the next crash, exit or reload.
 #[derive(Default)]
 pub(crate) struct Incarnation {
     pub(crate) status: Status,
     /// The offset at which each halted partition stands.
     pub(crate) halts: BTreeMap<u32, u64>,
     pub(crate) has_started: bool,
+    /// Whether the route has begun, and has not been told to stop.
+    pub(super) is_running: bool,
     pub(crate) end: Option<End>,
     pub(super) shutdown: CancellationToken,
     /// When the current pause began, and when it ends.
     pub(crate) paused_ms: Option<(u64, u64)>,
-    sleeper: Option<Waker>,
+    pub(super) sleeper: Option<Waker>,
 }
 
 #[derive(Default)]
@@ -59,6 +71,9 @@ pub(crate) struct State {
     /// for them.
     pub(crate) passed_points: Option<Vec<PassedPoint>>,
     pub(super) incarnations: u32,
+    pub(super) file: RoutesFile,
+    /// Leads to the process, if that has several routes.
+    pub(super) reloads: Option<mpsc::UnboundedSender<RoutesFile>>,
 }
 
 #[derive(Clone)]
@@ -152,8 +167,14 @@ impl Process {
     }
 
     pub(crate) fn stop(&self) {
-        self.record(Fact::Stopping);
+        self.note_stopping();
         self.state.borrow().incarnation.shutdown.cancel();
+    }
+
+    pub(super) fn note_stopping(&self) {
+        if std::mem::take(&mut self.state.borrow_mut().incarnation.is_running) {
+            self.record(Fact::Stopping);
+        }
     }
 
     /// Crashes the process. It has no effect from here on, although its futures run until the tick

@@ -131,7 +131,7 @@ impl World for ToKafka<'_> {
     /// The relay must reach the logs' ends with no new record to wake it. Then it must relay one
     /// more, which shows that the ends it stands at are those of the current logs.
     fn finish(&mut self) -> Result<()> {
-        self.relay.process.heal();
+        self.relay.heal();
         self.relay.process.kafka.cluster().heal();
         self.hosts.heal();
         let deadline_ms = self.catch_up_deadline_ms(&self.plan.setup, self.hosts.topic.records);
