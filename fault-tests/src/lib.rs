@@ -233,6 +233,15 @@ impl Relay {
         until(|| self.get("/ready").1, || (self.get("/ready").0 == 200).then_some(()));
     }
 
+    /// Waits until one route of several is ready.
+    pub fn readies(&self, route: &str) {
+        let path = format!("/ready/{route}");
+        until(
+            || format!("{:?} after:\n{}", self.get(&path), self.log()),
+            || (self.get(&path).0 == 200).then_some(()),
+        );
+    }
+
     pub fn becomes_unready(&self, reason: &str) {
         let says_so = || matches!(self.get("/ready"), (503, body) if body.contains(reason));
         until(|| format!("{reason:?} in {:?}", self.get("/ready")), || says_so().then_some(()));

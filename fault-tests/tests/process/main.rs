@@ -13,6 +13,8 @@ mod monitoring;
 mod offsets;
 mod operating;
 mod rig;
+mod routes;
+mod routes_file;
 mod state;
 mod to_booblik;
 mod verify;

@@ -52,6 +52,27 @@ impl Rig {
         command
     }
 
+    /// Replaces `relay.toml` in one step. Its top level has both brokers, and the file's own folder for the state.
+    pub(crate) fn write_routes(&self, routes: &str) {
+        let (port, bootstrap) = (self.server.address().port(), self.kafka.bootstrap_servers());
+        let top = format!(
+            "direction = 'booblik-to-kafka'\nbooblik-port = {port}\nkafka-bootstrap = '{bootstrap}'\nstate-dir = '.'\n"
+        );
+        std::fs::write(self.file("new"), top + routes).unwrap();
+        std::fs::rename(self.file("new"), self.file("relay.toml")).unwrap();
+    }
+
+    /// A command that has only the file for its settings.
+    pub(crate) fn with_routes(&self, flags: &str) -> Command {
+        let mut command = Command::new(RELAY);
+        command
+            .env_clear()
+            .args(flags.split_whitespace())
+            .env("RELAY_CONFIG", self.file("relay.toml"))
+            .env("HTTP_PORT", "0");
+        command
+    }
+
     pub(crate) fn start(&self, flags: &str) -> Relay {
         Relay::spawn(&mut self.command(flags))
     }

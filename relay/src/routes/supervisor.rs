@@ -111,13 +111,14 @@ mod tests {
             shutdown.cancel();
         };
         tokio::join!(biased; supervise(wanted, &shutdown, run), stop);
+        log.borrow_mut().sort();
         log.take().join(" ")
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_successor_waits_for_whatever_had_its_name_or_its_position() {
-        assert_eq!(story(&["1a 2b", "1c 2b"]).await, "1a:1-5 2b:1-23 1c:5-23");
-        assert_eq!(story(&["1a", "2A 3b"]).await, "1a:1-5 3b:2-23 2A:5-23");
+        assert_eq!(story(&["1a 2b", "1c 2b"]).await, "1a:1-5 1c:5-23 2b:1-23");
+        assert_eq!(story(&["1a", "2A 3b"]).await, "1a:1-5 2A:5-23 3b:2-23");
         assert_eq!(story(&["1a", "", "1a"]).await, "1a:1-5 1a:5-23");
         assert_eq!(story(&["1a", "1b", "1c", "1c"]).await, "1a:1-5 1c:5-23");
     }
