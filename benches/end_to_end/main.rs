@@ -38,6 +38,7 @@ struct Cli {
 }
 
 #[derive(Args)]
+#[expect(clippy::struct_excessive_bools, reason = "they are the flags")]
 struct Options {
     /// Also measure this relay: one shell command, which is given the relay's variables
     #[arg(long, value_name = "COMMAND")]
@@ -45,9 +46,12 @@ struct Options {
     /// Leave out real Kafka, which needs a container engine
     #[arg(long)]
     mock_only: bool,
-    /// Only the workloads whose name has this text in it
+    /// Only the workloads whose name has this text in it, or is all of it after a "="; it may be given several times
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
-    only: String,
+    only: Vec<String>,
+    /// Leave out the mock cluster
+    #[arg(long, conflicts_with = "mock_only")]
+    real_only: bool,
     /// Each figure is the median of this many runs
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..100))]
     rounds: u8,
@@ -77,6 +81,8 @@ fn workloads(quick: bool) -> Vec<Workload> {
         records: if quick { records.div_ceil(100) } else { records },
         bytes,
         partitions: 3,
+        topics: 1,
+        has_stalled_route: false,
         kind: workload::Kind::Drain,
         round_trip_ms: 0,
         variables: &[],
@@ -93,12 +99,16 @@ fn workloads(quick: bool) -> Vec<Workload> {
     let wrapped = |workload| Workload { variables: &[("RELAY_ENVELOPE", "on")], ..workload };
     // The mock cluster holds a backlog only if it is spread thin.
     let back = |workload| wide(Workload { is_to_booblik: true, ..workload });
+    let many =
+        |workload| Workload { topics: if quick { 4 } else { 200 }, partitions: 5, ..workload };
     vec![
         // This workload comes first, because the machine is busy for a while after a large backlog
         // is freed.
         Workload { is_compared: true, ..steady("100 B at 10,000/s") },
+        Workload { has_stalled_route: true, ..steady("100 B at 10,000/s, beside a stalled route") },
         Workload { is_compared: true, ..far(steady("100 B at 10,000/s, Kafka 10 ms away")) },
         Workload { is_compared: true, ..small("100 B") },
+        many(small("100 B, 200 routes")),
         Workload { is_compared: true, ..large("1 KiB") },
         of("100 B, a tenth of the backlog", 1_000_000, 100),
         Workload {
@@ -118,6 +128,7 @@ fn workloads(quick: bool) -> Vec<Workload> {
             is_exactly_once: true,
             ..of("idle, 1,000 partitions", 6000, 100)
         },
+        many(Workload { kind: workload::Kind::Idle, ..of("idle, 200 routes", 6000, 100) }),
         wrapped(of("100 B, out of envelopes", 3_000_000, 100)),
         Workload { is_compared: true, ..back(of("to booblik, 100 B", 1_800_000, 100)) },
         Workload { is_compared: true, ..back(of("to booblik, 1 KiB", 220_000, 1024)) },
@@ -145,6 +156,7 @@ fn compare(
         }
     };
     let is_fit = |subject: &&Subject| match subject {
+        _ if workload.has_routes() => matches!(subject, Subject::Relay(_)),
         Subject::ExactlyOnce(_) => !workload.is_to_booblik && real.is_some(),
         _ if workload.is_exactly_once => false,
         Subject::Bare => !workload.is_to_booblik && workload.kind == workload::Kind::Drain,
@@ -182,17 +194,23 @@ fn measure(options: &Options, report: &mut Report) -> anyhow::Result<()> {
         .chain(peers)
         .collect();
     let rounds = if options.quick { 1 } else { options.rounds };
-    let (mut workloads, only) = (workloads(options.quick), options.only.trim().to_lowercase());
+    let mut workloads = workloads(options.quick);
+    let only: Vec<_> = options.only.iter().map(|it| it.trim().to_lowercase()).collect();
     let names: Vec<_> = workloads.iter().map(|workload| workload.name).collect();
-    workloads.retain(|workload| workload.name.to_lowercase().contains(&only));
+    let is_named = |name: String| {
+        only.iter().any(|it| it.strip_prefix('=').map_or(name.contains(it), |it| name == it))
+    };
+    workloads.retain(|workload| is_named(workload.name.to_lowercase()));
     ensure!(!workloads.is_empty(), "no workload has {only:?} in its name; they are {names:?}");
 
-    for workload in &workloads {
+    for workload in workloads.iter().filter(|_| !options.real_only) {
         let subjects = if workload.is_compared { &subjects[..] } else { &subjects[..1] };
         report.0.extend(compare(workload, subjects, None, rounds));
     }
     workloads.retain(|it| {
-        (it.is_compared || it.is_exactly_once) && it.round_trip_ms == 0 && !options.mock_only
+        (it.is_compared || it.is_exactly_once || it.has_routes())
+            && it.round_trip_ms == 0
+            && !options.mock_only
     });
     if !workloads.is_empty() {
         let cluster =

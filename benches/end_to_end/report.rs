@@ -117,6 +117,7 @@ impl Report {
                     ("% of a core", |run| run.waiting_cpu_percent, 1),
                     ("bytes to disk", |run| run.waiting_disk_bytes, 0),
                     ("threads", |run| run.threads, 0),
+                    ("s to start and drain", |run| run.seconds, 1),
                     PEAK,
                 ],
             ),

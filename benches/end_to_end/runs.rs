@@ -11,7 +11,7 @@ use booblik_sim::history::message::Message;
 use crate::kafka::{Committed, Kafka, PATIENCE};
 use crate::payload::{self, STEADY_RATE};
 use crate::subject::{Running, Subject};
-use crate::workload::{Destination, Kind, TOPIC, Workload};
+use crate::workload::{Destination, Kind, STALLED_TOPIC, Workload};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(5);
 const STALL: Duration = Duration::from_secs(2);
@@ -28,16 +28,25 @@ pub(crate) struct Figures {
     pub(crate) waiting_cpu_percent: Option<f64>,
     pub(crate) waiting_disk_bytes: Option<f64>,
     pub(crate) threads: Option<f64>,
+    /// From the process's start until the last record has arrived.
+    pub(crate) seconds: Option<f64>,
 }
 
 /// The records of a workload, made once for all its runs.
-pub(crate) struct Backlog(Broker);
+pub(crate) struct Backlog(Broker, Vec<String>);
 
 impl Backlog {
     fn empty(workload: &Workload) -> Self {
         let broker = Broker::new(DEFAULT_SEGMENT_BYTES, None);
-        broker.set_partitions(TOPIC, workload.partitions.into());
-        Self(broker)
+        let topics = workload.topic_names();
+        for topic in &topics {
+            broker.set_partitions(topic, workload.partitions.into());
+        }
+        if workload.has_stalled_route {
+            broker.set_partitions(STALLED_TOPIC, 1);
+            broker.with_log(STALLED_TOPIC, 0, |log| log.append(&vec![[0; 1000]; 50_000]));
+        }
+        Self(broker, topics)
     }
 
     pub(crate) fn new(workload: &Workload) -> Self {
@@ -66,7 +75,9 @@ impl Backlog {
 
     fn append(&self, workload: &Workload, number: u64, payload: &[u8]) {
         let partition = u32::try_from(number % u64::from(workload.partitions)).unwrap_or(0);
-        self.0.with_log(TOPIC, partition, |log| log.append(&[payload]));
+        let topic =
+            usize::try_from(number / u64::from(workload.partitions)).unwrap_or(0) % self.1.len();
+        self.0.with_log(&self.1[topic], partition, |log| log.append(&[payload]));
     }
 }
 
@@ -87,7 +98,8 @@ pub(crate) fn run(
             Kind::Drain | Kind::Stalled => drain(workload, running, counter)?,
             Kind::Steady => steady(workload, source, running, kafka)?,
             Kind::Idle => {
-                drain(workload, running, counter).and_then(|_| idle(workload, running))?
+                let Figures { seconds, .. } = drain(workload, running, counter)?;
+                Figures { seconds, ..idle(workload, running)? }
             }
         };
         recount(workload, counter)?;
@@ -119,7 +131,7 @@ pub(crate) fn drain(
     destination: &dyn Destination,
 ) -> anyhow::Result<Figures> {
     let (records, mut latest) = (workload.records, (Instant::now(), 0));
-    let (mut before, mut frozen) = (latest.0, None);
+    let (began, mut before, mut frozen) = (latest.0, latest.0, None);
     while latest.1 < records {
         running.check_alive()?;
         ensure!(
@@ -146,6 +158,7 @@ pub(crate) fn drain(
         records_per_second: Some(records as f64 / seconds),
         cpu_seconds_per_million: Some(usage.cpu_seconds / records as f64 * 1e6),
         peak_mib: Some(usage.peak_mib),
+        seconds: Some((latest.0 - began).as_secs_f64()),
         ..frozen.unwrap_or_default()
     })
 }

@@ -2,6 +2,7 @@
 //! used.
 
 use std::fs;
+use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -14,7 +15,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::kafka::Kafka;
-use crate::workload::{TOPIC, Workload};
+use crate::workload::{STALLED_TOPIC, TOPIC, Workload};
 
 pub(crate) enum Subject {
     Relay(PathBuf),
@@ -32,6 +33,7 @@ pub(crate) struct Running {
     log: NamedTempFile,
     pub(crate) http_port: u16,
     _state: TempDir,
+    _dead: TcpListener,
 }
 
 /// What a process has used since it started.
@@ -94,11 +96,30 @@ impl Subject {
             ("HTTP_HOST", "127.0.0.1"),
             ("HTTP_PORT", &http_port.to_string()),
         ]);
+        // This listener takes connections, and never answers.
+        let dead = TcpListener::bind("127.0.0.1:0")?;
+        if workload.has_routes() {
+            let file = state.path().join("relay.toml");
+            let routes =
+                format!("[routes.all]\ntopics = '{TOPIC}.*'\nkafka-topic = '{}'\n", kafka.topic);
+            let stalled = format!(
+                "[routes.stalled]\nbooblik-topic = '{STALLED_TOPIC}'\nkafka-bootstrap = '{}'\n",
+                dead.local_addr()?
+            );
+            fs::write(&file, routes + if workload.has_stalled_route { &stalled } else { "" })?;
+            command.env("RELAY_CONFIG", file);
+        }
         command
             .stdin(Stdio::piped())
             .stdout(log.as_file().try_clone()?)
             .stderr(log.as_file().try_clone()?);
-        Ok(Running { child: KillOnDrop(command.spawn()?), log, http_port, _state: state })
+        Ok(Running {
+            child: KillOnDrop(command.spawn()?),
+            log,
+            http_port,
+            _state: state,
+            _dead: dead,
+        })
     }
 }
 

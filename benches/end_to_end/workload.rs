@@ -1,6 +1,7 @@
 //! What a run is asked to carry, and where it counts what has arrived.
 
 pub(crate) const TOPIC: &str = "in";
+pub(crate) const STALLED_TOPIC: &str = "stalled";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -16,12 +17,17 @@ pub(crate) enum Kind {
 }
 
 #[derive(Clone, Copy)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent")]
 pub(crate) struct Workload {
     pub(crate) name: &'static str,
     pub(crate) kind: Kind,
     pub(crate) records: u64,
     pub(crate) bytes: usize,
     pub(crate) partitions: u16,
+    /// How many of booblik's topics have the records. Each is a route, and all go into one topic of Kafka.
+    pub(crate) topics: u16,
+    /// Whether the relay also has a route with a backlog, whose Kafka never answers.
+    pub(crate) has_stalled_route: bool,
     /// How long the mock cluster holds each answer back.
     pub(crate) round_trip_ms: u64,
     pub(crate) variables: &'static [(&'static str, &'static str)],
@@ -34,6 +40,18 @@ pub(crate) struct Workload {
 }
 
 impl Workload {
+    /// Every name starts with [`TOPIC`].
+    pub(crate) fn topic_names(&self) -> Vec<String> {
+        (0..self.topics)
+            .map(|at| if at == 0 { TOPIC.to_owned() } else { format!("{TOPIC}-{at}") })
+            .collect()
+    }
+
+    /// Whether the relay runs from a routes file, which no other subject can.
+    pub(crate) fn has_routes(&self) -> bool {
+        self.topics > 1 || self.has_stalled_route
+    }
+
     pub(crate) fn is_wrapped(&self) -> bool {
         self.variables.contains(&("RELAY_ENVELOPE", "on"))
     }

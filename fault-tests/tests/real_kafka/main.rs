@@ -9,6 +9,7 @@ mod outages;
 mod proxy;
 mod refusals;
 mod replicas;
+mod routes;
 mod scene;
 mod secured;
 mod throttling;
