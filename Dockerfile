@@ -4,15 +4,19 @@ WORKDIR /source
 COPY . .
 RUN cargo build --locked --release -p booblik-relay && strip target/release/booblik-relay && mkdir /state
 
-FROM gcr.io/distroless/cc-debian12
+# For a routes file, build with `--target routes`: a variable would override the file's top level.
+FROM gcr.io/distroless/cc-debian12 AS routes
 COPY --from=build /source/target/release/booblik-relay /usr/local/bin/booblik-relay
-# The user, the directory and the defaults are those of booblik's own relay.
+# The user and the directory are those of booblik's own relay.
 COPY --from=build --chown=10001:10001 /state /var/lib/relay
 USER 10001:10001
 WORKDIR /var/lib/relay
 VOLUME /var/lib/relay
-ENV RELAY_DIRECTION=kafka-to-booblik BOOBLIK_TOPIC=mirrored KAFKA_TOPIC=orders KAFKA_BOOTSTRAP=kafka:9092 \
-    HTTP_HOST=0.0.0.0
+ENV HTTP_HOST=0.0.0.0
 EXPOSE 8080
 HEALTHCHECK --interval=10s --timeout=6s CMD ["/usr/local/bin/booblik-relay", "health"]
 ENTRYPOINT ["/usr/local/bin/booblik-relay"]
+
+# The default image adds the defaults of booblik's own relay.
+FROM routes
+ENV RELAY_DIRECTION=kafka-to-booblik BOOBLIK_TOPIC=mirrored KAFKA_TOPIC=orders KAFKA_BOOTSTRAP=kafka:9092

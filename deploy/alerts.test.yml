@@ -23,6 +23,20 @@ tests:
     promql_expr_test:
       - {expr: *firing, eval_time: 3m, exp_samples: []}
       - {expr: *firing, eval_time: 8m, exp_samples: [{labels: '{alertname="BooblikRelayNotReady"}', value: 1}]}
+  # One route's halt does not hide another's stall.
+  - interval: 1m
+    input_series:
+      - {series: 'booblik_relay_halted{route="a"}', values: 1x9}
+      - {series: 'booblik_relay_ready{route="b"}', values: 0x9}
+    promql_expr_test:
+      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 8m, exp_samples: [{labels: '{}', value: 2}]}
+  # A routes file that stays refused.
+  - interval: 1m
+    input_series:
+      - {series: 'booblik_relay_config_accepted', values: 1 0x9}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 3m, exp_samples: []}
+      - {expr: *firing, eval_time: 8m, exp_samples: [{labels: '{alertname="BooblikRelayFileRefused"}', value: 1}]}
   # A backfill is quiet, and a growing lag is not.
   - interval: 1m
     input_series:

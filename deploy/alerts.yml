@@ -14,11 +14,17 @@ groups:
         annotations:
           summary: "{{ $labels.topic }} partition {{ $labels.partition }} has halted. /ready names the cause and the command."
       - alert: BooblikRelayNotReady
-        expr: booblik_relay_ready == 0 unless on (job, instance) booblik_relay_halted == 1
+        expr: booblik_relay_ready == 0 unless on (job, instance, route, topic) booblik_relay_halted == 1
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.topic }} is stalled. /ready names the cause."
+      - alert: BooblikRelayFileRefused
+        expr: booblik_relay_config_accepted == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The routes file is refused, so the old routes go on and a restart would fail. /stats names the mistake.
       - alert: BooblikRelayFallingBehind
         expr: booblik_relay_lag_records > 10000 and deriv(booblik_relay_lag_records[10m]) >= 0
         for: 15m

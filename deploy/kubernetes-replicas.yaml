@@ -1,6 +1,24 @@
 # Three replicas from booblik to Kafka, exactly once. This file has not been applied: see docs/deploying.md.
 #   kubectl create secret generic kafka-client --from-file=client.properties --from-file=ca.pem
 apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: booblik-relay
+data:
+  # The relay reloads it when it changes.
+  relay.toml: |
+    direction = "booblik-to-kafka"
+    booblik-host = "booblik"
+    kafka-bootstrap = "kafka:9093"
+    kafka-properties = "/etc/kafka/client.properties"
+    log-format = "json"
+    state = "kafka"
+
+    [routes.orders]
+    booblik-topic = "orders"
+    kafka-topic = "orders"
+---
+apiVersion: v1
 kind: Service
 metadata:
   name: booblik-relay
@@ -42,18 +60,11 @@ spec:
             matchLabels: {app: booblik-relay}
       containers:
         - name: relay
-          image: booblik-relay:0.1.0 # where you pushed it
+          image: booblik-relay:0.1.0-routes # built with --target routes, and where you pushed it
           # So that the properties can name ca.pem as it is.
           workingDir: /etc/kafka
           env:
-            - {name: RELAY_DIRECTION, value: booblik-to-kafka}
-            - {name: RELAY_STATE, value: kafka}
-            - {name: BOOBLIK_HOST, value: booblik}
-            - {name: BOOBLIK_TOPIC, value: orders}
-            - {name: KAFKA_BOOTSTRAP, value: "kafka:9093"}
-            - {name: KAFKA_TOPIC, value: orders}
-            - {name: KAFKA_PROPERTIES, value: /etc/kafka/client.properties}
-            - {name: RELAY_LOG_FORMAT, value: json}
+            - {name: RELAY_CONFIG, value: /etc/relay/relay.toml}
           ports: [{name: http, containerPort: 8080}]
           livenessProbe:
             httpGet: {path: /health, port: http}
@@ -71,6 +82,10 @@ spec:
           volumeMounts:
             # RELAY_ON_BAD_RECORD=dead-letter would need a lasting volume at /var/lib/relay.
             - {name: kafka-client, mountPath: /etc/kafka, readOnly: true}
+            # Without subPath, which would hide changes.
+            - {name: routes, mountPath: /etc/relay, readOnly: true}
       volumes:
         - name: kafka-client
           secret: {secretName: kafka-client}
+        - name: routes
+          configMap: {name: booblik-relay}
