@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 
+use booblik_sim::real::cluster::free_port;
 use booblik_sim::real::read_back::read_topic;
 use fault_tests::{Relay, assert_says, output, payloads, until};
 use rustix::process::Signal;
@@ -188,4 +189,34 @@ fn the_commands_cover_every_route_and_change_only_one_that_is_named() {
         .map(|it| format!("{} {} {}", it["route"], it["ok"], it["missing"]));
     assert_eq!(each.collect::<Vec<_>>(), [r#""a" false 1"#, r#""logs/logs-a" true 0"#]);
     assert_says(&ask("verify --route logs", 0), &["[logs/logs-a]"]);
+}
+
+#[test]
+fn two_patterns_that_would_loop_are_both_refused_for_that_topic() {
+    let rig = Rig::new();
+    rig.broker.set_partitions("t1", 1);
+    rig.write_routes(
+        "topics = 't[0-9]'\n[routes.out]\n[routes.back]\ndirection = 'kafka-to-booblik'",
+    );
+    let relay = Relay::spawn(&mut rig.with_routes(""));
+    relay.becomes_unready("route out/t1: failed: route back would bring its records back into t1");
+}
+
+#[test]
+fn health_finds_a_relay_whose_file_is_refused_until_its_properties_arrive() {
+    let (rig, port) = (Rig::new(), free_port().unwrap());
+    let command = |flags| {
+        let mut command = rig.with_routes(flags);
+        command.env_remove("HTTP_PORT");
+        command
+    };
+    rig.write_routes(&format!("http-port = {port}\n{A}"));
+    let relay = Relay::spawn(&mut command(""));
+    relay.becomes_ready();
+    rig.write_routes(&format!("http-port = {port}\n{A}on-gap skip"));
+    output(&mut command("health"), 0);
+    rig.write_routes(&format!("http-port = {port}\n{A}kafka-properties = 'late.properties'"));
+    relay.logs("late.properties");
+    fs::write(rig.file("late.properties"), "compression.type=zstd").unwrap();
+    reloads(&relay, "reloads", 1);
 }

@@ -65,6 +65,11 @@ fn a_mistake_is_named_with_its_line_and_no_value_is_shown() {
             ),
             &["route b: route a", "loop"],
         ),
+        (format!("[routes.a]\ntopics = ['x', 'y']\n{back}topics = ['y', 'z']"), &["back into y"]),
+        (
+            format!("state = 'kafka'\n{A}[routes.b]\nbooblik-topic = 'in'\nkafka-topic = 'x'"),
+            &["own state-dir"],
+        ),
         (format!("[routes.a]\ntopics = '.*'\n{back}topics = '.*'"), &["loop"]),
     ] {
         rig.write_routes(&routes);

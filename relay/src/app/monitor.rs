@@ -17,7 +17,8 @@ use super::http::Pages;
 use super::metrics::{self, Metrics};
 use crate::core::status::{PartitionStatus, Status};
 use crate::core::{
-    Error, Event, Fingerprint, Mode, Origin, Position, Positions, Release, Result, Settings,
+    Component, Error, Event, Fingerprint, Mode, Origin, Position, Positions, Release, Result,
+    Settings,
 };
 use crate::pipeline::Content;
 use crate::ports::Observer;
@@ -130,7 +131,8 @@ impl Observer for Monitor {
                 String::from_utf8_lossy(head).chars().take(LAST_RECORD_CHARS).collect(),
             ));
         }
-        if matches!(event, Event::Started { .. }) {
+        // A replica may join its group and be given no partition to start.
+        if matches!(event, Event::Started { .. } | Event::Working { component: Component::Group }) {
             self.failure.take();
         }
         let is_repeat = matches!(event, Event::Throttled { .. })

@@ -5,18 +5,18 @@
 //! backlog, first come first served. A stalled route keeps its loans, so no route depends on getting one.
 
 use std::cell::Cell;
-use std::pin::pin;
+
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Mutex, Notify, OwnedSemaphorePermit, Semaphore};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout};
 
 /// Each entry of a window is charged this much beside its records, so that many tiny entries cannot
 /// outgrow the budget.
 const ENTRY_BYTES: usize = 512;
-/// Routes queue for loans only while all that can be lent comes back within this time.
+/// The longest wait for a loan. No route waits at all unless all that can be lent comes back within this time.
 const TURNOVER: Duration = Duration::from_secs(1);
 
 /// The memory of all the routes of a process.
@@ -70,16 +70,13 @@ impl MemoryPool {
         if let Some(loan) = self.lend_now(bytes) {
             return Some(loan);
         }
-        let mut queued =
-            pin!(self.lendable.clone().acquire_many_owned(charge(bytes, self.half_bytes)));
-        while let Some(deadline) =
-            Some(self.turned.get().0 + TURNOVER).filter(|&at| at > Instant::now())
-        {
-            if let Ok(loan) = timeout_at(deadline, &mut queued).await {
-                return loan.ok();
-            }
+        if self.turned.get().0.elapsed() >= TURNOVER {
+            return None;
         }
-        None
+        timeout(TURNOVER, self.lendable.clone().acquire_many_owned(charge(bytes, self.half_bytes)))
+            .await
+            .ok()?
+            .ok()
     }
 
     fn repaid(&self, bytes: usize) {
@@ -258,18 +255,14 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_route_queues_for_as_long_as_loans_come_back_briskly() {
-        for (held_ms, gets_one) in [(900, true), (1100, false)] {
+    async fn a_route_waits_for_a_loan_but_never_for_long() {
+        for (held_ms, gets_one) in [(400, true), (600, false)] {
             let [busy, other] = two_routes();
             let hold = async || {
                 let _loan = busy.borrow(32 * KIB).await;
                 sleep(Duration::from_millis(held_ms)).await;
             };
-            let last = async {
-                sleep(Duration::from_millis(1)).await;
-                other.borrow(32 * KIB).await
-            };
-            let (_, loan) = join(join(hold(), hold()), last).await;
+            let (_, loan) = join(join(hold(), hold()), other.borrow(32 * KIB)).await;
             assert_eq!(loan.is_some(), gets_one);
         }
     }

@@ -11,7 +11,7 @@ use super::errors::cannot_start;
 use super::{Brokers, DEADLINE, KafkaOptions, Remedies};
 use crate::core::{Error, ErrorKind, Result};
 
-/// Each client has several threads, so routes that start together take turns.
+/// Each client has several threads, so routes that create their topics together take turns.
 static CLIENTS: Semaphore = Semaphore::const_new(4);
 
 const POLICY: &str = "cleanup.policy";
@@ -76,6 +76,7 @@ impl KafkaOptions {
     /// The topic gets the brokers' defaults for its replicas and its settings.
     pub async fn create_topic(&self, topic: &str, partitions: u32) -> Result<()> {
         let (topic, remedies) = (topic.to_owned(), self.remedies.clone());
+        let _turn = CLIENTS.acquire().await;
         self.administer(async move |client| {
             let new = NewTopic::new(&topic, partitions.cast_signed(), TopicReplication::Fixed(-1));
             let results = client.create_topics([&new], &deadline()).await;
@@ -96,14 +97,11 @@ impl KafkaOptions {
     ) -> Result<()> {
         let mut config = self.config();
         self.client.apply(&mut config).set("allow.auto.create.topics", "false");
-        let (permit, (sender, receiver)) = (CLIENTS.acquire().await, oneshot::channel());
+        let (sender, receiver) = oneshot::channel();
         // This runs on a thread because closing the client blocks. The answer is sent before the client closes.
-        spawn_blocking(move || {
-            let _permit = permit;
-            match config.create_with_context(Context::default()) {
-                Ok(client) => sender.send(Handle::current().block_on(job(&client))).ok(),
-                Err(error) => sender.send(Err(cannot_start(error))).ok(),
-            }
+        spawn_blocking(move || match config.create_with_context(Context::default()) {
+            Ok(client) => sender.send(Handle::current().block_on(job(&client))).ok(),
+            Err(error) => sender.send(Err(cannot_start(error))).ok(),
         });
         receiver.await.map_err(Error::retry)?
     }

@@ -9,7 +9,7 @@ use super::keys::{Keys, Values};
 use crate::adapters::kafka::ClientSettings;
 use crate::app::cli::{Cli, Direction, ProcessSettings, read_client};
 use crate::app::values::{TOPIC, word};
-use crate::core::{Error, Result};
+use crate::core::{Error, Mode, Result};
 
 /// What the flags and the variables say.
 #[derive(Clone)]
@@ -38,6 +38,8 @@ pub struct Config {
     pub(in crate::app) process: ProcessSettings,
     pub(in crate::app) entries: BTreeMap<String, Entry>,
     pub(in crate::app) warnings: Vec<String>,
+    /// The state topics of all entries, selected or not. A pattern's may have `{topic}` in its name.
+    state_topics: Vec<String>,
 }
 
 impl Config {
@@ -50,13 +52,14 @@ impl Config {
         Self { selection, ..Self::without_routes(path, given)? }.with_text(text)
     }
 
-    /// Only the settings of the process. A file that does not open counts as empty, because a relay that
+    /// Only the settings of the process. Mistakes in the file are passed over, because a relay that
     /// has refused it on a reload is still healthy.
     pub(in crate::app) fn without_routes(path: Option<PathBuf>, given: Given) -> Result<Self> {
         let keys = Keys::new();
-        let tables =
-            path.as_deref().and_then(|path| file::parse(path, &file::read(path).ok()?, &keys).ok());
-        let process = process_settings(&keys, &tables.unwrap_or_default().top, &given)?;
+        let top = path
+            .as_deref()
+            .and_then(|path| Some(file::salvage(path, &file::read(path).ok()?, &keys)));
+        let process = process_settings(&keys, &top.unwrap_or_default(), &given)?;
         Ok(Self {
             path,
             text: String::new(),
@@ -65,6 +68,7 @@ impl Config {
             process,
             entries: BTreeMap::new(),
             warnings: Vec::new(),
+            state_topics: Vec::new(),
         })
     }
 
@@ -109,6 +113,8 @@ impl Config {
             error.context(format!("{}: route {name}", routes[name].place))
         })?;
         warnings.extend(conflicts::shared_group(&each));
+        let replicated = each.iter().filter(|(_, cli)| cli.mode() == Mode::ExactlyOnce);
+        let state_topics = replicated.map(|(_, cli)| cli.settings().group).collect();
 
         if let Some(selection) = &self.selection {
             let (name, topic) = selection
@@ -123,7 +129,14 @@ impl Config {
                     .remedy(format!("use one of {}", names.join(", "))));
             }
         }
-        Ok(Self { text, entries, warnings, ..self })
+        Ok(Self { text, entries, warnings, state_topics, ..self })
+    }
+
+    pub(super) fn is_state_topic(&self, topic: &str) -> bool {
+        self.state_topics.iter().any(|name| match name.split_once(TOPIC) {
+            Some((start, end)) => topic.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)),
+            None => name == topic,
+        })
     }
 }
 

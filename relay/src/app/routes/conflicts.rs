@@ -67,18 +67,46 @@ impl Footprint {
 
     /// The key that would keep the two routes' positions apart, if they are in one place.
     pub(super) fn shared_key(&self, other: &Self) -> Option<&'static str> {
-        let has_same_source = self.source.name == other.source.name;
+        let is_in_one_dir =
+            self.source.name == other.source.name && self.state_dir == other.state_dir;
+        let is_in_one_group = self.mode == other.mode && self.group.is(&other.group);
         match (self.mode, other.mode) {
-            (Mode::ToBooblik, Mode::ToBooblik) => {
-                (has_same_source && self.group.is(&other.group)).then_some("kafka-group")
+            (Mode::ToBooblik, Mode::ToBooblik)
+                if is_in_one_group && self.source.name == other.source.name =>
+            {
+                Some("kafka-group")
             }
+            // A start mark's name does not say which cluster it is for.
+            (Mode::ToBooblik, Mode::ToBooblik) => (is_in_one_dir
+                && (&self.destination.name, &self.group.name)
+                    == (&other.destination.name, &other.group.name))
+                .then_some("state-dir"),
             (Mode::ToBooblik, _) | (_, Mode::ToBooblik) => None,
-            (Mode::ExactlyOnce, Mode::ExactlyOnce) => {
-                self.group.is(&other.group).then_some("state-topic")
-            }
-            // A route that delivers exactly once starts from the checkpoint file that it finds.
-            _ => (has_same_source && self.state_dir == other.state_dir).then_some("state-dir"),
+            (Mode::ExactlyOnce, _) if is_in_one_group => Some("state-topic"),
+            // A route that delivers exactly once also starts from the positions that it finds there.
+            _ => is_in_one_dir.then_some("state-dir"),
         }
+    }
+
+    /// Fails if a pattern would bring this route's records straight back. Both routes of such a pair are refused,
+    /// whichever topic is listed first, so that a restart cannot turn the flow round.
+    pub(super) fn check_patterns(&self, patterns: &[(&str, &Cli)]) -> Result<()> {
+        let topic = &self.destination.name;
+        let loops = |(_, pattern): &&(&str, &Cli)| {
+            let back = pattern.matches(topic).then(|| Self::of(&pattern.for_topic(topic)));
+            back.is_some_and(|it| {
+                it.source.is(&self.destination) && it.destination.is(&self.source)
+            })
+        };
+        patterns.iter().find(loops).map_or(Ok(()), |(name, _)| Err(self.looped_by(name)))
+    }
+
+    fn looped_by(&self, other: &str) -> Error {
+        Error::usage(format!(
+            "route {other} would bring its records back into {}, in an endless loop",
+            self.source.name
+        ))
+        .remedy("change a destination, or exclude the topic from a pattern")
     }
 }
 
@@ -105,11 +133,7 @@ impl Compatible {
                 self.0.iter().filter(|(other, it)| it.source.is(topic) && seen.insert(other))
             {
                 if next.destination.is(&new.source) {
-                    return Err(Error::usage(format!(
-                        "route {other} would bring its records back into {}, in an endless loop",
-                        new.source.name
-                    ))
-                    .remedy("change a destination, or exclude the topic from a pattern"));
+                    return Err(new.looped_by(other));
                 }
                 reached.push(&next.destination);
             }
@@ -120,7 +144,7 @@ impl Compatible {
 }
 
 /// Finds the conflicts that show without asking a broker, and names the entry that has the first. A pattern is
-/// tried on each topic that another route names, and on one sample name of each pattern.
+/// tried on each topic that another route names, and on sample names that are made from each pattern.
 pub(super) fn foresee<'a>(entries: &[(&'a str, &Cli)]) -> Result<(), (&'a str, Error)> {
     let (patterns, plain): (Vec<_>, Vec<_>) =
         entries.iter().partition(|(_, cli)| cli.topics.is_some());
@@ -132,10 +156,11 @@ pub(super) fn foresee<'a>(entries: &[(&'a str, &Cli)]) -> Result<(), (&'a str, E
     }
     for (_, cli) in patterns.iter().copied() {
         let text = cli.topics.as_ref().map_or("", |it| &it.text);
-        let sample = text.replace(".*", "x").replace(".+", "x").replace("\\.", ".");
-        let route = Footprint::of(&cli.for_topic(&sample));
-        topics
-            .extend([route.source, route.destination].into_iter().filter(|_| cli.matches(&sample)));
+        let samples = text.replace(".*", "x").replace(".+", "x").replace("\\.", ".");
+        for sample in samples.split('|').filter(|it| cli.matches(it)) {
+            let route = Footprint::of(&cli.for_topic(sample));
+            topics.extend([route.source, route.destination]);
+        }
     }
     for &(name, cli) in patterns {
         let source = Footprint::of(cli).source;

@@ -67,6 +67,19 @@ pub(super) fn parse(path: &Path, text: &str, keys: &Keys) -> Result<Tables> {
     Ok(tables)
 }
 
+/// The top level's settings, as far as they can be read from a file with mistakes.
+pub(super) fn salvage(path: &Path, text: &str, keys: &Keys) -> Table {
+    let (reader, mut top) = (Reader { path, text, keys }, Table::default());
+    for (key, value) in DeTable::parse_recoverable(text).0.get_ref() {
+        reader.set(&mut top, &usual_spelling(key.get_ref()), value.get_ref()).ok();
+    }
+    top
+}
+
+fn usual_spelling(key: &str) -> String {
+    key.to_lowercase().replace('_', "-")
+}
+
 struct Reader<'a> {
     path: &'a Path,
     text: &'a str,
@@ -94,11 +107,8 @@ impl Reader<'_> {
     ) -> Result<Table> {
         let (mut found, mut seen) = (Table::default(), Vec::new());
         for (written, value) in table {
-            let (key, value, at) = (
-                written.get_ref().to_lowercase().replace('_', "-"),
-                value.get_ref(),
-                self.at(written),
-            );
+            let (key, value, at) =
+                (usual_spelling(written.get_ref()), value.get_ref(), self.at(written));
             match (&key[..], &mut routes, value) {
                 _ if seen.contains(&key) => return Err(at(Error::usage("it is given twice"))),
                 ("routes", Some(routes), DeValue::Table(each)) => **routes = self.routes(each)?,

@@ -7,7 +7,7 @@ use futures_util::stream::{self, FuturesUnordered, LocalBoxStream};
 use futures_util::{FutureExt, StreamExt};
 use tokio::signal::unix::Signal;
 use tokio::task::spawn_blocking;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{error, info, warn};
 
 use super::board::Board;
@@ -20,6 +20,8 @@ use crate::core::{Error, Peer, Result};
 use crate::routes::supervisor::Wanted;
 
 const FILE_INTERVAL: Duration = Duration::from_millis(500);
+/// A refused file is tried again this often, since a properties file that it names may come late.
+const REFUSED_INTERVAL: Duration = Duration::from_secs(5);
 const BOOBLIK_INTERVAL: Duration = Duration::from_secs(2);
 /// A large cluster's list is long.
 const KAFKA_INTERVAL: Duration = Duration::from_secs(10);
@@ -138,17 +140,28 @@ fn request(
 /// Loads the file at SIGHUP, and when it has changed and then stayed the same for a moment. The moment keeps
 /// a file that is still being written from being taken for a whole one.
 fn watch(config: Config, hangup: Signal) -> LocalBoxStream<'static, Result<Config>> {
-    let first = Ok(config.text.clone());
-    let next = async |(config, mut hangup, loaded): (Config, Signal, Result<String>)| {
-        let mut latest = loaded.clone();
+    let first = (Ok(config.text.clone()), None);
+    let next = async |(config, mut hangup, (loaded, refusal)): (
+        Config,
+        Signal,
+        (Result<String>, Option<Error>),
+    )| {
+        let (mut latest, mut tried_at) = (loaded.clone(), Instant::now());
         loop {
             let (is_asked, path) =
                 (timeout(FILE_INTERVAL, hangup.recv()).await.is_ok(), config.path.clone());
             let text =
                 blocking(move || path.map_or(Ok(String::new()), |path| file::read(&path))).await;
-            if is_asked || text == latest && text != loaded {
+            let is_due =
+                text != loaded || refusal.is_some() && tried_at.elapsed() >= REFUSED_INTERVAL;
+            if is_asked || text == latest && is_due {
                 let (old, new) = (config.clone(), text.clone());
-                return Some((blocking(move || old.with_text(new?)).await, (config, hangup, text)));
+                let result = blocking(move || old.with_text(new?)).await;
+                let error = result.as_ref().err().cloned();
+                if is_asked || text != loaded || error != refusal {
+                    return Some((result, (config, hangup, (text, error))));
+                }
+                tried_at = Instant::now();
             }
             latest = text;
         }

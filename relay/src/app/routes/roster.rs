@@ -41,12 +41,7 @@ impl Roster {
     /// Of two routes that conflict, one that names its topic wins, and then one that `earlier` had.
     pub(in crate::app) fn new(config: &Config, listings: &[Listing], earlier: &Self) -> Self {
         let (mut roster, mut candidates) = (Self::default(), Vec::new());
-        let state_topics: Vec<_> = config
-            .entries
-            .values()
-            .filter(|it| it.cli.mode() == Mode::ExactlyOnce)
-            .map(|it| it.cli.settings().group)
-            .collect();
+
         for (entry, Entry { cli, .. }) in &config.entries {
             let Some(listing) = listings.iter().find(|it| it.serves(cli)) else {
                 candidates.push((0, entry.clone(), entry, cli, cli.source_topic()));
@@ -57,7 +52,8 @@ impl Roster {
                 .clone()
                 .unwrap_or(Err(Error::retry("the source has not listed its topics yet")));
             roster.incomplete.extend(outcome.err().map(|error| (entry.clone(), error)));
-            let is_state = |topic| cli.mode() == Mode::ToBooblik && state_topics.contains(topic);
+            let is_state =
+                |topic: &str| cli.mode() == Mode::ToBooblik && config.is_state_topic(topic);
             for topic in
                 listing.topics.iter().filter(|topic| cli.matches(topic) && !is_state(topic))
             {
@@ -71,6 +67,12 @@ impl Roster {
         }
         candidates.sort_by_key(|(rank, ..)| *rank);
 
+        let patterns: Vec<_> = config
+            .entries
+            .iter()
+            .filter(|(_, it)| it.cli.topics.is_some())
+            .map(|(name, it)| (&name[..], &it.cli))
+            .collect();
         let mut compatible = Compatible::default();
         for (_, name, entry, cli, topic) in candidates {
             if roster.routes.len() == MAX_ROUTES {
@@ -83,11 +85,14 @@ impl Roster {
                     .or_insert(error.remedy("divide them among several relays"));
                 continue;
             }
-            let cli = Rc::new(cli.for_topic(topic));
+            let (is_of_pattern, cli) = (cli.topics.is_some(), Rc::new(cli.for_topic(topic)));
             let footprint = Rc::new(Footprint::of(&cli));
             let refusal = cli
                 .check_names()
                 .map_err(|error| error.remedy("exclude the topic, or give it a route of its own"))
+                .and_then(
+                    |()| if is_of_pattern { footprint.check_patterns(&patterns) } else { Ok(()) },
+                )
                 .and_then(|()| compatible.add(&name, &footprint))
                 .err();
             roster

@@ -33,7 +33,7 @@ const MIN_REQUEST_BYTES: usize = 4096;
 type Values = BTreeMap<String, String>;
 
 /// It does not implement `Debug`, because its values may be secrets.
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Default)]
 pub struct ClientSettings {
     values: Values,
     pub bootstrap: Option<String>,
@@ -44,6 +44,29 @@ pub struct ClientSettings {
     pub warnings: Vec<String>,
     pub(super) batch_bytes: Option<usize>,
     pub max_request_bytes: Option<usize>,
+}
+
+/// The warnings are left out, since they change with a line's number.
+impl PartialEq for ClientSettings {
+    fn eq(&self, other: &Self) -> bool {
+        let Self {
+            values,
+            bootstrap,
+            group,
+            batch_bytes,
+            max_request_bytes,
+            ignored: _,
+            warnings: _,
+        } = self;
+        (values, bootstrap, group, batch_bytes, max_request_bytes)
+            == (
+                &other.values,
+                &other.bootstrap,
+                &other.group,
+                &other.batch_bytes,
+                &other.max_request_bytes,
+            )
+    }
 }
 
 impl ClientSettings {
