@@ -165,8 +165,8 @@ fn compare(
     };
     let subjects: Vec<_> = subjects.iter().filter(is_fit).collect();
     if real.is_some() && rounds > 1 {
-        // Java compiles the broker's hot code during a first run.
-        run(subjects[0]).ok();
+        // Java compiles the broker's hot code during a first run, and transactions have code of their own.
+        subjects.iter().take(2).for_each(|subject| drop(run(subject)));
     }
     let mut rows: Vec<_> = subjects.iter().map(|it| Row::new(kafka, workload, it)).collect();
     for _ in 0..rounds {

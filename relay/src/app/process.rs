@@ -57,6 +57,9 @@ fn execute(
     // Each partition has a connection, and with librdkafka's transactions also a client with a dozen descriptors.
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).ok();
+    // glibc keeps twice as much freed memory as the largest block that was ever freed (see mallopt(3)). Without this
+    // block, it would give each batch's buffers back to the kernel, and fault them in again for the next.
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(8 << 20)));
     let runtime = tokio::runtime::Builder::new_current_thread()
         .max_blocking_threads(MAX_BLOCKING_THREADS)
         .enable_all()

@@ -17,7 +17,7 @@ use crate::ports::Observer;
 
 /// The size of a producer's batches at the start, just under what a Kafka topic takes by default.
 pub const FIRST_BATCH_BYTES: usize = 1_000_000;
-const BEAT: Duration = Duration::from_millis(4);
+const BEAT: Duration = Duration::from_millis(6);
 
 pub struct Context<'a> {
     pub(crate) settings: &'a Settings,

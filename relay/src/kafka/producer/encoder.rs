@@ -7,6 +7,7 @@ use std::io::{self, Write};
 use bytes::BufMut;
 
 use super::config::Compression;
+use crate::core::Batch;
 use crate::core::window::Chunk;
 use crate::format::envelope::{Envelope, PROVENANCE};
 use crate::kafka::record_batch::{HEADER_BYTES, TRANSACTIONAL};
@@ -50,6 +51,12 @@ impl Encoder<'_> {
         for Part { chunk, timestamp_ms, .. } in parts {
             let provenance =
                 self.format.provenance.as_ref().map(|topic| provenance(topic, chunk.partition));
+            if provenance.is_none() && !self.format.has_keys() {
+                let delta_ms = timestamp_ms.wrapping_sub(*first_ms.get_or_insert(*timestamp_ms));
+                max_ms = max_ms.max(*timestamp_ms);
+                count = put_values(&mut out, count, delta_ms, &chunk.batch);
+                continue;
+            }
             let mut digits = itoa::Buffer::new();
             for (offset, record) in chunk.batch.records() {
                 let record = self.format.open(record);
@@ -105,6 +112,23 @@ fn provenance(topic: &str, partition: u32) -> Vec<u8> {
         put_field(&mut out, Some(text.as_bytes()));
     }
     out
+}
+
+/// Writes records that have only a value, as [`put_record`] would but faster, and returns the index after them.
+fn put_values(out: &mut Vec<u8>, mut index: i32, delta_ms: i64, batch: &Batch) -> i32 {
+    // The attributes, the null key and the count of headers take a byte each.
+    let same_bytes = 3 + varint_bytes(delta_ms);
+    for (_, value) in batch.records() {
+        put_varint(out, length(same_bytes + varint_bytes(index.into()) + field_bytes(Some(value))));
+        out.push(0);
+        put_varint(out, delta_ms);
+        put_varint(out, index.into());
+        put_field(out, None);
+        put_field(out, Some(value));
+        out.push(0);
+        index += 1;
+    }
+    index
 }
 
 fn put_record(
