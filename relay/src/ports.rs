@@ -101,6 +101,13 @@ pub trait Membership {
     async fn join(&self) -> Result<Vec<u32>>;
     /// Ends when the group revokes that assignment.
     async fn revoked(&self) -> Revocation;
+    /// In a cooperative group, ends when the member should have other partitions than `current`, and returns
+    /// those. The assignment is not revoked, so the work on partitions that stay goes on.
+    async fn reassigned(&self, _current: &[u32]) -> Vec<u32> {
+        pending().await
+    }
+    /// Says that the work on a partition that was taken away has ended. Only then does another member get it.
+    fn release(&self, _partition: u32) {}
     /// Spares the other members the wait for a session to expire.
     async fn leave(&self);
 }

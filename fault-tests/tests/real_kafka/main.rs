@@ -12,6 +12,7 @@ mod replicas;
 mod routes;
 mod scene;
 mod secured;
+mod shared_groups;
 mod throttling;
 mod to_booblik;
 mod topics;

@@ -22,6 +22,7 @@ booblik-port = {port}
 kafka-bootstrap = "{bootstrap}"
 kafka-topic = "{prefix}.{{topic}}"
 state-dir = "state"
+replica-group = "{prefix}-replicas"
 create-topics = true
 provenance-headers = true
 X = ["session.timeout.ms=2000", "heartbeat.interval.ms=300"]
@@ -40,7 +41,7 @@ window-records = {orders}
 direction = "kafka-to-booblik"
 topics = "{prefix}-prices-.*"
 booblik-topic = "{{topic}}"
-kafka-group = "{{topic}}"
+kafka-group = "{prefix}"
 envelope = true
 window-records = {prices}
 "#

@@ -118,6 +118,9 @@ pub struct Cli {
     /// With --state kafka: names the state topic, the group and the transactional ids [default: made from both topics]
     #[arg(long, env = "RELAY_STATE_TOPIC", help_heading = TO_KAFKA, value_parser = topic(check_kafka_topic))]
     state_topic: Option<String>,
+    /// With --state kafka and several routes: the consumer group in which the replicas divide all their partitions
+    #[arg(long, env = "RELAY_REPLICA_GROUP", help_heading = TO_KAFKA, default_value = "booblik-relay.replicas", value_parser = values::text)]
+    replica_group: String,
     /// kafka (its default partitioner), or mirror (partition n to n modulo the count, in order)
     #[arg(long, env = "RELAY_PARTITIONING", help_heading = TO_KAFKA, default_value = "kafka", 
         value_parser = word::<Partitioning>)]
@@ -378,6 +381,7 @@ impl Cli {
             },
 
             producer: self.producer,
+            replica_group: self.replica_group.clone(),
             group: self.group_name().unwrap_or_default(),
         }
     }

@@ -207,6 +207,10 @@ fn log(event: &Event, status: &Status) {
                 warn!(cause, last_seen, "partitions released")
             }
         }
+        Event::HandedOver { partition } => {
+            let last_seen = status.partitions.get(partition).map(|it| it.position);
+            info!(partition, last_seen, "partition handed over")
+        }
         Event::Unlisted { partition } => {
             warn!(partition, "booblik no longer has this partition; its position is kept")
         }

@@ -7,12 +7,12 @@ use tracing::info;
 
 use super::cli::Cli;
 use crate::adapters::disk::RealDisk;
-use crate::adapters::kafka::{KafkaGroup, KafkaSink, KafkaState};
+use crate::adapters::kafka::{KafkaGroup, KafkaSink, KafkaState, SharedClients};
 use crate::booblik::client::Client;
 use crate::booblik::producer::BooblikSink;
 use crate::core::address::Address;
 use crate::core::{Component, Error, Mode, Topics};
-use crate::kafka::pool::ConnectionPool;
+
 use crate::modes::exactly_once::state_store::partition_count;
 use crate::pipeline::Health;
 use crate::pipeline::stores::checkpoint_file::CheckpointFile;
@@ -23,14 +23,14 @@ use crate::routes::Route;
 
 pub struct Wiring<'a> {
     pub cli: &'a Cli,
-    /// Routes with the same client settings may share it.
-    pub pool: Rc<ConnectionPool>,
+    /// Routes with the same client settings may share them.
+    pub clients: Rc<SharedClients>,
 }
 
 impl Cli {
     /// The adapters of a route that has its process to itself.
     pub fn wiring(&self) -> Wiring<'_> {
-        Wiring { cli: self, pool: ConnectionPool::new(self.client.clone()) }
+        Wiring { cli: self, clients: SharedClients::new(&self.client, false) }
     }
 }
 
@@ -46,7 +46,7 @@ impl Wiring<'_> {
         let (health, kafka, booblik) =
             (Health::new(*observer, settings.seed), self.cli.kafka(), self.booblik());
         let (brokers, Topics { booblik_topic, kafka_topic }) =
-            (kafka.brokers(&self.pool), &settings.topics);
+            (kafka.brokers(&self.clients.pool), &settings.topics);
         let describe = async || Client::connect(&booblik, booblik_topic).await?.describe().await;
         let create = async || {
             if brokers.find_topic(kafka_topic).await?.is_err() {
@@ -67,7 +67,7 @@ impl Adapters for Wiring<'_> {
     }
 
     fn kafka_sink(&self) -> KafkaSink {
-        KafkaSink::new(self.cli.kafka(), &self.cli.settings(), &self.pool)
+        KafkaSink::new(self.cli.kafka(), &self.cli.settings(), &self.clients.pool)
     }
 
     fn booblik_sink(&self) -> BooblikSink<Address> {
@@ -80,11 +80,11 @@ impl Adapters for Wiring<'_> {
     }
 
     fn group(&self) -> KafkaGroup {
-        KafkaGroup::new(self.cli.kafka(), &self.cli.settings(), &self.pool)
+        KafkaGroup::new(self.cli.kafka(), &self.cli.settings(), &self.clients)
     }
 
     fn state_topic(&self) -> KafkaState {
-        KafkaState::new(self.cli.kafka(), &self.cli.settings(), &self.pool)
+        KafkaState::new(self.cli.kafka(), &self.cli.settings(), &self.clients)
     }
 
     fn checkpoint(&self) -> CheckpointFile<RealDisk> {

@@ -16,6 +16,10 @@ pub enum Event {
     },
     /// The consumer group has taken all partitions back. Another `Started` may follow.
     Released(Release),
+    /// One partition has gone to another replica, and the others go on.
+    HandedOver {
+        partition: u32,
+    },
     /// The checkpoint has a partition that the broker does not. Its position is kept.
     Unlisted {
         partition: u32,

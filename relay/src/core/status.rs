@@ -70,6 +70,12 @@ impl Status {
                     matches!(component, Component::Booblik | Component::Kafka)
                 });
             }
+            &Event::HandedOver { partition } => {
+                if let Some(status) = self.partitions.get_mut(&partition) {
+                    (status.halted, status.is_released) = (None, true);
+                }
+                self.degraded.retain(|component, _| !matches!(*component, Component::Partition(at) | Component::Transaction(at) if at == partition));
+            }
             Event::EndSeen { partition, end } => self.partition(*partition).end = Some(*end),
             Event::Acknowledged { partition, batch } => {
                 self.partition(*partition).relayed += batch.count();

@@ -31,9 +31,9 @@ impl Remedies {
                 &format!("create the topic, or correct {setting}")
             }
             Code::GroupAuthorizationFailed => &format!("allow the relay to read the group {group}"),
-            Code::InconsistentGroupProtocol => {
-                &format!("the members of {group} must share the range or roundrobin assignor")
-            }
+            Code::InconsistentGroupProtocol => &format!(
+                "the members of {group} must share an assignor: range, roundrobin or, unless the relay stops when it has caught up, cooperative-sticky"
+            ),
             Code::InvalidSessionTimeout => {
                 "set session.timeout.ms to a value that the brokers allow"
             }

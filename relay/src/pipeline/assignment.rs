@@ -29,11 +29,24 @@ pub(crate) enum AssignmentEnd {
 /// The partitions that the group has given to this member, until the next rebalance.
 pub(crate) struct Assignment<'a> {
     pub(crate) partitions: Vec<u32>,
-    shutdown: &'a CancellationToken,
+    shutdown: CancellationToken,
     revoked: Shared<LocalBoxFuture<'a, Revocation>>,
 }
 
 impl Assignment<'_> {
+    /// The assignment of one of the partitions, which can also be ended by itself.
+    pub(crate) fn only(&self, partition: u32) -> (Self, CancellationToken) {
+        let stop = self.shutdown.child_token();
+        (
+            Self {
+                partitions: vec![partition],
+                shutdown: stop.clone(),
+                revoked: self.revoked.clone(),
+            },
+            stop,
+        )
+    }
+
     /// Ends when the relay is shut down, or the group revokes the partitions.
     pub(crate) async fn ended(&self) {
         tokio::select! { biased; () = self.shutdown.cancelled() => {}, _ = self.revoked.clone() => {} }
@@ -54,24 +67,29 @@ pub(crate) async fn for_each_assignment(
     mut work: impl AsyncFnMut(&Assignment<'_>) -> Result<AssignmentEnd, RunError>,
 ) -> Result<(), RunError> {
     let Context { health, shutdown, settings, .. } = context;
-    let attend = async {
-        let join = async || health.degraded_if_slow(Component::Group, WAITING, group.join()).await;
-        while let Some(partitions) =
-            context.unless_stopped(health.retry(Component::Group, &join)).await
-        {
-            let revoked = group.revoked().boxed_local().shared();
-            let release = match work(&Assignment { partitions, shutdown, revoked }).await? {
-                AssignmentEnd::CaughtUp => return Ok(()),
-                AssignmentEnd::Released(_) if shutdown.is_cancelled() => break,
-                AssignmentEnd::Released(release) => release,
-            };
-            if release == Release::Forgotten {
-                timeout(LEAVE, group.leave()).await.ok();
+    let attend =
+        async {
+            let join =
+                async || health.degraded_if_slow(Component::Group, WAITING, group.join()).await;
+            while let Some(partitions) =
+                context.unless_stopped(health.retry(Component::Group, &join)).await
+            {
+                let revoked = group.revoked().boxed_local().shared();
+                let release =
+                    match work(&Assignment { partitions, shutdown: shutdown.clone(), revoked })
+                        .await?
+                    {
+                        AssignmentEnd::CaughtUp => return Ok(()),
+                        AssignmentEnd::Released(_) if shutdown.is_cancelled() => break,
+                        AssignmentEnd::Released(release) => release,
+                    };
+                if release == Release::Forgotten {
+                    timeout(LEAVE, group.leave()).await.ok();
+                }
+                health.emit(Event::Released(release));
             }
-            health.emit(Event::Released(release));
-        }
-        context.stopped()
-    };
+            context.stopped()
+        };
     // Leaving must fit into what the drain has left of the shutdown's time.
     let mut deadline = None;
     let note_deadline = async {

@@ -47,6 +47,7 @@ impl Replicas {
             }
             Fact::Loaded(_) => {}
             Fact::Released(_) => incarnation.halts.clear(),
+            Fact::HandedOver(partition) => drop(incarnation.halts.remove(partition)),
             // A replica announces its replay again after a failed attempt. That allows no second
             // repeat.
             &Fact::Replaying { partition, position } => {

@@ -78,6 +78,7 @@ pub enum Fault {
     BooblikPowerCut,
 
     Rebalance,
+    MovedPartition,
     SessionExpired,
     FencedCommit,
     LostCommit,
@@ -266,6 +267,8 @@ pub enum Fact {
         offsets: BTreeMap<u32, u64>,
     },
     Released(Release),
+    /// The relay has given one partition up, and goes on with its others.
+    HandedOver(u32),
     /// A fact about one of several relays.
     OfRelay(u8, Box<Fact>),
 

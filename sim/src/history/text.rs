@@ -92,6 +92,7 @@ impl Fact {
                 format!("committed {}", show_each(offsets, |at, next| format!("p{at}={next}"))),
             ),
             Self::Released(release) => ("relay", format!("released its assignment: {release}")),
+            Self::HandedOver(partition) => ("relay", format!("handed p{partition} over")),
             Self::OfRelay(relay, fact) => ("relay", format!("#{relay} {}", fact.describe().1)),
             Self::DeadLetters(all) => ("disk", format!("holds {} dead letters", all.len())),
             Self::Inherited(positions) => {

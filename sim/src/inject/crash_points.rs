@@ -162,6 +162,14 @@ impl<G: Membership> Membership for Gated<G> {
         self.port.revoked().await
     }
 
+    async fn reassigned(&self, current: &[u32]) -> Vec<u32> {
+        self.port.reassigned(current).await
+    }
+
+    fn release(&self, partition: u32) {
+        self.port.release(partition);
+    }
+
     async fn leave(&self) {
         self.gate.between(BeforeJoin, AfterJoin, self.port.leave()).await;
     }

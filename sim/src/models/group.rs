@@ -1,12 +1,15 @@
-//! Models a consumer group under Kafka's classic, eager protocol, as the relay's adapter sees it.
+//! Models a consumer group under Kafka's classic protocol, as the relay's adapter sees it.
 //!
 //! A change of members starts a rebalance. Each member is asked to give up its assignment, and may
 //! commit until it joins again. When all have joined, a new generation begins, and commits of older
 //! generations are refused. The simulation's clock drives the model, so a commit can arrive after
 //! its sender has died.
+//!
+//! That is the eager form. In the cooperative form a member is asked only for the partitions beyond its share, and
+//! those get their next owner once it has let go of them.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -31,6 +34,8 @@ pub(super) struct Member {
     pub(super) is_in_group: bool,
     /// The member's generation and partitions, or `None` while it is joining.
     pub(super) assignment: Option<(u32, Vec<u32>)>,
+    /// The partitions that it works on, which in a cooperative group can outlast their assignment.
+    pub(super) held: BTreeSet<u32>,
     /// When the member will learn of a revocation, and of which kind.
     pub(super) revocation_due: Option<(u64, Revocation)>,
     pub(super) revocation: Option<Revocation>,
@@ -49,6 +54,7 @@ pub(super) struct Commit {
     pub(super) reply: oneshot::Sender<Result<()>>,
 }
 
+#[expect(clippy::struct_excessive_bools, reason = "they are independent")]
 pub(crate) struct Coordinator {
     pub(super) history: Recorder,
     pub(super) rng: fastrand::Rng,
@@ -61,6 +67,7 @@ pub(crate) struct Coordinator {
     pub(super) members: Vec<Member>,
     generation: u32,
     pub(crate) is_rebalancing: bool,
+    pub(crate) is_cooperative: bool,
     pub(super) commits: Vec<Commit>,
     /// Something that a relay waits for may have changed, so the next tick wakes the waiters.
     pub(super) has_changed: bool,
@@ -154,9 +161,51 @@ impl Coordinator {
             (1..=now_ms).contains(&it.leaderless_until_ms)
                 && std::mem::take(&mut it.leaderless_until_ms) > 0
         });
-        if self.is_rebalancing {
+        if self.is_rebalancing && self.is_cooperative {
+            self.rebalance_cooperatively();
+        } else if self.is_rebalancing {
             self.rebalance(now_ms);
         }
+    }
+
+    fn rebalance_cooperatively(&mut self) {
+        let mut members: Vec<_> = self.members.iter_mut().filter(|it| it.is_in_group).collect();
+        let Some(most) =
+            (!members.is_empty()).then(|| self.source.logs.len().div_ceil(members.len()))
+        else {
+            return;
+        };
+        let before: Vec<_> =
+            members.iter().map(|it| it.assignment.clone().map(|(_, owned)| owned)).collect();
+        let mut after: Vec<_> =
+            before.iter().map(|owned| owned.clone().unwrap_or_default()).collect();
+        for owned in after.iter_mut().filter(|owned| owned.len() > most) {
+            owned.truncate(most);
+            self.history.fired(Fault::MovedPartition);
+        }
+        for partition in self.source.logs.keys() {
+            let is_taken = members.iter().any(|it| it.held.contains(partition))
+                || after.iter().any(|it| it.contains(partition));
+            if let Some(fewest) = after.iter_mut().min_by_key(|it| it.len()).filter(|_| !is_taken) {
+                fewest.push(*partition);
+                fewest.sort_unstable();
+            }
+        }
+        self.is_rebalancing = after.iter().map(Vec::len).sum::<usize>() < self.source.logs.len();
+        if before.iter().map(Option::as_ref).eq(after.iter().map(Some)) {
+            return;
+        }
+        self.generation += 1;
+        let mut assignments = BTreeMap::<_, Vec<_>>::new();
+        for (member, owned) in members.iter_mut().zip(after) {
+            assignments
+                .entry(member.relay)
+                .or_default()
+                .extend(owned.iter().filter(|_| member.expires_ms.is_none()));
+            member.assignment = Some((self.generation, owned));
+        }
+        self.history.record(Fact::Assigned(assignments));
+        self.has_changed = true;
     }
 
     fn rebalance(&mut self, now_ms: u64) {
@@ -228,6 +277,7 @@ impl SimGroup {
             members: Vec::new(),
             generation: 0,
             is_rebalancing: false,
+            is_cooperative: false,
             commits: Vec::new(),
             has_changed: false,
         };

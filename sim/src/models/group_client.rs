@@ -31,6 +31,18 @@ impl Client {
         });
     }
 
+    /// Waits for an assignment that `is_new`, and holds its partitions from that moment on.
+    async fn hold(&self, is_new: impl Fn(&[u32]) -> bool) -> Vec<u32> {
+        self.group
+            .until(|it| {
+                let Member { assignment, held, .. } = &mut it.members[self.member];
+                let (_, owned) = assignment.clone().filter(|(_, owned)| is_new(owned))?;
+                held.extend(&owned);
+                Some(owned)
+            })
+            .await
+    }
+
     /// Gives up the member's assignment, and joins or leaves the group.
     fn reset_member(&self, is_in_group: bool) {
         self.group.change(|it| {
@@ -54,11 +66,19 @@ impl Membership for Client {
         if fails {
             return Err(Error::retry("not authorised"));
         }
-        Ok(self.group.until(|it| it.members[self.member].assignment.clone()).await.1)
+        Ok(self.hold(|_| true).await)
     }
 
     async fn revoked(&self) -> Revocation {
         self.group.until(|it| it.members[self.member].revocation).await
+    }
+
+    async fn reassigned(&self, current: &[u32]) -> Vec<u32> {
+        self.hold(|owned| owned != current).await
+    }
+
+    fn release(&self, partition: u32) {
+        self.group.change(|it| it.members[self.member].held.remove(&partition));
     }
 
     async fn leave(&self) {

@@ -69,6 +69,14 @@ impl Membership for SimState {
         self.member.revoked().await
     }
 
+    async fn reassigned(&self, current: &[u32]) -> Vec<u32> {
+        self.member.reassigned(current).await
+    }
+
+    fn release(&self, partition: u32) {
+        self.member.release(partition);
+    }
+
     async fn leave(&self) {
         self.member.leave().await;
     }

@@ -64,6 +64,7 @@ pub enum Bug {
     UnconfirmedOwner,
     TrustsTheCommit,
     UnmarkedStateTopic,
+    KeptPartition,
 }
 
 impl Bug {
@@ -85,7 +86,7 @@ impl Bug {
 
     /// Whether the bug shows only in a process with several routes. Only the simulator can plant such a bug.
     pub fn needs_routes(self) -> bool {
-        matches!(self, Self::SaveOutlivesRoute | Self::KeptBudget)
+        matches!(self, Self::SaveOutlivesRoute | Self::KeptBudget | Self::KeptPartition)
     }
 
     /// Explains why the bug cannot be planted in a relay of that mode, or returns `None` if it can.
@@ -199,6 +200,10 @@ impl Bug {
             Self::RetriedCommit => {
                 (ExactlyOnce, "after a failed commit, the same producer commits again and goes on")
             }
+            Self::KeptPartition => (
+                Progress,
+                "a replica stops a partition that is taken away, and never lets go of it",
+            ),
             Self::UnconfirmedOwner => (OneWriter, "a replica fences without asking the group"),
         }
     }

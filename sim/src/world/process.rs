@@ -263,6 +263,10 @@ impl Observer for Process {
                 state.incarnation.halts.clear();
                 Fact::Released(release)
             }
+            Event::HandedOver { partition } => {
+                state.incarnation.halts.remove(&partition);
+                Fact::HandedOver(partition)
+            }
             Event::Acknowledged { partition, batch } if self.member.is_some() => {
                 Fact::BooblikAcked { partition, offsets: batch.offsets() }
             }

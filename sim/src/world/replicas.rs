@@ -32,11 +32,12 @@ impl<'a> Replicas<'a> {
         let mut seeds = fastrand::Rng::with_seed(plan.seed);
         let (topic, files) = source(&plan.setup, history);
         let kafka = SimKafka::new(history.clone(), seeds.u64(..), &plan.setup);
-        let members =
-            Members::new(plan, SimGroup::of_state(history.clone(), seeds.u64(..)), || Process {
-                kafka: kafka.clone(),
-                ..Process::new(plan, network.clone(), &mut seeds, files.clone())
-            });
+        let group = SimGroup::of_state(history.clone(), seeds.u64(..));
+        group.change(|it| it.is_cooperative = plan.setup.routes);
+        let members = Members::new(plan, group, || Process {
+            kafka: kafka.clone(),
+            ..Process::new(plan, network.clone(), &mut seeds, files.clone())
+        });
         let mut hosts = Hosts::new(topic, network, seeds.u64(..));
         hosts.host_kafka(&kafka, plan);
         Self { plan, hosts, kafka, members }

@@ -1,138 +1,27 @@
-//! A member of the consumer group, which fetches nothing.
+//! A route's consumer group: its offsets, and its membership, which fetches nothing.
 //!
 //! Records come through [`KafkaReader`], which is outside the group. So the member can be polled all
 //! the time, and stays in the group through an outage of booblik, while the reader stands still.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::future::pending;
 use std::rc::Rc;
-use std::sync::{Arc, Weak};
-use std::thread;
-use std::time::Duration;
+use std::sync::Arc;
 
-use rdkafka::TopicPartitionList;
-use rdkafka::config::ClientConfig;
-use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::types::RDKafkaRespErr;
-use tokio::sync::{RwLock, watch};
-use tokio::task::spawn_blocking;
+use rdkafka::error::RDKafkaErrorCode;
 
-use super::errors::{cannot_start, is_about_a_connection};
+use super::eager_member::{Client, Member, is_outsider};
 use super::offsets::{self, Offsets};
 use super::reader::{KafkaReader, ReaderConfig};
-use super::{Brokers, KafkaOptions, Remedies};
+use super::shared_member::Seat;
+use super::{Brokers, KafkaOptions, SharedClients};
 use crate::core::{
     Error, Logs, Mode, Positions, Release, Result, Settings, TopicId, is_other_topic,
 };
 use crate::format::commit_metadata::{self, Stamp};
-use crate::kafka::pool::ConnectionPool;
+
 use crate::ports::{Group, Isolation, Membership, PartitionOffsets, Revocation, TopicDescription};
-
-const POLL: Duration = Duration::from_millis(100);
-const CLOSED: &str = "Kafka's client has closed";
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-enum State {
-    New,
-    Joining,
-    Assigned(Vec<u32>),
-    /// librdkafka does not join again until the relay calls `unassign`.
-    Revoked(Revocation),
-    Failed(Error),
-    Leaving,
-}
-
-type Context = super::context::Context<watch::Sender<State>>;
-
-impl ConsumerContext for Context {
-    fn rebalance(
-        &self,
-        consumer: &BaseConsumer<Self>,
-        kind: RDKafkaRespErr,
-        assigned: &mut TopicPartitionList,
-    ) {
-        let is_given = kind == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS;
-        let next = if is_given {
-            State::Assigned(
-                assigned.elements().iter().map(|it| it.partition().cast_unsigned()).collect(),
-            )
-        } else if consumer.assignment_lost() {
-            State::Revoked(Revocation::Lost)
-        } else {
-            State::Revoked(Revocation::Asked)
-        };
-        let is_wanted =
-            self.change(|state| !matches!(state, State::Failed(_) | State::Leaving), next);
-        if is_given {
-            consumer.assign(&TopicPartitionList::new()).ok();
-        } else if !is_wanted {
-            consumer.unassign().ok();
-        }
-    }
-}
-
-impl Context {
-    fn change(&self, from: impl FnOnce(&State) -> bool, to: State) -> bool {
-        self.own.send_if_modified(|state| from(state).then(|| *state = to).is_some())
-    }
-}
-
-type Client = BaseConsumer<Context>;
-
-/// A handle to the client. Only threads own the client itself, because closing it blocks. The client
-/// has left the group when `states` closes.
-struct Member {
-    client: Weak<Client>,
-    states: watch::Receiver<State>,
-    /// Held while a commit is on its way, even if nobody waits for it any more.
-    committing: Arc<RwLock<()>>,
-}
-
-impl Member {
-    fn start(config: &ClientConfig, topic: String, remedies: Remedies) -> Result<Self> {
-        let (state, states) = watch::channel(State::New);
-        let client = config.create_with_context(Context { own: state });
-        let client = Arc::new(client.map_err(cannot_start)?);
-        let member = Self { client: Arc::downgrade(&client), states, committing: Arc::default() };
-        let thread = thread::Builder::new().spawn(move || serve_events(&client, &topic, &remedies));
-        thread.map(|_| member).map_err(cannot_start)
-    }
-
-    async fn call<T: Send + 'static>(
-        &self,
-        call: impl FnOnce(&Client) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let client = self.client.clone();
-        let call = move || call(&*client.upgrade().ok_or(Error::retry(CLOSED))?);
-        spawn_blocking(call).await.map_err(Error::retry)?
-    }
-
-    async fn wait_for(&self, is_so: fn(&State) -> bool) -> State {
-        let closed = |_| State::Failed(Error::retry(CLOSED));
-        self.states.clone().wait_for(is_so).await.map_or_else(closed, |state| state.clone())
-    }
-}
-
-/// Serves the client's events for as long as anybody listens.
-fn serve_events(client: &Client, topic: &str, remedies: &Remedies) {
-    let context = client.context();
-    while !context.own.is_closed() && *context.own.borrow() != State::Leaving {
-        if let Some(Err(error)) = client.poll(POLL)
-            && !is_about_a_connection(&error)
-        {
-            let is_fatal = matches!(error, KafkaError::MessageConsumptionFatal(_));
-            // A refusal of the group is told only once, and that can be before the first join.
-            let matters = |state: &State| {
-                matches!(state, State::New | State::Joining) || is_fatal && *state != State::Leaving
-            };
-            context.change(matters, State::Failed(remedies.explain_error(&error, topic)));
-        }
-    }
-    context.change(|_| true, State::Leaving);
-    client.unassign().ok();
-}
 
 pub struct KafkaGroup {
     pub(super) options: KafkaOptions,
@@ -140,12 +29,17 @@ pub struct KafkaGroup {
     /// The strategies by which the group may assign partitions.
     assignors: &'static str,
     member: RefCell<Option<Rc<Member>>>,
+    clients: Rc<SharedClients>,
+    /// Whether the route joins through a seat, and not as a member of its own.
+    is_cooperative: Cell<bool>,
+    may_change_protocol: bool,
+    seat: RefCell<Option<Arc<Seat>>>,
 }
 
 impl KafkaGroup {
-    pub fn new(options: KafkaOptions, settings: &Settings, pool: &Rc<ConnectionPool>) -> Self {
+    pub fn new(options: KafkaOptions, settings: &Settings, clients: &Rc<SharedClients>) -> Self {
         let reader = ReaderConfig {
-            brokers: options.brokers(pool),
+            brokers: options.brokers(&clients.pool),
             client: Rc::new(options.client.clone()),
             topic: settings.topics.kafka_topic.clone(),
             is_whole: settings.envelope,
@@ -157,17 +51,27 @@ impl KafkaGroup {
             poll_bytes: settings.fetch_bytes(),
         };
         // Java's consumers offer `range` too, so the original relay can be in the same group.
-        Self { options, reader, assignors: "range,roundrobin", member: RefCell::default() }
+        Self {
+            options,
+            reader,
+            assignors: "range,roundrobin",
+            member: RefCell::default(),
+            clients: clients.clone(),
+            is_cooperative: clients.is_cooperative.into(),
+            may_change_protocol: settings.mode == Mode::ToBooblik && !settings.until_caught_up,
+            seat: RefCell::default(),
+        }
     }
 
     /// The group that assigns a state topic's partitions. It has the topic's name.
     pub(super) fn of_state(
         options: KafkaOptions,
         settings: &Settings,
-        pool: &Rc<ConnectionPool>,
+        clients: &Rc<SharedClients>,
     ) -> Self {
         let name = &settings.group;
-        let mut group = Self::new(KafkaOptions { group: name.clone(), ..options }, settings, pool);
+        let mut group =
+            Self::new(KafkaOptions { group: name.clone(), ..options }, settings, clients);
         group.reader.topic.clone_from(name);
         // `range` would give one replica all the work if only the first partitions are in use.
         Self { assignors: "roundrobin", ..group }
@@ -177,21 +81,42 @@ impl KafkaGroup {
         if let Some(member) = self.member.borrow().clone() {
             return Ok(member);
         }
-        let mut config = self.options.config();
-        config
-            .set("group.id", &self.options.group)
-            .set("partition.assignment.strategy", self.assignors)
-            .set("enable.auto.commit", "false")
-            .set("enable.auto.offset.store", "false")
-            .set("session.timeout.ms", "10000")
-            .set("heartbeat.interval.ms", "1000")
-            .set("topic.metadata.refresh.interval.ms", "10000");
         let member = Rc::new(Member::start(
-            self.options.client.apply(&mut config),
-            self.reader.topic.clone(),
-            self.options.remedies.clone(),
+            &self.options.member_config(&self.options.group, self.assignors),
         )?);
         Ok(self.member.borrow_mut().insert(member).clone())
+    }
+
+    fn seated(&self) -> Option<Arc<Seat>> {
+        self.seat.borrow().clone()
+    }
+
+    /// Replicas have one group for all their routes. Toward booblik the group is the one that holds the positions.
+    async fn seat(&self) -> Result<Arc<Seat>> {
+        if let Some(seat) = self.seated() {
+            return Ok(seat);
+        }
+        let KafkaOptions { group, replica_group, remedies, .. } = &self.options;
+        let group = if remedies.state_topic.is_some() { replica_group } else { group };
+        let member =
+            self.clients.member(&self.options.member_config(group, "cooperative-sticky"))?;
+        let seat = member.seat(&self.reader.topic).await;
+        Ok(self.seat.borrow_mut().insert(seat).clone())
+    }
+
+    /// Commits in the cooperative group, if the route has a seat there.
+    pub(super) async fn store_by_seat(&self, offsets: &Offsets) -> Option<Result<()>> {
+        let committed = self.seated()?.commit(offsets).await;
+        Some(
+            committed
+                .map_err(|error| self.options.remedies.explain_error(&error, &self.reader.topic)),
+        )
+    }
+
+    /// Whether a member of a group subscribes to the topic, as far as Kafka tells.
+    pub(super) async fn has_reader_in(&self, group: &str) -> Result<bool> {
+        let (group, topic) = (group.to_owned(), self.reader.topic.clone());
+        self.member()?.call(move |client| Ok(offsets::has_subscriber(client, &group, &topic))).await
     }
 
     pub fn brokers(&self) -> &Brokers {
@@ -232,9 +157,9 @@ impl KafkaGroup {
         let ask = move |client: &Client| {
             let _committing = committing;
             let Err(error) = offsets::commit(client, &topic, &offsets) else { return Ok(()) };
-            let is_outsider = *client.context().own.borrow() == State::New
+            let is_refused = is_outsider(client)
                 && error.rdkafka_error_code() == Some(RDKafkaErrorCode::UnknownMemberId);
-            Err(match is_outsider.then(|| offsets::members(client, &group)).flatten() {
+            Err(match is_refused.then(|| offsets::members(client, &group)).flatten() {
                 Some(members) => Error::retry(format!(
                     "another consumer owns the group's partitions, and Kafka takes no change while the group {group:?} has any member, whatever it reads: {members}"
                 )).remedy("stop every member first, and after a kill wait 10 s"),
@@ -247,48 +172,62 @@ impl KafkaGroup {
 
 impl Membership for KafkaGroup {
     async fn join(&self) -> Result<Vec<u32>> {
-        let member = self.member()?;
-        drop(member.committing.write().await);
-        let error = loop {
-            let (topic, remedies) = (self.reader.topic.clone(), self.options.remedies.clone());
-            let ask = move |client: &Client| {
-                let enters =
-                    |from: fn(&State) -> bool| client.context().change(from, State::Joining);
-                let asked = if enters(|state| *state == State::New) {
-                    client.subscribe(&[&topic])
-                } else if enters(|state| matches!(state, State::Revoked(_))) {
-                    client.unassign()
-                } else {
-                    Ok(())
-                };
-                asked.map_err(|error| remedies.explain_error(&error, &topic))
-            };
-            if let Err(error) = member.call(ask).await {
-                break error;
-            }
-            match member.wait_for(|state| *state != State::Joining).await {
-                State::Assigned(assigned) => return Ok(assigned),
-                State::Failed(error) => break error,
-                _ => {}
-            }
+        let Self { options, reader: ReaderConfig { topic, .. }, .. } = self;
+        let joined = if self.is_cooperative.get() {
+            self.seat().await?.join().await
+        } else {
+            self.member()?.join(topic).await
         };
-        self.member.take();
-        Err(error)
+        joined.map_err(|error| {
+            self.member.take();
+            self.seat.take();
+            // A group is either eager or cooperative, so the next attempt does as its members do. A relay that
+            // exits when it has caught up cannot, since a seat may be given its partitions only later.
+            if error.rdkafka_error_code() == Some(RDKafkaErrorCode::InconsistentGroupProtocol)
+                && self.may_change_protocol
+            {
+                self.is_cooperative.update(|it| !it);
+            }
+            if self.is_cooperative.get()
+                && options.remedies.state_topic.is_some()
+                && error.rdkafka_error_code() == Some(RDKafkaErrorCode::GroupAuthorizationFailed)
+            {
+                return Error::retry(format!(
+                    "the group {} is closed to the relay",
+                    options.replica_group
+                ))
+                .remedy("allow it to read that group, or set RELAY_REPLICA_GROUP");
+            }
+            options.remedies.explain_error(&error, topic)
+        })
     }
 
     async fn revoked(&self) -> Revocation {
-        let Some(member) = self.member.borrow().clone() else { return pending().await };
-        match member.wait_for(|state| !matches!(state, State::Assigned(_))).await {
-            State::Revoked(how) => how,
-            _ => Revocation::Lost,
+        let (seat, member) = (self.seated(), self.member.borrow().clone());
+        match (seat, member) {
+            // Toward booblik, all of a route's partitions share a window, and start again together.
+            (Some(seat), _) => seat.revoked(self.options.remedies.state_topic.is_none()).await,
+            (None, Some(member)) => member.revoked().await,
+            (None, None) => pending().await,
         }
     }
 
+    async fn reassigned(&self, current: &[u32]) -> Vec<u32> {
+        let Some(seat) = self.seated() else { return pending().await };
+        seat.reassigned(current).await
+    }
+
+    fn release(&self, partition: u32) {
+        self.seated().inspect(|seat| seat.release(partition));
+    }
+
     async fn leave(&self) {
-        let Some(member) = self.member.take() else { return };
-        let leave = |client: &Client| Ok(client.context().change(|_| true, State::Leaving));
-        member.call(leave).await.ok();
-        member.wait_for(|_| false).await;
+        if let Some(seat) = self.seat.take() {
+            seat.leave().await;
+        }
+        if let Some(member) = self.member.take() {
+            member.leave().await;
+        }
     }
 }
 
@@ -314,9 +253,12 @@ impl Group for KafkaGroup {
     async fn commit(&self, positions: &Positions, stamp: &Stamp) -> Result<()> {
         let offsets =
             positions.iter().map(|(&at, &it)| (at, (it.next, commit_metadata::encode(it, stamp))));
-        self.store(&self.reader.topic, offsets.collect())
-            .await
-            .map_err(|error| error.context("cannot commit"))
+        let offsets = offsets.collect();
+        let stored = match self.store_by_seat(&offsets).await {
+            Some(stored) => stored,
+            None => self.store(&self.reader.topic, offsets).await,
+        };
+        stored.map_err(|error| error.context("cannot commit"))
     }
 
     fn read(&self, from: &BTreeMap<u32, u64>) -> KafkaReader {

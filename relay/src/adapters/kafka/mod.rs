@@ -4,6 +4,7 @@
 mod admin;
 mod connector;
 mod context;
+mod eager_member;
 mod errors;
 mod group;
 mod librdkafka;
@@ -13,6 +14,8 @@ mod read_back;
 mod reader;
 mod sasl;
 mod settings;
+mod shared;
+mod shared_member;
 mod sink;
 mod state;
 mod tls;
@@ -24,6 +27,7 @@ use rdkafka::config::{ClientConfig, RDKafkaLogLevel};
 
 pub use self::group::KafkaGroup;
 pub use self::settings::ClientSettings;
+pub use self::shared::SharedClients;
 pub use self::sink::{KafkaProducer, KafkaSink, ProducerChoice};
 pub use self::state::KafkaState;
 use crate::core::Settings;
@@ -47,6 +51,8 @@ pub struct KafkaOptions {
 
     pub producer: ProducerChoice,
     pub group: String,
+    /// The group in which replicas that have several routes divide their partitions.
+    pub replica_group: String,
     pub client: ClientSettings,
     pub remedies: Remedies,
 }
@@ -59,6 +65,21 @@ impl KafkaOptions {
 
     pub fn format(&self, settings: &Settings) -> RecordFormat {
         RecordFormat::new(settings, self.client.max_request_bytes)
+    }
+
+    /// The settings of a group's member, which fetches nothing.
+    fn member_config(&self, group: &str, assignors: &str) -> ClientConfig {
+        let mut config = self.config();
+        config
+            .set("group.id", group)
+            .set("partition.assignment.strategy", assignors)
+            .set("enable.auto.commit", "false")
+            .set("enable.auto.offset.store", "false")
+            .set("session.timeout.ms", "10000")
+            .set("heartbeat.interval.ms", "1000")
+            .set("topic.metadata.refresh.interval.ms", "10000");
+        self.client.apply(&mut config);
+        config
     }
 
     /// What every client of librdkafka starts from.

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use bytes::Buf;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
 use rdkafka::error::KafkaResult;
-use rdkafka::groups::GroupInfo;
+use rdkafka::groups::{GroupInfo, GroupMemberInfo};
 use rdkafka::{Offset, TopicPartitionList};
 
 use super::DEADLINE;
@@ -55,12 +56,7 @@ pub(super) fn members(client: &BaseConsumer<impl ConsumerContext>, group: &str) 
     let describe = || {
         let members = list.groups().iter().flat_map(GroupInfo::members).take(SHOWN_MEMBERS);
         let each = members.map(|it| {
-            // A subscription starts with its version and the number of its topics.
-            let topic = it.metadata().and_then(|bytes| {
-                let (length, rest) = bytes.get(6..)?.split_first_chunk()?;
-                rest.get(..u16::from_be_bytes(*length).into())
-            });
-            let topic = String::from_utf8_lossy(topic.unwrap_or_default());
+            let topic = String::from_utf8_lossy(subscription(it).next().unwrap_or_default());
             format!(
                 "{:?} on {}, which reads {topic:?}",
                 it.client_id(),
@@ -70,4 +66,24 @@ pub(super) fn members(client: &BaseConsumer<impl ConsumerContext>, group: &str) 
         each.collect::<Vec<_>>().join(", and ")
     };
     if_utf8(describe).filter(|text| !text.is_empty())
+}
+
+pub(super) fn has_subscriber(
+    client: &BaseConsumer<impl ConsumerContext>,
+    group: &str,
+    topic: &str,
+) -> bool {
+    client.fetch_group_list(Some(group), DEADLINE).is_ok_and(|list| {
+        let mut topics = list.groups().iter().flat_map(GroupInfo::members).flat_map(subscription);
+        topics.any(|it| it == topic.as_bytes())
+    })
+}
+
+/// The topics that a member subscribes to. Its metadata starts with a version and their number.
+fn subscription(member: &GroupMemberInfo) -> impl Iterator<Item = &[u8]> {
+    let mut rest = member.metadata().and_then(|bytes| bytes.get(2..)).unwrap_or_default();
+    (0..rest.try_get_u32().unwrap_or(0)).map_while(move |_| {
+        let length = rest.try_get_u16().ok()?;
+        rest.split_off(..usize::from(length))
+    })
 }

@@ -11,11 +11,11 @@ use tokio::time::{sleep, timeout};
 
 use super::read_back::ReadBack;
 use super::reader::{KafkaReader, ReaderConfig};
-use super::{KafkaGroup, KafkaOptions, KafkaProducer, KafkaSink};
+use super::{KafkaGroup, KafkaOptions, KafkaProducer, KafkaSink, SharedClients};
 
 use crate::core::{Bounds, Error, Result, Settings};
 use crate::format::envelope::Envelope;
-use crate::kafka::pool::ConnectionPool;
+
 use crate::modes::exactly_once::state_store::lost;
 use crate::ports::{
     Group, Isolation, LastValue, Membership, OpenTransaction, Page, Polled, ReadBackError,
@@ -42,10 +42,10 @@ pub struct KafkaState {
 }
 
 impl KafkaState {
-    pub fn new(options: KafkaOptions, settings: &Settings, pool: &Rc<ConnectionPool>) -> Self {
-        let sink = KafkaSink::new(options.clone(), settings, pool);
+    pub fn new(options: KafkaOptions, settings: &Settings, clients: &Rc<SharedClients>) -> Self {
+        let sink = KafkaSink::new(options.clone(), settings, &clients.pool);
         Self {
-            group: KafkaGroup::of_state(options, settings, pool),
+            group: KafkaGroup::of_state(options, settings, clients),
             read_back: ReadBack::new(sink.brokers.clone(), settings.topics.kafka_topic.clone()),
             sink,
             destination: settings.topics.kafka_topic.clone(),
@@ -53,6 +53,18 @@ impl KafkaState {
 
             readers: Semaphore::new(MAX_READERS),
         }
+    }
+
+    /// Fails while a replica with several routes runs this one. The state topic's own group does not show those.
+    pub async fn check_no_replica(&self) -> Result<()> {
+        let group = &self.group.options.replica_group;
+        if self.group.has_reader_in(group).await? {
+            return Err(Error::retry(format!("a replica in the group {group} runs this route"))
+                .remedy(
+                    "pause the route or stop every replica first, and after a kill wait 10 s",
+                ));
+        }
+        Ok(())
     }
 
     /// Whether the relay may use the group. It joins nothing.
@@ -77,6 +89,14 @@ impl Membership for KafkaState {
 
     async fn revoked(&self) -> Revocation {
         self.group.revoked().await
+    }
+
+    async fn reassigned(&self, current: &[u32]) -> Vec<u32> {
+        self.group.reassigned(current).await
+    }
+
+    fn release(&self, partition: u32) {
+        self.group.release(partition);
     }
 
     async fn leave(&self) {
@@ -106,9 +126,15 @@ impl StateTopic for KafkaState {
     }
 
     /// A commit is the one request whose answer depends on the generation. Nobody reads its offset.
+    ///
+    /// A replica with a seat is an outsider to the state topic's own group. Kafka refuses its commit there while that
+    /// group has members, so it yields to replicas that have only this route.
     async fn confirm(&self, partition: u32) -> Result<()> {
-        let committed =
-            self.group.store(&self.name, [(partition, (0, String::new()))].into()).await;
+        let offsets = [(partition, (0, String::new()))].into();
+        let committed = match self.group.store_by_seat(&offsets).await {
+            Some(Err(error)) => Err(error),
+            _ => self.group.store(&self.name, offsets).await,
+        };
         committed.map_err(|error| error.context("cannot own the partition"))
     }
 

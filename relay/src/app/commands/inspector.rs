@@ -35,7 +35,7 @@ impl<'a> Inspector<'a> {
         let kafka = KafkaGroup::new(
             cli.kafka(),
             &Settings { envelope: keeps_headers, ..settings.clone() },
-            &wiring.pool,
+            &wiring.clients,
         );
         let state = wiring.state_topic();
         Self { cli, wiring, settings, source, destination, kafka, state }

@@ -118,6 +118,7 @@ async fn change(
             if matches!(origin, Some(Origin::Checkpoint | Origin::Imported)) {
                 store.hand_over().await?;
             }
+            topic.topic.check_no_replica().await?;
             topic.prepare(partition_count(&logs), true).await?;
             if origin != Some(Origin::StateTopic) {
                 with_producers(topic.topic, topic.set_start(&all)).await?;

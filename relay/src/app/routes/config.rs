@@ -112,7 +112,7 @@ impl Config {
         conflicts::foresee(&each).map_err(|(name, error)| {
             error.context(format!("{}: route {name}", routes[name].place))
         })?;
-        warnings.extend(conflicts::shared_group(&each));
+
         let replicated = each.iter().filter(|(_, cli)| cli.mode() == Mode::ExactlyOnce);
         let state_topics = replicated.map(|(_, cli)| cli.settings().group).collect();
 

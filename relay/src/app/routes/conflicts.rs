@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use crate::app::cli::Cli;
-use crate::app::values::TOPIC;
+
 use crate::core::address::Address;
 use crate::core::{Error, Mode, Peer, Result};
 
@@ -171,19 +171,4 @@ pub(super) fn foresee<'a>(entries: &[(&'a str, &Cli)]) -> Result<(), (&'a str, E
         }
     }
     Ok(())
-}
-
-/// A warning, if routes from Kafka have one consumer group between them.
-pub(super) fn shared_group(entries: &[(&str, &Cli)]) -> Option<String> {
-    let members = entries.iter().filter(|(_, cli)| cli.mode() == Mode::ToBooblik);
-    let groups: Vec<_> =
-        members.map(|(name, cli)| (name, cli.topics.is_some(), Footprint::of(cli).group)).collect();
-    let (name, _, group) = groups.iter().find(|(name, is_pattern, group)| {
-        !group.name.contains(TOPIC)
-            && (*is_pattern || groups.iter().any(|(other, _, it)| other != name && it.is(group)))
-    })?;
-    Some(format!(
-        "route {name} shares the consumer group {} with others, so each pauses briefly whenever another starts or stops; a kafka-group with {TOPIC} in it keeps them apart, and starts without positions",
-        group.name
-    ))
 }

@@ -52,7 +52,7 @@ pub(super) async fn list(pattern: &Cli) -> Result<Vec<String>> {
         Peer::Booblik => {
             async { Ok(Client::connect(&pattern.booblik(), "").await?.topic_names().await?) }.await
         }
-        Peer::Kafka => pattern.kafka().brokers(&pattern.wiring().pool).topic_names().await,
+        Peer::Kafka => pattern.kafka().brokers(&pattern.wiring().clients.pool).topic_names().await,
     };
     topics.map_err(|error| {
         error.context(format!("cannot list the topics of {}", pattern.mode().source()))

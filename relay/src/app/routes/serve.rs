@@ -15,12 +15,13 @@ use super::board::Board;
 use super::config::Config;
 use super::reload::Reloader;
 use super::roster::RouteDefinition;
-use crate::adapters::kafka::ClientSettings;
+use crate::adapters::kafka::{ClientSettings, SharedClients};
+use crate::app::cli::Cli;
 use crate::app::monitor::{Monitor, log_start};
 use crate::app::service::{Service, listen};
 use crate::app::wiring::Wiring;
 use crate::core::{Error, Result, RunError};
-use crate::kafka::pool::ConnectionPool;
+
 use crate::pipeline::memory::MemoryPool;
 use crate::routes::Route;
 use crate::routes::supervisor::supervise;
@@ -37,7 +38,7 @@ pub(in crate::app) async fn serve(config: Config) -> Result<()> {
     let host = Host {
         board: Board::new(&process.name),
         memory: MemoryPool::new(process.memory_bytes as usize),
-        pools: RefCell::default(),
+        clients: RefCell::default(),
         shutdown: service.shutdown.clone(),
         failures: Cell::new(0),
     };
@@ -65,7 +66,7 @@ pub(in crate::app) async fn serve(config: Config) -> Result<()> {
 struct Host {
     board: Board,
     memory: Rc<MemoryPool>,
-    pools: RefCell<Vec<(ClientSettings, Weak<ConnectionPool>)>>,
+    clients: RefCell<Vec<(ClientSettings, Weak<SharedClients>)>>,
     shutdown: CancellationToken,
     /// How many routes have ended the way that would make a relay with one route exit 1.
     failures: Cell<usize>,
@@ -113,24 +114,24 @@ impl Host {
         monitor.failure.replace(failure);
         self.board.show(name, Some(monitor.clone()));
         refusal.clone().map_or(Ok(()), Err)?;
-        let (settings, wiring) = (&cli.settings(), Wiring { cli, pool: self.pool(&cli.client) });
+        let (settings, wiring) = (&cli.settings(), Wiring { cli, clients: self.clients(cli) });
         let memory = &self.memory.budget(settings.window_bytes);
         let route = Route { settings, observer: &*monitor, memory, shutdown: stop.clone() };
         wiring.create_topic(&route).await;
         route.run(&wiring).await
     }
 
-    fn pool(&self, client: &ClientSettings) -> Rc<ConnectionPool> {
-        let mut pools = self.pools.borrow_mut();
-        pools.retain(|(_, pool)| pool.strong_count() > 0);
-        pools
-            .iter()
-            .find(|(other, _)| other == client)
-            .and_then(|(_, pool)| pool.upgrade())
+    fn clients(&self, cli: &Cli) -> Rc<SharedClients> {
+        let mut all = self.clients.borrow_mut();
+        all.retain(|(_, clients)| clients.strong_count() > 0);
+        all.iter()
+            .find(|(other, _)| *other == cli.client)
+            .and_then(|(_, it)| it.upgrade())
             .unwrap_or_else(|| {
-                let pool = ConnectionPool::new(client.clone());
-                pools.push((client.clone(), Rc::downgrade(&pool)));
-                pool
+                // A route that stops when it has caught up needs its whole assignment at once.
+                let clients = SharedClients::new(&cli.client, !cli.process.until_caught_up);
+                all.push((cli.client.clone(), Rc::downgrade(&clients)));
+                clients
             })
     }
 }

@@ -6,6 +6,7 @@
 //! The four steps are in [`transaction_loop`], which each assigned partition runs by itself.
 
 mod hanging;
+mod owners;
 mod partition_owner;
 mod read_back;
 mod replica;
@@ -15,7 +16,7 @@ mod transaction;
 mod transaction_loop;
 
 use futures_util::FutureExt;
-use futures_util::future::try_join_all;
+
 use tokio::time::sleep;
 
 use self::replica::Replica;
@@ -41,18 +42,7 @@ async fn relay(
 ) -> Result<AssignmentEnd, RunError> {
     let Context { settings, shutdown, .. } = replica.context;
     replica.started.take();
-    let owners =
-        assignment.partitions.iter().map(|&at| partition_owner::run(replica, assignment, at));
-    let work = async {
-        let halts = try_join_all(owners).await?;
-        tokio::select! {
-            biased;
-            () = assignment.ended() => Ok(AssignmentEnd::Released(Release::Drained)),
-            () = async {}, if settings.until_caught_up => {
-                if halts.contains(&true) { Err(RunError::Halted) } else { Ok(AssignmentEnd::CaughtUp) }
-            }
-        }
-    };
+    let work = owners::run(replica, assignment);
     let overdue = assignment.ended().then(|()| sleep(settings.shutdown_timeout));
     let release = tokio::select! {
         biased;

@@ -32,6 +32,8 @@ pub(super) struct Replica<'a, A, T> {
     pub(super) logs: Logs,
     /// How many partitions the state topic was seen to have, and when.
     checked: Cell<(u32, Instant)>,
+    /// How many partitions are assigned.
+    pub(super) owned: Cell<usize>,
     /// The assigned partitions whose position is known.
     pub(super) started: RefCell<BTreeSet<u32>>,
     /// Once any partition has started, an empty state topic means lost positions and not a first start.
@@ -67,6 +69,7 @@ impl<'a, A: Adapters, T: StateTopic> Replica<'a, A, T> {
             store,
             logs,
             checked: Cell::new((count, Instant::now())),
+            owned: Cell::new(0),
             started: RefCell::default(),
             has_started: Cell::new(false),
             send_permits: Semaphore::new(settings.window_records as usize),

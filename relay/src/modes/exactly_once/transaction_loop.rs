@@ -139,7 +139,7 @@ impl<'l, A: Adapters, T: StateTopic> Steps<'l, '_, '_, A, T> {
     fn committed(&mut self, mut transaction: Transaction<'_>, commit_time: Duration) {
         // A transaction that the limit has cut short has left records waiting.
         let is_full = transaction.bytes >= self.owned.limit.bytes();
-        let pace = pace(self.owned.assignment.partitions.len());
+        let pace = pace(self.owned.replica.owned.get());
         self.due = transaction.sent_at + if is_full { Duration::ZERO } else { pace };
         transaction.took += commit_time;
         if transaction.bytes > 0 {

@@ -57,6 +57,16 @@ impl<T: Membership> Membership for BuggyTopic<T> {
         self.topic.revoked().await
     }
 
+    async fn reassigned(&self, current: &[u32]) -> Vec<u32> {
+        self.topic.reassigned(current).await
+    }
+
+    fn release(&self, partition: u32) {
+        if self.bug != Some(Bug::KeptPartition) {
+            self.topic.release(partition);
+        }
+    }
+
     async fn leave(&self) {
         self.topic.leave().await;
     }
