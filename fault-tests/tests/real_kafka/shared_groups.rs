@@ -119,9 +119,14 @@ fn replicas_share_the_partitions_of_all_routes_and_restart_none_that_stays() {
         let set =
             format!("offsets set 0=0 --yes --config relay.toml --route all/{}", site.topics[0]);
         assert_says(&output(&mut site.command(&set), 1), &["runs this route", "pause the route"]);
+        third.signal(Signal::STOP);
+        each_has(&[&first], 6);
+        third.signal(Signal::CONT);
+        third.logs("did not hear from this replica");
+        each_has(&[&first, &third], 3);
         drop(third);
         each_has(&[&first], 6);
-        assert_eq!(count(&first, "positions stored"), 10);
+        assert_eq!(count(&first, "positions stored"), 13);
     });
 
     // A replica that has only one route takes it, and the other yields until that one has gone.
@@ -168,6 +173,9 @@ fn routes_in_one_group_do_not_pause_for_each_other_and_relays_of_either_kind_can
             produce(&producer, topic, &[Message { value: Some(vec![1]), ..Message::default() }]);
         }
     };
+    let doomed = format!("{a}-doomed");
+    site.broker.set_partitions(&doomed, 1);
+    site.kafka.create_topic(&doomed, 1, &[]).unwrap();
     site.write_routes(&route("a", a));
     let mut relay = Relay::spawn(&mut site.command("--config relay.toml"));
     let mut other = meanwhile(load, || {
@@ -182,6 +190,13 @@ fn routes_in_one_group_do_not_pause_for_each_other_and_relays_of_either_kind_can
         }
         let other = alone();
         other.relays(10);
+        // A topic that is deleted concerns only its own route.
+        site.write_routes(&(route("a", a) + &route("c", b) + &route("d", &doomed)));
+        each_has(&[&relay], 3);
+        site.kafka.delete_topic(&doomed).unwrap();
+        relay.becomes_unready("route d: ");
+        site.write_routes(&(route("a", a) + &route("c", b)));
+        each_has(&[&relay], 2);
         assert_eq!(count(&relay, "route=\"a\"}: positions stored"), 1, "{}", relay.log());
         other
     });

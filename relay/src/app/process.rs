@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use indicatif::ProgressBar;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::task::LocalSet;
 use tracing::{error, info};
 
 use super::cli::{Cli, ProcessSettings};
@@ -65,7 +66,7 @@ fn execute(
         .enable_all()
         .build();
     let result = runtime.map_err(Error::halt).and_then(|runtime| {
-        let result = runtime.block_on(job(&progress));
+        let result = LocalSet::new().block_on(&runtime, job(&progress));
         // Waiting for a hung disk or a closing Kafka client would overrun the shutdown deadline.
         runtime.shutdown_background();
         result

@@ -1,6 +1,7 @@
 //! Decisions and their vocabulary. Nothing here does I/O or reads a clock.
 
 pub mod address;
+pub mod assignor;
 pub mod backoff;
 pub mod batch;
 pub mod continuity;

@@ -58,6 +58,12 @@ calls! {
     FindCoordinator up to 3: FindCoordinatorRequest => FindCoordinatorResponse,
     InitProducerId up to 4: InitProducerIdRequest => InitProducerIdResponse,
     AddPartitionsToTxn up to 3: AddPartitionsToTxnRequest => AddPartitionsToTxnResponse,
+    JoinGroup up to 5: JoinGroupRequest => JoinGroupResponse,
+    SyncGroup up to 3: SyncGroupRequest => SyncGroupResponse,
+    Heartbeat up to 3: HeartbeatRequest => HeartbeatResponse,
+    LeaveGroup up to 2: LeaveGroupRequest => LeaveGroupResponse,
+    OffsetCommit up to 7: OffsetCommitRequest => OffsetCommitResponse,
+    DescribeGroups up to 4: DescribeGroupsRequest => DescribeGroupsResponse,
     // The newest of these two stand for version 2 of the transaction protocol.
     Produce up to 12: ProduceRequest => ProduceResponse,
     EndTxn up to 5: EndTxnRequest => EndTxnResponse,

@@ -32,7 +32,7 @@ impl Remedies {
             }
             Code::GroupAuthorizationFailed => &format!("allow the relay to read the group {group}"),
             Code::InconsistentGroupProtocol => &format!(
-                "the members of {group} must share an assignor: range, roundrobin or, unless the relay stops when it has caught up, cooperative-sticky"
+                "the members of {group} must share the range or roundrobin assignor, which a relay with a routes file uses only if it joins last"
             ),
             Code::InvalidSessionTimeout => {
                 "set session.timeout.ms to a value that the brokers allow"

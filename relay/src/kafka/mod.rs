@@ -9,6 +9,7 @@ pub mod connection;
 pub mod decode;
 pub mod errors;
 pub mod fetch;
+pub mod group;
 pub mod log_cursor;
 pub mod pool;
 pub mod producer;

@@ -97,6 +97,24 @@ impl Brokers {
             .collect())
     }
 
+    /// How many partitions each of these topics has. One that Kafka does not describe is left out.
+    pub(super) async fn partition_counts(
+        &self,
+        names: Vec<String>,
+    ) -> Result<BTreeMap<String, u32>> {
+        let wanted = names
+            .into_iter()
+            .map(|name| MetadataRequestTopic::default().with_name(Some(TopicName(name.into()))));
+        let request = MetadataRequest::default()
+            .with_topics(Some(wanted.collect()))
+            .with_allow_auto_topic_creation(false);
+        let topics =
+            self.describe(&request).await?.topics.into_iter().filter(|it| it.error_code == 0);
+        Ok(topics
+            .filter_map(|it| Some((it.name?.to_string(), it.partitions.len().try_into().ok()?)))
+            .collect())
+    }
+
     async fn describe(&self, request: &MetadataRequest) -> Result<MetadataResponse> {
         let answer = self.ask_any(request).await?;
         // Under ZooKeeper a broker answers before it has heard from the controller, and knows no topic then.

@@ -2,14 +2,14 @@
 //! relay, and only a replay or a torn transaction may repeat a record. No replica may commit in a
 //! partition after a newer owner has done so.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem::swap;
 
 use booblik_relay::core::position::Positions;
 
 use super::{Checker, Incarnation, Judge, Verdict};
 use crate::history::{Fact, show};
-use crate::plan::guarantee::Guarantee::{NoTruncatedReplay, OneWriter};
+use crate::plan::guarantee::Guarantee::{Isolation, NoTruncatedReplay, OneWriter};
 use crate::plan::{Action, MAX_RELAYS};
 
 #[derive(Default)]
@@ -19,6 +19,8 @@ pub(super) struct Replicas {
     generation: u32,
     /// The latest generation in which each replica was given each partition.
     given: BTreeMap<(u8, u32), u32>,
+    /// The partitions that a rebalance has taken from each replica.
+    taken: BTreeSet<(u8, u32)>,
     /// The newest generation that has committed in each partition.
     newest: BTreeMap<u32, u32>,
     /// The replica whose halts count in each partition.
@@ -47,7 +49,15 @@ impl Replicas {
             }
             Fact::Loaded(_) => {}
             Fact::Released(_) => incarnation.halts.clear(),
-            Fact::HandedOver(partition) => drop(incarnation.halts.remove(partition)),
+            Fact::HandedOver(partition) => {
+                incarnation.halts.remove(partition);
+                if !self.taken.remove(&(relay, *partition)) {
+                    self.broken(
+                        Isolation,
+                        format!("#{relay} stopped p{partition}, which the group had left with it"),
+                    );
+                }
+            }
             // A replica announces its replay again after a failed attempt. That allows no second
             // repeat.
             &Fact::Replaying { partition, position } => {
@@ -133,7 +143,19 @@ impl Judge for Replicas {
                 self.generation += 1;
                 for (&relay, owned) in assignments {
                     self.given.extend(owned.iter().map(|&at| ((relay, at), self.generation)));
-                    self.incarnations.entry(relay).or_default().assignment = Some(owned.clone());
+                    let before = self
+                        .incarnations
+                        .entry(relay)
+                        .or_default()
+                        .assignment
+                        .replace(owned.clone());
+                    self.taken.extend(
+                        before
+                            .into_iter()
+                            .flatten()
+                            .filter(|at| !owned.contains(at))
+                            .map(|at| (relay, at)),
+                    );
                 }
             }
             Fact::StateStored { relay, is_start, positions } => {

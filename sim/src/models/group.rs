@@ -6,13 +6,14 @@
 //! its sender has died.
 //!
 //! That is the eager form. In the cooperative form a member is asked only for the partitions beyond its share, and
-//! those get their next owner once it has let go of them.
+//! those get their next owner once it has let go of them. The relay's own assignor decides which.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
+use booblik_relay::core::assignor::{Claim, assign};
 use booblik_relay::core::error::{Error, Result};
 use booblik_relay::core::position::Bounds;
 use booblik_relay::format::commit_metadata;
@@ -170,28 +171,25 @@ impl Coordinator {
 
     fn rebalance_cooperatively(&mut self) {
         let mut members: Vec<_> = self.members.iter_mut().filter(|it| it.is_in_group).collect();
-        let Some(most) =
-            (!members.is_empty()).then(|| self.source.logs.len().div_ceil(members.len()))
-        else {
-            return;
+        let (before, partitions): (Vec<_>, _) = (
+            members.iter().map(|it| it.assignment.clone().map(|(_, owned)| owned)).collect(),
+            self.source.logs.keys().last().map_or(0, |last| last + 1),
+        );
+        let claim = |(member, owned): (&&mut Member, &Option<Vec<u32>>)| {
+            let owned: BTreeSet<_> = owned.iter().flatten().copied().collect();
+            [(String::new(), Claim { partitions, releasing: &member.held - &owned, owned })].into()
         };
-        let before: Vec<_> =
-            members.iter().map(|it| it.assignment.clone().map(|(_, owned)| owned)).collect();
-        let mut after: Vec<_> =
-            before.iter().map(|owned| owned.clone().unwrap_or_default()).collect();
-        for owned in after.iter_mut().filter(|owned| owned.len() > most) {
-            owned.truncate(most);
+        let claims: Vec<_> = members.iter().zip(&before).map(claim).collect();
+        let after: Vec<Vec<_>> =
+            assign(&claims).into_iter().map(|it| it.into_values().flatten().collect()).collect();
+        self.is_rebalancing = after.iter().map(Vec::len).sum::<usize>() < self.source.logs.len();
+        if before
+            .iter()
+            .zip(&after)
+            .any(|(before, after)| before.iter().flatten().any(|at| !after.contains(at)))
+        {
             self.history.fired(Fault::MovedPartition);
         }
-        for partition in self.source.logs.keys() {
-            let is_taken = members.iter().any(|it| it.held.contains(partition))
-                || after.iter().any(|it| it.contains(partition));
-            if let Some(fewest) = after.iter_mut().min_by_key(|it| it.len()).filter(|_| !is_taken) {
-                fewest.push(*partition);
-                fewest.sort_unstable();
-            }
-        }
-        self.is_rebalancing = after.iter().map(Vec::len).sum::<usize>() < self.source.logs.len();
         if before.iter().map(Option::as_ref).eq(after.iter().map(Some)) {
             return;
         }

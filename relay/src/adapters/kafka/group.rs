@@ -7,20 +7,22 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::future::pending;
 use std::rc::Rc;
-use std::sync::Arc;
 
+use kafka_protocol::ResponseError;
 use rdkafka::error::RDKafkaErrorCode;
 
 use super::eager_member::{Client, Member, is_outsider};
-use super::offsets::{self, Offsets};
+use super::offsets;
 use super::reader::{KafkaReader, ReaderConfig};
-use super::shared_member::Seat;
+use super::shared::RunningMember;
 use super::{Brokers, KafkaOptions, SharedClients};
 use crate::core::{
     Error, Logs, Mode, Positions, Release, Result, Settings, TopicId, is_other_topic,
 };
 use crate::format::commit_metadata::{self, Stamp};
 
+use crate::kafka::group::coordinator::GroupError;
+use crate::kafka::group::seat::{Offsets, Seat};
 use crate::ports::{Group, Isolation, Membership, PartitionOffsets, Revocation, TopicDescription};
 
 pub struct KafkaGroup {
@@ -33,7 +35,7 @@ pub struct KafkaGroup {
     /// Whether the route joins through a seat, and not as a member of its own.
     is_cooperative: Cell<bool>,
     may_change_protocol: bool,
-    seat: RefCell<Option<Arc<Seat>>>,
+    seat: RefCell<Option<(Rc<Seat>, Rc<RunningMember>)>>,
 }
 
 impl KafkaGroup {
@@ -87,36 +89,44 @@ impl KafkaGroup {
         Ok(self.member.borrow_mut().insert(member).clone())
     }
 
-    fn seated(&self) -> Option<Arc<Seat>> {
-        self.seat.borrow().clone()
+    fn seated(&self) -> Option<Rc<Seat>> {
+        self.seat.borrow().as_ref().map(|(seat, _)| seat.clone())
     }
 
     /// Replicas have one group for all their routes. Toward booblik the group is the one that holds the positions.
-    async fn seat(&self) -> Result<Arc<Seat>> {
-        if let Some(seat) = self.seated() {
-            return Ok(seat);
+    async fn join_by_seat(&self) -> Result<Vec<u32>> {
+        let seat = if let Some(seat) = self.seated() {
+            seat
+        } else {
+            let KafkaOptions { group, replica_group, remedies, .. } = &self.options;
+            let running = self.clients.member(
+                &self.options,
+                if remedies.state_topic.is_some() { replica_group } else { group },
+            );
+            let seat = Rc::new(Seat::take(running.member.clone(), &self.reader.topic).await?);
+            self.seat.replace(Some((seat.clone(), running)));
+            seat
+        };
+        seat.join().await.map_err(|error| {
+            if let GroupError::Refused(ResponseError::InconsistentGroupProtocol) = error {
+                self.change_protocol();
+            }
+            seat.member.coordinator.explain(error)
+        })
+    }
+
+    /// A group is either eager or cooperative, so the next attempt does as its members do. A relay that exits when
+    /// it has caught up cannot, since a seat may be given its partitions only later.
+    fn change_protocol(&self) {
+        if self.may_change_protocol {
+            self.is_cooperative.update(|it| !it);
+            self.seat.take();
         }
-        let KafkaOptions { group, replica_group, remedies, .. } = &self.options;
-        let group = if remedies.state_topic.is_some() { replica_group } else { group };
-        let member =
-            self.clients.member(&self.options.member_config(group, "cooperative-sticky"))?;
-        let seat = member.seat(&self.reader.topic).await;
-        Ok(self.seat.borrow_mut().insert(seat).clone())
     }
 
     /// Commits in the cooperative group, if the route has a seat there.
     pub(super) async fn store_by_seat(&self, offsets: &Offsets) -> Option<Result<()>> {
-        let committed = self.seated()?.commit(offsets).await;
-        Some(
-            committed
-                .map_err(|error| self.options.remedies.explain_error(&error, &self.reader.topic)),
-        )
-    }
-
-    /// Whether a member of a group subscribes to the topic, as far as Kafka tells.
-    pub(super) async fn has_reader_in(&self, group: &str) -> Result<bool> {
-        let (group, topic) = (group.to_owned(), self.reader.topic.clone());
-        self.member()?.call(move |client| Ok(offsets::has_subscriber(client, &group, &topic))).await
+        Some(self.seated()?.commit(offsets).await)
     }
 
     pub fn brokers(&self) -> &Brokers {
@@ -172,33 +182,15 @@ impl KafkaGroup {
 
 impl Membership for KafkaGroup {
     async fn join(&self) -> Result<Vec<u32>> {
-        let Self { options, reader: ReaderConfig { topic, .. }, .. } = self;
-        let joined = if self.is_cooperative.get() {
-            self.seat().await?.join().await
-        } else {
-            self.member()?.join(topic).await
-        };
-        joined.map_err(|error| {
+        if self.is_cooperative.get() {
+            return self.join_by_seat().await;
+        }
+        self.member()?.join(&self.reader.topic).await.map_err(|error| {
             self.member.take();
-            self.seat.take();
-            // A group is either eager or cooperative, so the next attempt does as its members do. A relay that
-            // exits when it has caught up cannot, since a seat may be given its partitions only later.
-            if error.rdkafka_error_code() == Some(RDKafkaErrorCode::InconsistentGroupProtocol)
-                && self.may_change_protocol
-            {
-                self.is_cooperative.update(|it| !it);
+            if error.rdkafka_error_code() == Some(RDKafkaErrorCode::InconsistentGroupProtocol) {
+                self.change_protocol();
             }
-            if self.is_cooperative.get()
-                && options.remedies.state_topic.is_some()
-                && error.rdkafka_error_code() == Some(RDKafkaErrorCode::GroupAuthorizationFailed)
-            {
-                return Error::retry(format!(
-                    "the group {} is closed to the relay",
-                    options.replica_group
-                ))
-                .remedy("allow it to read that group, or set RELAY_REPLICA_GROUP");
-            }
-            options.remedies.explain_error(&error, topic)
+            self.options.remedies.explain_error(&error, &self.reader.topic)
         })
     }
 
@@ -222,8 +214,8 @@ impl Membership for KafkaGroup {
     }
 
     async fn leave(&self) {
-        if let Some(seat) = self.seat.take() {
-            seat.leave().await;
+        if let Some(running) = self.seat.take().map(|(_, running)| running) {
+            running.leave().await;
         }
         if let Some(member) = self.member.take() {
             member.leave().await;

@@ -15,7 +15,7 @@ mod reader;
 mod sasl;
 mod settings;
 mod shared;
-mod shared_member;
+
 mod sink;
 mod state;
 mod tls;
@@ -36,6 +36,10 @@ use crate::kafka::brokers::{Brokers, DEADLINE};
 use crate::kafka::errors::Remedies;
 use crate::kafka::pool::ConnectionPool;
 use crate::kafka::record_format::RecordFormat;
+
+/// The defaults of `session.timeout.ms` and `heartbeat.interval.ms`.
+const SESSION_MS: i32 = 10_000;
+const HEARTBEAT_MS: i32 = 1000;
 
 pub fn now_ms() -> i64 {
     SystemTime::UNIX_EPOCH
@@ -75,8 +79,8 @@ impl KafkaOptions {
             .set("partition.assignment.strategy", assignors)
             .set("enable.auto.commit", "false")
             .set("enable.auto.offset.store", "false")
-            .set("session.timeout.ms", "10000")
-            .set("heartbeat.interval.ms", "1000")
+            .set("session.timeout.ms", SESSION_MS.to_string())
+            .set("heartbeat.interval.ms", HEARTBEAT_MS.to_string())
             .set("topic.metadata.refresh.interval.ms", "10000");
         self.client.apply(&mut config);
         config

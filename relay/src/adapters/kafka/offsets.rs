@@ -1,18 +1,13 @@
 //! A group's offsets and members, asked for and stored with blocking calls.
 
-use std::collections::BTreeMap;
-
-use bytes::Buf;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
 use rdkafka::error::KafkaResult;
-use rdkafka::groups::{GroupInfo, GroupMemberInfo};
+use rdkafka::groups::GroupInfo;
 use rdkafka::{Offset, TopicPartitionList};
 
 use super::DEADLINE;
 use super::errors::if_utf8;
-
-/// Each partition's offset, and the metadata beside it.
-pub(super) type Offsets = BTreeMap<u32, (u64, String)>;
+use crate::kafka::group::seat::Offsets;
 
 /// So that a message stays a line.
 const SHOWN_MEMBERS: usize = 3;
@@ -56,7 +51,12 @@ pub(super) fn members(client: &BaseConsumer<impl ConsumerContext>, group: &str) 
     let describe = || {
         let members = list.groups().iter().flat_map(GroupInfo::members).take(SHOWN_MEMBERS);
         let each = members.map(|it| {
-            let topic = String::from_utf8_lossy(subscription(it).next().unwrap_or_default());
+            // A subscription starts with its version and the number of its topics.
+            let topic = it.metadata().and_then(|bytes| {
+                let (length, rest) = bytes.get(6..)?.split_first_chunk()?;
+                rest.get(..u16::from_be_bytes(*length).into())
+            });
+            let topic = String::from_utf8_lossy(topic.unwrap_or_default());
             format!(
                 "{:?} on {}, which reads {topic:?}",
                 it.client_id(),
@@ -66,24 +66,4 @@ pub(super) fn members(client: &BaseConsumer<impl ConsumerContext>, group: &str) 
         each.collect::<Vec<_>>().join(", and ")
     };
     if_utf8(describe).filter(|text| !text.is_empty())
-}
-
-pub(super) fn has_subscriber(
-    client: &BaseConsumer<impl ConsumerContext>,
-    group: &str,
-    topic: &str,
-) -> bool {
-    client.fetch_group_list(Some(group), DEADLINE).is_ok_and(|list| {
-        let mut topics = list.groups().iter().flat_map(GroupInfo::members).flat_map(subscription);
-        topics.any(|it| it == topic.as_bytes())
-    })
-}
-
-/// The topics that a member subscribes to. Its metadata starts with a version and their number.
-fn subscription(member: &GroupMemberInfo) -> impl Iterator<Item = &[u8]> {
-    let mut rest = member.metadata().and_then(|bytes| bytes.get(2..)).unwrap_or_default();
-    (0..rest.try_get_u32().unwrap_or(0)).map_while(move |_| {
-        let length = rest.try_get_u16().ok()?;
-        rest.split_off(..usize::from(length))
-    })
 }

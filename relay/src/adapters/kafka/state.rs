@@ -16,6 +16,7 @@ use super::{KafkaGroup, KafkaOptions, KafkaProducer, KafkaSink, SharedClients};
 use crate::core::{Bounds, Error, Result, Settings};
 use crate::format::envelope::Envelope;
 
+use crate::kafka::group::coordinator::Coordinator;
 use crate::modes::exactly_once::state_store::lost;
 use crate::ports::{
     Group, Isolation, LastValue, Membership, OpenTransaction, Page, Polled, ReadBackError,
@@ -58,11 +59,11 @@ impl KafkaState {
     /// Fails while a replica with several routes runs this one. The state topic's own group does not show those.
     pub async fn check_no_replica(&self) -> Result<()> {
         let group = &self.group.options.replica_group;
-        if self.group.has_reader_in(group).await? {
-            return Err(Error::retry(format!("a replica in the group {group} runs this route"))
-                .remedy(
-                    "pause the route or stop every replica first, and after a kill wait 10 s",
-                ));
+        if Coordinator::new(self.sink.brokers.clone(), group).may_have_reader(&self.name).await? {
+            return Err(Error::retry(format!(
+                "a replica in the group {group} runs this route, or that group is rebalancing"
+            ))
+            .remedy("pause the route or stop every replica first, and after a kill wait 10 s"));
         }
         Ok(())
     }
