@@ -220,3 +220,27 @@ fn health_finds_a_relay_whose_file_is_refused_until_its_properties_arrive() {
     fs::write(rig.file("late.properties"), "compression.type=zstd").unwrap();
     reloads(&relay, "reloads", 1);
 }
+
+#[test]
+fn a_reload_that_would_leave_a_position_behind_is_refused_unless_the_route_is_paused() {
+    let rig = Rig::new();
+    rig.append(0, 4);
+    rig.write_routes(&format!("{A}{LOGS}"));
+    let relay = Relay::spawn(&mut rig.with_routes(""));
+    relays_in_all(&relay, 4);
+    relay.logs("no topic matches yet");
+    rig.write_routes(&format!("{A}state-dir = 'other'"));
+    relay.logs("route a: it would leave its position behind");
+    rig.write_routes(&A.replace("'out'", "'other'"));
+    relay.logs("route a: its checkpoint is for the Kafka topic out");
+
+    rig.write_routes(&format!("{A}state-dir = 'other'\npaused = true"));
+    reloads(&relay, "reloads", 1);
+    assert_eq!(relay.stats()["routes"][0]["from"], "in");
+    output(&mut rig.with_routes("offsets set 0=4 --yes"), 0);
+    rig.write_routes(&format!("{A}state-dir = 'other'\nkey-from = '/id'"));
+    rig.append(0, 1);
+    relay
+        .becomes_unready("pause the route and run `booblik-relay offsets set 0=5 --route a --yes`");
+    assert_eq!(rig.arrived(), payloads(0, 0..4));
+}

@@ -29,7 +29,9 @@ const LAST_RECORD_CHARS: usize = 120;
 const THROTTLING_PAUSE: Duration = Duration::from_secs(60);
 
 pub(super) struct Monitor {
+    /// The route's name, or with only one route the relay's.
     name: String,
+    is_one_of_many: bool,
     shows_last_record: bool,
     /// Why the route's last run ended, until this one has started.
     pub(super) failure: RefCell<Option<String>>,
@@ -44,11 +46,13 @@ pub(super) struct Monitor {
 }
 
 impl Monitor {
-    /// `route` is its name in the file, if the process has several.
+    /// `route` is its name, if the process has several. The metrics of a pattern's routes have the pattern's name.
     pub(super) fn new(cli: &Cli, route: Option<&str>, progress: ProgressBar) -> Result<Self> {
         Ok(Self {
-            metrics: Metrics::new(&metrics::labels(cli, route)).map_err(Error::halt)?,
-            name: cli.process.name.clone(),
+            metrics: Metrics::new(&metrics::labels(cli, route.and_then(|it| it.split('/').next())))
+                .map_err(Error::halt)?,
+            name: route.unwrap_or(&cli.process.name).to_owned(),
+            is_one_of_many: route.is_some(),
             shows_last_record: cli.show_last_record,
             failure: RefCell::default(),
             settings: cli.settings(),
@@ -76,10 +80,23 @@ impl Monitor {
     }
 
     pub(super) fn problems(&self) -> Vec<String> {
-        self.failure.borrow().as_ref().map_or_else(
-            || self.status.borrow().problems(),
-            |reason| vec![format!("failed: {reason}")],
-        )
+        let failure =
+            self.failure.borrow().as_ref().map(|reason| vec![format!("failed: {reason}")]);
+        failure
+            .unwrap_or_else(|| self.status.borrow().problems())
+            .iter()
+            .map(|it| self.reword(it))
+            .collect()
+    }
+
+    /// Remedies are worded for a relay with one route. Followed as they are, they would stop all the others too.
+    fn reword(&self, remedy: &str) -> String {
+        if !self.is_one_of_many {
+            return remedy.to_owned();
+        }
+        remedy
+            .replace("stop the relay", "pause the route")
+            .replace(" --yes`", &format!(" --route {} --yes`", self.name))
     }
 
     /// Records acknowledged and records skipped since the process started.
@@ -141,7 +158,7 @@ impl Observer for Monitor {
                 .replace(Some(Instant::now()))
                 .is_some_and(|at| at.elapsed() < THROTTLING_PAUSE);
         if self.status.borrow_mut().apply(&event) && !is_repeat {
-            log(&event, &self.status.borrow());
+            log(&event, &self.status.borrow(), |remedy| self.reword(remedy));
         }
         self.metrics.observe(&event, Content::of(&self.settings));
         if matches!(event, Event::EndSeen { .. } | Event::Checkpointed { .. })
@@ -184,7 +201,7 @@ pub(super) fn log_start(cli: &Cli, http: Option<SocketAddr>) {
     }
 }
 
-fn log(event: &Event, status: &Status) {
+fn log(event: &Event, status: &Status, reword: impl Fn(&str) -> String) {
     match event {
         Event::Started { positions, origin } => {
             let from = match origin {
@@ -233,7 +250,12 @@ fn log(event: &Event, status: &Status) {
             warn!(partition, cause = rewind.to_string(), "replaying from the log's start")
         }
         Event::Halted { partition, halt } => {
-            error!(partition, cause = halt.to_string(), remedy = halt.remedy(*partition), "halted")
+            error!(
+                partition,
+                cause = halt.to_string(),
+                remedy = reword(&halt.remedy(*partition)),
+                "halted"
+            )
         }
         Event::SmallerBatches { bytes } => {
             info!(bytes, "Kafka refused a batch as too large; sending smaller ones")

@@ -2,7 +2,9 @@
 #![allow(refining_impl_trait, reason = "the commands use more of an adapter than its port")]
 
 use std::rc::Rc;
+use std::time::Duration;
 
+use tokio::time::sleep;
 use tracing::info;
 
 use super::cli::Cli;
@@ -49,11 +51,12 @@ impl Wiring<'_> {
             (kafka.brokers(&self.clients.pool), &settings.topics);
         let describe = async || Client::connect(&booblik, booblik_topic).await?.describe().await;
         let create = async || {
+            let partitions = partition_count(&health.retry(Component::Booblik, &describe).await);
             if brokers.find_topic(kafka_topic).await?.is_err() {
-                let partitions =
-                    partition_count(&health.retry(Component::Booblik, &describe).await);
                 kafka.create_topic(kafka_topic, partitions).await?;
                 info!(topic = kafka_topic, partitions, "created");
+                // The brokers hear of it a moment after the controller, and would call it missing until then.
+                sleep(Duration::from_millis(300)).await;
             }
             Ok::<_, Error>(())
         };

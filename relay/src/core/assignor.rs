@@ -143,7 +143,7 @@ mod tests {
             let claim = |topic: u32| {
                 (topic.to_string(), Claim { partitions: rng.u32(1..5), ..Claim::default() })
             };
-            let new: Claims = (0..1 + u32::try_from(seed % 9).unwrap()).map(claim).collect();
+            let new: Claims = (0..=u32::try_from(seed % 9).unwrap()).map(claim).collect();
             let total: usize = new.values().map(|it| it.partitions as usize).sum();
             let mut members = Vec::new();
             for _ in 0..10 {

@@ -12,14 +12,14 @@ use std::io::{self, Write};
 
 use indicatif::ProgressBar;
 use serde_json::{Value, json};
-use tracing::error;
+use tracing::{error, warn};
 
 use super::cli::{Cli, ProcessSettings};
 use super::command_line::{Command, Offsets};
 use super::http;
 use super::routes::config::Config;
 use super::routes::discovery::Listing;
-use super::routes::roster::Roster;
+use super::routes::roster::{Roster, UNMATCHED};
 use crate::core::{Error, Result};
 
 /// Whether all is well, and under `--json` what to print.
@@ -45,7 +45,8 @@ pub(super) async fn on_each(
             listings.push(Listing::ask(&entry.cli).await);
         }
     }
-    let Roster { routes, incomplete } = Roster::new(config, &listings, &Roster::default());
+    let Roster { routes, incomplete, unmatched } =
+        Roster::new(config, &listings, &Roster::default());
     let names_partitions = match command {
         Command::Offsets(Offsets::Set { .. }) => true,
         Command::Verify(verify) => !verify.from.is_empty(),
@@ -62,6 +63,9 @@ pub(super) async fn on_each(
     if routes.is_empty() && incomplete.is_empty() {
         return Err(Error::halt("no topic matches").remedy("check the patterns, and --route"));
     }
+    for route in unmatched {
+        warn!(route, "{UNMATCHED}");
+    }
 
     let (mut is_good, mut all) = (true, Vec::new());
     let routes = routes.into_iter().map(|(name, it)| (name, it.refusal.map_or(Ok(it.cli), Err)));
@@ -72,8 +76,12 @@ pub(super) async fn on_each(
         }
         let outcome = async { run(&*cli?, command, progress).await }.await;
         let (is_route_good, json) = outcome.unwrap_or_else(|error| {
-            error!(route, reason = error.to_string(), "failed");
-            (false, Some(json!({"error": error.to_string()})))
+            let reason = error.to_string().replace(
+                "stop that relay first",
+                "set paused = true for this route there, or stop that relay",
+            );
+            error!(route, reason, "failed");
+            (false, Some(json!({"error": reason})))
         });
         is_good &= is_route_good;
         all.extend(json.map(|mut json| {

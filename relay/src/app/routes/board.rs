@@ -4,13 +4,15 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use indicatif::ProgressBar;
 use prometheus::proto::MetricFamily;
 use serde_json::{Value, json};
 
 use super::config::Config;
 use super::roster::Roster;
+use crate::app::cli::Cli;
 use crate::app::http::Pages;
-use crate::app::metrics::{self, Labels};
+use crate::app::metrics;
 use crate::app::monitor::Monitor;
 use crate::core::Error;
 
@@ -18,8 +20,7 @@ const WAITING: &str = "waiting for the route that it replaces to stop";
 
 /// A route that is wanted, or an entry of the file.
 struct Expected {
-    labels: Labels,
-    is_pattern: bool,
+    cli: Cli,
     is_paused: bool,
     /// Why a pattern may have more topics than it has routes.
     problem: Option<String>,
@@ -48,17 +49,9 @@ impl Board {
         let entries = config.entries.iter().map(|(name, entry)| (name, name, &entry.cli));
         let routes = roster.routes.iter().map(|(name, route)| (name, &route.entry, &*route.cli));
         let expected = entries.chain(routes).map(|(name, entry, cli)| {
-            let (is_pattern, is_paused) = (cli.topics.is_some(), config.entries[entry].is_paused);
+            let is_paused = config.entries[entry].is_paused;
             let problem = roster.incomplete.get(name).map(Error::to_string);
-            (
-                name.clone(),
-                Expected {
-                    labels: metrics::labels(cli, Some(entry)),
-                    is_pattern,
-                    is_paused,
-                    problem,
-                },
-            )
+            (name.clone(), Expected { cli: cli.clone(), is_paused, problem })
         });
         self.expected.replace(expected.collect());
     }
@@ -91,7 +84,7 @@ impl Board {
     fn problems_of(&self, name: &str, expected: &Expected) -> Vec<String> {
         match self.monitors.borrow().get(name) {
             _ if expected.is_paused => Vec::new(),
-            _ if expected.is_pattern => expected.problem.iter().cloned().collect(),
+            _ if expected.cli.topics.is_some() => expected.problem.iter().cloned().collect(),
             Some(monitor) => monitor.problems(),
             None => vec![WAITING.to_owned()],
         }
@@ -124,9 +117,10 @@ impl Pages for Board {
 
     fn metrics(&self) -> Vec<MetricFamily> {
         let (monitors, expected) = (self.monitors.borrow(), self.expected.borrow());
-        let patterns = expected.values().filter(|it| it.is_pattern && !it.is_paused);
-        let patterns =
-            patterns.flat_map(|it| metrics::of_pattern(&it.labels, it.problem.is_none()));
+        let patterns = expected.iter().filter(|(_, it)| it.cli.topics.is_some() && !it.is_paused);
+        let patterns = patterns.flat_map(|(name, it)| {
+            metrics::of_pattern(&metrics::labels(&it.cli, Some(name)), it.problem.is_none())
+        });
         let file = metrics::of_file(
             self.refusal.borrow().is_none(),
             self.reloads.get(),
@@ -143,14 +137,19 @@ impl Pages for Board {
 
     fn stats(&self) -> Value {
         let (monitors, expected) = (self.monitors.borrow(), self.expected.borrow());
-        let routes = expected.iter().filter(|(_, it)| !it.is_pattern).map(|(name, expected)| {
-            let mut route = monitors.get(name).map_or(json!({}), |it| it.stats());
-            route["name"] = json!(name);
-            route["paused"] = json!(expected.is_paused);
-            route["ready"] =
-                json!(!expected.is_paused && self.problems_of(name, expected).is_empty());
-            route
-        });
+        let routes =
+            expected.iter().filter(|(_, it)| it.cli.topics.is_none()).map(|(name, expected)| {
+                let at_rest = || {
+                    Monitor::new(&expected.cli, Some(name), ProgressBar::hidden())
+                        .map_or(json!({}), |it| it.stats())
+                };
+                let mut route = monitors.get(name).map_or_else(at_rest, |it| it.stats());
+
+                route["paused"] = json!(expected.is_paused);
+                route["ready"] =
+                    json!(!expected.is_paused && self.problems_of(name, expected).is_empty());
+                route
+            });
         json!({
             "name": self.name,
             "relayed": self.totals().0,

@@ -120,6 +120,11 @@ impl Config {
             let (name, topic) = selection
                 .split_once('/')
                 .map_or((&selection[..], None), |(name, topic)| (name, Some(topic)));
+            // A topic is excluded in order to stop it, and may then need its position moved.
+            entries
+                .values_mut()
+                .filter(|_| topic.is_some())
+                .for_each(|entry| entry.cli.exclude = None);
             entries.retain(|other, entry| {
                 other == name && topic.is_none_or(|topic| entry.cli.matches(topic))
             });

@@ -88,6 +88,34 @@ impl Footprint {
         }
     }
 
+    /// Fails if a route that takes this one's place would not go on from this one's position.
+    pub(super) fn check_successor(&self, next: &Self) -> Result<()> {
+        let has_same_files =
+            self.source.name == next.source.name && self.state_dir == next.state_dir;
+        let keeps_position = match (self.mode, next.mode) {
+            (Mode::ToKafka, Mode::ToKafka | Mode::ExactlyOnce) => has_same_files,
+            _ => self.mode == next.mode && self.group.is(&next.group),
+        };
+        let has_same_topics =
+            self.source.is(&next.source) && self.destination.is(&next.destination);
+        if has_same_topics && !keeps_position {
+            return Err(Error::usage("it would leave its position behind, and start anew")
+                .remedy("set paused = true along with this change, run `offsets set` with the old positions, and then remove paused"));
+        }
+        if self.mode == Mode::ToKafka
+            && next.mode != Mode::ToBooblik
+            && has_same_files
+            && self.destination.name != next.destination.name
+        {
+            return Err(Error::usage(format!(
+                "its checkpoint is for the Kafka topic {}",
+                self.destination.name
+            ))
+            .remedy("to fill another topic, give it another state-dir too"));
+        }
+        Ok(())
+    }
+
     /// Fails if a pattern would bring this route's records straight back. Both routes of such a pair are refused,
     /// whichever topic is listed first, so that a restart cannot turn the flow round.
     pub(super) fn check_patterns(&self, patterns: &[(&str, &Cli)]) -> Result<()> {

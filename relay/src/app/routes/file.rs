@@ -115,6 +115,10 @@ impl Reader<'_> {
                 ("routes", ..) => {
                     return Err(at(Error::usage("write each route as [routes.NAME]")));
                 }
+                (key, None, DeValue::Table(_)) if key != "x" => {
+                    return Err(at(Error::usage("a route has no tables")
+                        .remedy("if this is a part of its name, put the whole name in quotes")));
+                }
                 (key, None, _) if self.keys.is_of_process(key) => {
                     return Err(at(Error::usage("it is for the whole process")
                         .remedy("move it above the first route")));

@@ -14,7 +14,7 @@ use super::board::Board;
 use super::config::Config;
 use super::discovery::{Listing, list};
 use super::file;
-use super::roster::{Roster, RouteDefinition};
+use super::roster::{Roster, RouteDefinition, UNMATCHED, check_reload};
 use crate::app::cli::Cli;
 use crate::core::{Error, Peer, Result};
 use crate::routes::supervisor::Wanted;
@@ -75,13 +75,19 @@ impl<'a> Reloader<'a> {
                 error!(route, reason = reason.to_string(), "not relaying every topic");
             }
         }
-        let mut wanted = roster.routes.clone();
-        wanted.retain(|_, route| !self.config.entries[&route.entry].is_paused);
+        for route in roster.unmatched.iter().filter(|it| !earlier.unmatched.contains(it)) {
+            warn!(route, "{UNMATCHED}");
+        }
         self.board.expect(&self.config, roster);
-        Some(wanted)
+        Some(roster.unpaused(&self.config))
     }
 
     fn reload(&mut self, loaded: Result<Config>) -> bool {
+        let loaded = loaded.and_then(|config| {
+            let earlier = self.roster.clone().unwrap_or_default();
+            let next = Roster::new(&config, &self.listings, &earlier).unpaused(&config);
+            check_reload(&earlier.unpaused(&self.config), &next).map(|()| config)
+        });
         self.board.reloaded(loaded.as_ref().err());
         match loaded {
             Ok(config) => self.config = config,

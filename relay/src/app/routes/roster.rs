@@ -8,7 +8,7 @@ use super::conflicts::{Compatible, Footprint};
 use super::discovery::Listing;
 use super::file::MAX_ROUTES;
 use crate::app::cli::Cli;
-use crate::core::{Error, Mode};
+use crate::core::{Error, Mode, Result};
 use crate::routes::supervisor::{Definition, Wanted};
 
 #[derive(Clone, PartialEq)]
@@ -35,16 +35,31 @@ pub(in crate::app) struct Roster {
     pub(in crate::app) routes: Wanted<RouteDefinition>,
     /// For each pattern that may have more topics than these, the reason.
     pub(in crate::app) incomplete: BTreeMap<String, Error>,
+    /// The patterns that match none of their broker's topics.
+    pub(in crate::app) unmatched: Vec<String>,
 }
 
+pub(in crate::app) const UNMATCHED: &str =
+    "no topic matches yet; the pattern is a regular expression for the whole name, such as logs-.*";
+
 impl Roster {
+    pub(super) fn unpaused(&self, config: &Config) -> Wanted<RouteDefinition> {
+        let mut routes = self.routes.clone();
+        routes.retain(|_, route| !config.entries[&route.entry].is_paused);
+        routes
+    }
+
     /// Of two routes that conflict, one that names its topic wins, and then one that `earlier` had.
     pub(in crate::app) fn new(config: &Config, listings: &[Listing], earlier: &Self) -> Self {
         let (mut roster, mut candidates) = (Self::default(), Vec::new());
 
         for (entry, Entry { cli, .. }) in &config.entries {
             let Some(listing) = listings.iter().find(|it| it.serves(cli)) else {
-                candidates.push((0, entry.clone(), entry, cli, cli.source_topic()));
+                candidates.extend(
+                    cli.topics
+                        .is_none()
+                        .then(|| (0, entry.clone(), entry, cli, cli.source_topic())),
+                );
                 continue;
             };
             let outcome = listing
@@ -52,6 +67,11 @@ impl Roster {
                 .clone()
                 .unwrap_or(Err(Error::retry("the source has not listed its topics yet")));
             roster.incomplete.extend(outcome.err().map(|error| (entry.clone(), error)));
+            if listing.outcome == Some(Ok(()))
+                && !listing.topics.iter().any(|topic| cli.matches(topic))
+            {
+                roster.unmatched.push(entry.clone());
+            }
             let is_state =
                 |topic: &str| cli.mode() == Mode::ToBooblik && config.is_state_topic(topic);
             for topic in
@@ -101,4 +121,24 @@ impl Roster {
         }
         roster
     }
+}
+
+/// One changed line must not make a running route relay its whole topic again, or pass over records.
+pub(super) fn check_reload(
+    old: &Wanted<RouteDefinition>,
+    new: &Wanted<RouteDefinition>,
+) -> Result<()> {
+    let has = |all: &Wanted<RouteDefinition>, it: &RouteDefinition| {
+        all.values().any(|other| other.refusal.is_none() && other.footprint == it.footprint)
+    };
+    let gone: Vec<_> = old.values().filter(|it| it.refusal.is_none() && !has(new, it)).collect();
+    for (name, next) in new.iter().filter(|(_, it)| it.refusal.is_none() && !has(old, it)) {
+        for earlier in &gone {
+            earlier
+                .footprint
+                .check_successor(&next.footprint)
+                .map_err(|error| error.context(format!("route {name}")))?;
+        }
+    }
+    Ok(())
 }

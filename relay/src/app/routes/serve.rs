@@ -109,8 +109,8 @@ impl Host {
         failure: Option<String>,
         stop: &CancellationToken,
     ) -> Result<(), RunError> {
-        let RouteDefinition { entry, cli, refusal, .. } = route;
-        let monitor = Rc::new(Monitor::new(cli, Some(entry), ProgressBar::hidden())?);
+        let RouteDefinition { cli, refusal, .. } = route;
+        let monitor = Rc::new(Monitor::new(cli, Some(name), ProgressBar::hidden())?);
         monitor.failure.replace(failure);
         self.board.show(name, Some(monitor.clone()));
         refusal.clone().map_or(Ok(()), Err)?;
