@@ -225,10 +225,11 @@ fn health_finds_a_relay_whose_file_is_refused_until_its_properties_arrive() {
 fn a_reload_that_would_leave_a_position_behind_is_refused_unless_the_route_is_paused() {
     let rig = Rig::new();
     rig.append(0, 4);
-    rig.write_routes(&format!("{A}{LOGS}"));
+    rig.write_routes(A);
     let relay = Relay::spawn(&mut rig.with_routes(""));
     relays_in_all(&relay, 4);
-    relay.logs("no topic matches yet");
+    rig.write_routes("[routes.p]\ntopics = 'i.*'\nkafka-topic = 'out'\nstate-dir = 'other'");
+    relay.logs("route p/in: it would leave its position behind");
     rig.write_routes(&format!("{A}state-dir = 'other'"));
     relay.logs("route a: it would leave its position behind");
     rig.write_routes(&A.replace("'out'", "'other'"));
@@ -238,7 +239,8 @@ fn a_reload_that_would_leave_a_position_behind_is_refused_unless_the_route_is_pa
     reloads(&relay, "reloads", 1);
     assert_eq!(relay.stats()["routes"][0]["from"], "in");
     output(&mut rig.with_routes("offsets set 0=4 --yes"), 0);
-    rig.write_routes(&format!("{A}state-dir = 'other'\nkey-from = '/id'"));
+    rig.write_routes(&format!("{A}state-dir = 'other'\nkey-from = '/id'\n{LOGS}"));
+    relay.logs("no topic matches yet");
     rig.append(0, 1);
     relay
         .becomes_unready("pause the route and run `booblik-relay offsets set 0=5 --route a --yes`");

@@ -181,4 +181,30 @@ mod tests {
         settle(&mut members, &mut fastrand::Rng::with_seed(0));
         assert_eq!(members.each_ref().map(|it| owned(it).len()), [4, 2]);
     }
+
+    #[test]
+    fn a_group_settles_whatever_its_members_want_and_leaves_no_partition_out() {
+        for seed in 0..300 {
+            let (rng, mut members) = (&mut fastrand::Rng::with_seed(seed), Vec::<Claims>::new());
+            for _ in 0..5 {
+                let wanted = (1..7).filter(|_| rng.bool());
+                members.push(
+                    wanted
+                        .map(|it| (it.to_string(), Claim { partitions: it, ..Claim::default() }))
+                        .collect(),
+                );
+                settle(&mut members, rng);
+                let topics: BTreeMap<_, _> = members
+                    .iter()
+                    .flatten()
+                    .map(|(topic, it)| (topic, it.partitions as usize))
+                    .collect();
+                assert_eq!(
+                    members.iter().flat_map(owned).count(),
+                    topics.values().sum::<usize>(),
+                    "seed {seed}"
+                );
+            }
+        }
+    }
 }

@@ -216,13 +216,23 @@ impl Connection {
         request: &R,
         version: i16,
     ) -> Result<R::Response, WireError> {
-        let (sent, frame) = self.codec.encode(request, version)?;
-        sent.decode::<R>(self.exchange(&frame).await?)
+        self.call_held(request, version, Duration::ZERO).await
     }
 
-    async fn exchange(&mut self, frame: &[u8]) -> Result<Bytes, WireError> {
+    /// For a request that the broker may hold for up to `wait` before it answers.
+    pub(super) async fn call_held<R: Call>(
+        &mut self,
+        request: &R,
+        version: i16,
+        wait: Duration,
+    ) -> Result<R::Response, WireError> {
+        let (sent, frame) = self.codec.encode(request, version)?;
+        sent.decode::<R>(self.exchange(&frame, wait).await?)
+    }
+
+    async fn exchange(&mut self, frame: &[u8], wait: Duration) -> Result<Bytes, WireError> {
         patiently(self.stream.write_all(frame)).await?;
-        let length = patiently(self.stream.read_u32()).await? as usize;
+        let length = within(SILENCE + wait, self.stream.read_u32()).await? as usize;
         if length > self.codec.max_reply_bytes {
             return Err(WireError::Oversized(length));
         }
@@ -240,6 +250,13 @@ impl Connection {
 pub(crate) async fn patiently<T, E: Into<WireError>>(
     step: impl Future<Output = Result<T, E>>,
 ) -> Result<T, WireError> {
-    let silent = |_| WireError::Silent("it was silent for 15 s".to_owned());
-    timeout(SILENCE, step).await.map_err(silent)?.map_err(Into::into)
+    within(SILENCE, step).await
+}
+
+async fn within<T, E: Into<WireError>>(
+    patience: Duration,
+    step: impl Future<Output = Result<T, E>>,
+) -> Result<T, WireError> {
+    let silent = |_| WireError::Silent(format!("it was silent for {} s", patience.as_secs()));
+    timeout(patience, step).await.map_err(silent)?.map_err(Into::into)
 }

@@ -6,10 +6,10 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{Context, Health, InFlight};
-use crate::core::{Component, Event, Origin, Positions, Result};
+use crate::core::{Component, Event, Mode, Origin, Positions, Result};
 use crate::ports::{DeadLetters, OffsetStore};
 
 /// The least time between saves while nothing waits for one. It spares the disk under a trickle.
@@ -17,6 +17,9 @@ pub const PACE: Duration = Duration::from_millis(50);
 /// Many routes each save less often, down to once a second.
 const PACE_FOR_EACH_ROUTE: Duration = Duration::from_millis(5);
 const SLOWEST_PACE: Duration = Duration::from_secs(1);
+/// A group's offsets are committed again after this long. Once no member reads a topic, Kafka counts their week
+/// from their last commit, if the group has members for other topics.
+const REFRESH: Duration = Duration::from_secs(3600);
 const SLOW_DISK: &str = "the state directory has not answered for 5 s; check its disk";
 const SLOW_GROUP: &str = "the group's coordinator has not answered for 5 s; check Kafka's brokers";
 
@@ -24,6 +27,8 @@ pub(crate) struct Checkpointer<'a, S> {
     in_flight: &'a InFlight<'a>,
     health: &'a Health<'a>,
     store: S,
+    /// What it has saved last.
+    saved: Positions,
     /// What to report when the store is slow.
     slow: &'static str,
 }
@@ -31,7 +36,13 @@ pub(crate) struct Checkpointer<'a, S> {
 impl<'a, S: OffsetStore> Checkpointer<'a, S> {
     pub(crate) fn new(in_flight: &'a InFlight<'a>, store: S) -> Self {
         let Context { health, settings, .. } = in_flight.context;
-        Self { in_flight, health, store, slow: settings.mode.order(SLOW_DISK, SLOW_GROUP).0 }
+        Self {
+            in_flight,
+            health,
+            store,
+            saved: Positions::new(),
+            slow: settings.mode.order(SLOW_DISK, SLOW_GROUP).0,
+        }
     }
 
     pub(crate) async fn load(&mut self) -> Result<(Positions, Origin)> {
@@ -47,6 +58,7 @@ impl<'a, S: OffsetStore> Checkpointer<'a, S> {
         self.health
             .retry_or_halt(Component::Checkpoint, async || self.save(&positions).await)
             .await?;
+        self.saved.clone_from(&positions);
         self.in_flight.start(positions, origin);
         Ok(())
     }
@@ -54,10 +66,19 @@ impl<'a, S: OffsetStore> Checkpointer<'a, S> {
     /// Once records flow every error is retried, since an exit would only repeat the window.
     pub(crate) async fn run(mut self, dead_letters: impl DeadLetters) -> Infallible {
         let Self { in_flight, health, .. } = self;
-        let mut backoff = health.backoff();
+        let (mut backoff, mut refresh_at) = (health.backoff(), Instant::now() + REFRESH);
         loop {
             let Some(snapshot) = in_flight.window().snapshot() else {
-                in_flight.wake_checkpointer.notified().await;
+                if in_flight.context.settings.mode != Mode::ToBooblik {
+                    in_flight.wake_checkpointer.notified().await;
+                } else if timeout_at(refresh_at, in_flight.wake_checkpointer.notified())
+                    .await
+                    .is_err()
+                {
+                    // The next hour is soon enough to try again.
+                    self.store.save(&self.saved).await.ok();
+                    refresh_at = Instant::now() + REFRESH;
+                }
                 continue;
             };
             store_dead_letters(in_flight, &dead_letters).await;
@@ -68,6 +89,7 @@ impl<'a, S: OffsetStore> Checkpointer<'a, S> {
                 continue;
             }
             backoff.reset();
+            self.saved.clone_from(&snapshot.positions);
             in_flight.saved(&snapshot, began);
             health.emit(Event::Checkpointed { positions: snapshot.positions });
             in_flight

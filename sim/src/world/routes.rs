@@ -58,6 +58,7 @@ impl Process {
             plan.setup.routes && self.member.as_ref().is_none_or(|(_, relay)| *relay == 0);
         let (sender, reloads) = mpsc::unbounded_channel();
         let mut state = self.state.borrow_mut();
+        sender.send(state.file).ok();
         (state.incarnation, state.reloads) = (Incarnation::default(), has_routes.then_some(sender));
         let shutdown = state.incarnation.shutdown.clone();
         drop(state);
@@ -138,9 +139,8 @@ impl Process {
         let [quiet, stalled] = [false, true].map(|is_stalled| Neighbour::new(&unused, is_stalled));
         let kept = (plan.bug == Some(Bug::KeptBudget))
             .then(|| MemoryBudget::new(neighbours::WINDOW_BYTES));
-        let (latest, reloaded) = (Cell::new(self.state.borrow().file), Notify::new());
-        let files = stream::iter([latest.get()]).chain(stream::poll_fn(|cx| reloads.poll_recv(cx)));
-        let files = files.inspect(|file| {
+        let (latest, reloaded) = (Cell::new(RoutesFile::default()), Notify::new());
+        let files = stream::poll_fn(|cx| reloads.poll_recv(cx)).inspect(|file| {
             latest.set(*file);
             reloaded.notify_one();
         });

@@ -155,3 +155,10 @@ fn a_backfill_ends_with_the_last_record_that_it_owes() {
     script.settings.until_caught_up = true;
     assert_eq!((script.play(pass(1000)), script.count("commit 0=10")), (Ok(()), 1));
 }
+
+#[test]
+fn an_idle_member_commits_its_position_again_every_hour() {
+    let script = member(Some(5), [Ok(records(5..8))]);
+    script.play(pass(3_610_000)).unwrap();
+    assert_eq!(script.seconds("commit 0=8"), [0, 3600]);
+}

@@ -1,5 +1,6 @@
 //! Follows the routes file and the brokers' topics, and says whenever other routes are wanted.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
@@ -85,7 +86,16 @@ impl<'a> Reloader<'a> {
     fn reload(&mut self, loaded: Result<Config>) -> bool {
         let loaded = loaded.and_then(|config| {
             let earlier = self.roster.clone().unwrap_or_default();
-            let next = Roster::new(&config, &self.listings, &earlier).unpaused(&config);
+            // No broker may have listed a new pattern's topics yet, so those that are relayed now stand in for them.
+            let topics: BTreeSet<_> =
+                earlier.routes.values().map(|it| it.cli.source_topic().to_owned()).collect();
+            let patterns = config.entries.values().filter(|it| it.cli.topics.is_some());
+            let assumed = patterns.map(|it| Listing {
+                topics: topics.iter().cloned().collect(),
+                ..Listing::new(&it.cli)
+            });
+            let next =
+                Roster::new(&config, &assumed.collect::<Vec<_>>(), &earlier).unpaused(&config);
             check_reload(&earlier.unpaused(&self.config), &next).map(|()| config)
         });
         self.board.reloaded(loaded.as_ref().err());

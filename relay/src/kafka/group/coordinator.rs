@@ -1,6 +1,6 @@
 //! Finds a consumer group's coordinator, and asks it.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use super::protocol;
 use crate::core::address::Address;
 use crate::core::{Error, Result};
 use crate::kafka::brokers::{Brokers, DEADLINE};
-use crate::kafka::connection::Call;
+use crate::kafka::connection::{Call, Connection, WireError};
 
 #[derive(Clone, Debug)]
 pub enum GroupError {
@@ -33,7 +33,8 @@ impl Coordinator {
         Self { brokers, group: GroupId(group.to_owned().into()), address: RefCell::default() }
     }
 
-    /// Each request has a connection to itself, so a commit never waits behind a rebalance.
+    /// Each request has a connection to itself, so a commit never waits behind a rebalance. None is sent twice, since the
+    /// caller must know whether a copy may still take effect.
     pub(super) async fn ask<R: Call>(
         &self,
         request: &R,
@@ -45,8 +46,14 @@ impl Coordinator {
             Error::retry(format!("the coordinator of the group {} does not answer", *self.group))
                 .remedy("check Kafka's brokers")
         };
-        let answer =
-            timeout(patience, self.brokers.ask(&address, request)).await.map_err(|_| silent());
+        let is_sent = Cell::new(false);
+        let talk = async |connection: &mut Connection| {
+            if is_sent.replace(true) {
+                return Err(WireError::closed());
+            }
+            connection.call_held(request, connection.version::<R>(), patience).await
+        };
+        let answer = timeout(patience, self.brokers.on(&address, talk)).await.map_err(|_| silent());
         let answer =
             answer.and_then(|it| it.map_err(|error| Error::retry(format!("{address} {error}"))));
         let answer = answer

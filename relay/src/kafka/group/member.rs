@@ -13,7 +13,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::coordinator::{Coordinator, GroupError, refusal};
 use super::protocol::{self, ASSIGNOR};
@@ -21,7 +21,7 @@ use crate::core::assignor::{Claim, Claims, Partitions, assign};
 use crate::core::{Error, MAX_PARTITIONS};
 use crate::kafka::brokers::DEADLINE;
 
-/// Changes that come within this time of each other share a rebalance. It is also the pause after a failure.
+/// Changes that come within this time of each other share a rebalance.
 const GATHER: Duration = Duration::from_millis(100);
 const COUNT_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -45,6 +45,8 @@ pub(super) struct State {
     pub(super) granted: u64,
     /// How often the group has dropped the member.
     pub(super) losses: u64,
+    /// The request with which it has asked to come back.
+    pub(super) comeback: u64,
     /// Why the latest attempt to stay in the group failed, if it did.
     pub(super) failure: Option<GroupError>,
 }
@@ -78,6 +80,7 @@ impl State {
     fn lose(&mut self) {
         (self.member_id, self.owned) = Default::default();
         (self.losses, self.requests) = (self.losses + 1, self.requests + 1);
+        self.comeback = self.requests;
     }
 }
 
@@ -124,14 +127,26 @@ impl Member {
         use ResponseError::{
             IllegalGeneration, MemberIdRequired, RebalanceInProgress, UnknownMemberId,
         };
+        self.wait_for(|state| (state.requests > 0).then_some(())).await;
+        let mut heard_at = Instant::now();
         loop {
             let is_wished = self.wait_for(|state| (state.requests > state.granted).then_some(()));
             let result = if timeout(self.heartbeat, is_wished).await.is_ok() {
                 sleep(GATHER).await;
+                self.state.borrow_mut().failure = None;
                 self.join().await
             } else {
                 self.send_heartbeat().await
             };
+            if matches!(
+                result,
+                Ok(())
+                    | Err(GroupError::Refused(
+                        RebalanceInProgress | IllegalGeneration | MemberIdRequired
+                    ))
+            ) {
+                heard_at = Instant::now();
+            }
             if result.is_ok() && self.state.borrow().failure.is_none() {
                 continue;
             }
@@ -145,7 +160,11 @@ impl Member {
                     }
                     Err(GroupError::Refused(UnknownMemberId)) => state.lose(),
                     Err(error) => {
-                        if matches!(error, GroupError::Refused(it) if !it.is_retriable()) {
+                        let has_expired =
+                            heard_at.elapsed() >= self.session() && !state.member_id.is_empty();
+                        if has_expired
+                            || matches!(error, GroupError::Refused(it) if !it.is_retriable())
+                        {
                             state.lose();
                         }
                         state.failure = Some(error);
@@ -156,6 +175,10 @@ impl Member {
                 sleep(self.heartbeat / 2).await;
             }
         }
+    }
+
+    fn session(&self) -> Duration {
+        Duration::from_millis(self.session_ms.unsigned_abs().into())
     }
 
     async fn send_heartbeat(&self) -> Result<(), GroupError> {
@@ -185,7 +208,7 @@ impl Member {
             .with_rebalance_timeout_ms(self.session_ms)
             .with_protocol_type("consumer".into())
             .with_protocols(vec![own]);
-        let patience = Duration::from_millis(self.session_ms.unsigned_abs().into()) + DEADLINE;
+        let patience = self.session() + DEADLINE;
         let is_new = ResponseError::MemberIdRequired.code();
         let joined = self
             .coordinator
@@ -193,6 +216,10 @@ impl Member {
             .await?;
         self.state.borrow_mut().member_id = joined.member_id.clone();
         refusal(joined.error_code)?;
+        // A group that has Kafka 4's protocol has no leader, and its broker does the assigning.
+        if joined.leader.is_empty() {
+            return Err(GroupError::Refused(ResponseError::InconsistentGroupProtocol));
+        }
 
         let sync = SyncGroupRequest::default()
             .with_group_id(join.group_id)

@@ -39,6 +39,7 @@ pub(super) fn claims(subscription: &Bytes) -> Option<Claims> {
     Some(topics.iter().map(ToString::to_string).zip(each.into_iter().map(claim)).collect())
 }
 
+/// The user data keeps Kafka 4 from converting the group to its newer protocol, which would ignore the claims.
 pub(super) fn assignment(partitions: Partitions) -> Bytes {
     let topics =
         partitions.into_iter().filter(|(_, given)| !given.is_empty()).map(|(topic, given)| {
@@ -46,7 +47,11 @@ pub(super) fn assignment(partitions: Partitions) -> Bytes {
                 .with_topic(TopicName(topic.into()))
                 .with_partitions(given.into_iter().map(u32::cast_signed).collect())
         });
-    write(&ConsumerProtocolAssignment::default().with_assigned_partitions(topics.collect()))
+    write(
+        &ConsumerProtocolAssignment::default()
+            .with_assigned_partitions(topics.collect())
+            .with_user_data(Some(ASSIGNOR.into())),
+    )
 }
 
 pub(super) fn partitions(assignment: &Bytes) -> Option<Partitions> {

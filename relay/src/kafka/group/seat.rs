@@ -31,6 +31,8 @@ pub struct Seat {
     losses: Cell<Option<u64>>,
     /// How many commits have had no answer, and so may yet take effect.
     unanswered: Cell<u64>,
+    /// The rebalance that must be over before the seat takes any partition. It is 0 before the first join.
+    awaited: Cell<u64>,
 }
 
 impl Seat {
@@ -47,30 +49,28 @@ impl Seat {
             topic: topic.to_owned(),
             losses: Cell::new(None),
             unanswered: Cell::new(0),
+            awaited: Cell::new(0),
         })
     }
 
     /// Lets go of all partitions, and takes those that the member owns. If an earlier commit could still take
     /// effect, this waits for a new generation.
     pub async fn join(&self) -> Result<Vec<u32>, GroupError> {
-        let is_in_doubt = self.losses.take() != Some(self.member.state.borrow().losses)
-            || self.unanswered.get() > 0;
-        let request = self.member.change(|state| {
+        let is_in_doubt = self.unanswered.take() > 0 || self.awaited.get() == 0;
+        self.losses.take();
+        self.member.change(|state| {
             let held = std::mem::take(&mut state.seats.entry(self.topic.clone()).or_default().held);
             state.requests += u64::from(is_in_doubt || !held.is_subset(&state.owned(&self.topic)));
-            if is_in_doubt { state.requests } else { 0 }
+            self.awaited.update(|earlier| if is_in_doubt { state.requests } else { earlier });
         });
-        self.member
-            .wait_for(|state| {
-                if state.granted >= request && !state.member_id.is_empty() {
-                    Some(Ok(()))
-                } else {
-                    state.failure.clone().map(Err)
-                }
-            })
-            .await?;
-        self.losses.set(Some(self.member.state.borrow().losses));
-        self.unanswered.set(0);
+        let outcome = |state: &State| {
+            if state.granted >= self.awaited.get().max(state.comeback) {
+                Some(Ok(state.losses))
+            } else {
+                state.failure.clone().map(Err)
+            }
+        };
+        self.losses.set(Some(self.member.wait_for(outcome).await?));
         Ok(self.hold())
     }
 
