@@ -81,7 +81,7 @@ fn workloads(quick: bool) -> Vec<Workload> {
         records: if quick { records.div_ceil(100) } else { records },
         bytes,
         partitions: 3,
-        topics: 1,
+        routes: 0,
         has_stalled_route: false,
         kind: workload::Kind::Drain,
         round_trip_ms: 0,
@@ -100,15 +100,20 @@ fn workloads(quick: bool) -> Vec<Workload> {
     // The mock cluster holds a backlog only if it is spread thin.
     let back = |workload| wide(Workload { is_to_booblik: true, ..workload });
     let many =
-        |workload| Workload { topics: if quick { 4 } else { 200 }, partitions: 5, ..workload };
+        |workload| Workload { routes: if quick { 4 } else { 200 }, partitions: 5, ..workload };
     vec![
         // This workload comes first, because the machine is busy for a while after a large backlog
         // is freed.
         Workload { is_compared: true, ..steady("100 B at 10,000/s") },
-        Workload { has_stalled_route: true, ..steady("100 B at 10,000/s, beside a stalled route") },
+        Workload {
+            routes: 1,
+            has_stalled_route: true,
+            ..steady("100 B at 10,000/s, beside a stalled route")
+        },
         Workload { is_compared: true, ..far(steady("100 B at 10,000/s, Kafka 10 ms away")) },
         Workload { is_compared: true, ..small("100 B") },
-        many(small("100 B, 200 routes")),
+        Workload { routes: 1, ..many(small("100 B, 1 route from a file")) },
+        many(of("100 B, 200 routes from a file", if quick { 3_000_000 } else { 40_000_000 }, 100)),
         Workload { is_compared: true, ..large("1 KiB") },
         of("100 B, a tenth of the backlog", 1_000_000, 100),
         Workload {

@@ -24,8 +24,9 @@ pub(crate) struct Workload {
     pub(crate) records: u64,
     pub(crate) bytes: usize,
     pub(crate) partitions: u16,
-    /// How many of booblik's topics have the records. Each is a route, and all go into one topic of Kafka.
-    pub(crate) topics: u16,
+    /// How many routes of a file carry the records, each from a topic of its own into the one topic of Kafka.
+    /// With none, the relay runs without a file.
+    pub(crate) routes: u16,
     /// Whether the relay also has a route with a backlog, whose Kafka never answers.
     pub(crate) has_stalled_route: bool,
     /// How long the mock cluster holds each answer back.
@@ -42,14 +43,14 @@ pub(crate) struct Workload {
 impl Workload {
     /// Every name starts with [`TOPIC`].
     pub(crate) fn topic_names(&self) -> Vec<String> {
-        (0..self.topics)
+        (0..self.routes.max(1))
             .map(|at| if at == 0 { TOPIC.to_owned() } else { format!("{TOPIC}-{at}") })
             .collect()
     }
 
     /// Whether the relay runs from a routes file, which no other subject can.
     pub(crate) fn has_routes(&self) -> bool {
-        self.topics > 1 || self.has_stalled_route
+        self.routes > 0
     }
 
     pub(crate) fn is_wrapped(&self) -> bool {

@@ -29,6 +29,14 @@ impl SendLimit {
     pub const TRANSACTIONS: Self = Self { growth: 3, ..Self::REQUESTS };
     pub const NONE: Self = Self { bytes: usize::MAX, ..Self::REQUESTS };
 
+    /// For one of several routes. Each learns its limit only from its own records, so with many of them it grows
+    /// faster, up to the pace of transactions. Otherwise their backlogs would all pass in small requests.
+    pub fn among(self, routes: u32) -> Self {
+        let growth = (10 * self.growth / routes.max(1) as usize)
+            .clamp(Self::TRANSACTIONS.growth, self.growth);
+        Self { growth, ..self }
+    }
+
     pub fn bytes(self) -> usize {
         self.bytes
     }

@@ -10,9 +10,10 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use tokio::io::AsyncReadExt;
+use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-use super::connection::{Connection, Connector, WireError};
+use super::connection::{Connection, Connector, WireError, patiently};
 use crate::core::address::Address;
 
 /// The most connections to one broker that are kept for later.
@@ -20,19 +21,35 @@ const MAX_IDLE: usize = 64;
 /// A connection is not used again after this long, since a firewall may have dropped it in silence.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(30);
 
+/// A broker queues only 50 new connections by default, and one more would have to wait a second for its next try.
+const MAX_CONNECTING: usize = 16;
+
 pub struct ConnectionPool {
     connector: Box<dyn Connector>,
     /// Each connection has the time from which it is too old. The one that was used last comes last.
     idle: RefCell<BTreeMap<Address, Vec<(Connection, Instant)>>>,
+    connecting: RefCell<BTreeMap<Address, Rc<Semaphore>>>,
 }
 
 impl ConnectionPool {
     pub fn new(connector: impl Connector + 'static) -> Rc<Self> {
-        Rc::new(Self { connector: Box::new(connector), idle: RefCell::default() })
+        Rc::new(Self {
+            connector: Box::new(connector),
+            idle: RefCell::default(),
+            connecting: RefCell::default(),
+        })
     }
 
     pub(super) async fn connect(&self, address: &Address) -> Result<Connection, WireError> {
+        let new = || Rc::new(Semaphore::new(MAX_CONNECTING));
+        let turns = self.connecting.borrow_mut().entry(address.clone()).or_insert_with(new).clone();
+        let _turn = patiently(async { Ok::<_, WireError>(turns.acquire().await) }).await?;
         self.connector.connect(address).await
+    }
+
+    /// How many connections to a broker one producer should spread over, so that all together have about 200.
+    pub(super) fn fair_share(self: &Rc<Self>) -> usize {
+        200 / Rc::strong_count(self)
     }
 
     /// An idle connection that the broker is not known to have closed.

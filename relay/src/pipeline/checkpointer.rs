@@ -93,7 +93,10 @@ impl<'a, S: OffsetStore> Checkpointer<'a, S> {
             in_flight.saved(&snapshot, began);
             health.emit(Event::Checkpointed { positions: snapshot.positions });
             in_flight
-                .linger(began + in_flight.context.spaced(PACE, PACE_FOR_EACH_ROUTE, SLOWEST_PACE))
+                .linger(
+                    began + in_flight.context.spaced(PACE, PACE_FOR_EACH_ROUTE, SLOWEST_PACE),
+                    InFlight::needs_save,
+                )
                 .await;
         }
     }

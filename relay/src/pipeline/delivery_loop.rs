@@ -28,7 +28,8 @@ const MAX_PATIENCE: Duration = Duration::from_secs(16 * 60);
 pub(crate) async fn send_and_flush(in_flight: &InFlight<'_>, sink: impl Sink) -> Infallible {
     let context @ Context { health, settings, .. } = in_flight.context;
     let peer = settings.mode.destination();
-    let (_, mut limit) = settings.mode.order(SendLimit::NONE, SendLimit::REQUESTS);
+    let (_, mut limit) =
+        settings.mode.order(SendLimit::NONE, SendLimit::REQUESTS.among(context.memory.routes()));
     let (mut backoff, mut patience) = (health.backoff(), FIRST_PATIENCE);
     loop {
         let batch_bytes = context.batch_bytes.get();

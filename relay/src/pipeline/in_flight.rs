@@ -85,16 +85,27 @@ impl<'a> InFlight<'a> {
 
     /// Whether fetching, sending or a shutdown is waiting for a checkpoint, or soon will be.
     pub(crate) fn needs_checkpoint(&self) -> bool {
+        self.is_window_filling() || self.context.memory.is_pool_short()
+    }
+
+    /// The same, for a save. Many routes cannot each save after every answer, so one that is short only of the
+    /// pool's memory waits until a save would free all that it holds.
+    pub(crate) fn needs_save(&self) -> bool {
+        self.is_window_filling()
+            || self.context.memory.is_pool_short() && self.window().unsettled().next().is_none()
+    }
+
+    fn is_window_filling(&self) -> bool {
         self.is_draining.get()
-            || self.context.memory.is_short()
+            || self.context.memory.is_window_short()
             || self.window().sent_records() > u64::from(self.context.settings.window_records) / 2
     }
 
-    /// Lets more records gather for the next checkpoint, unless something needs it sooner.
-    pub(crate) async fn linger(&self, until: Instant) {
-        while !self.needs_checkpoint()
-            && timeout_at(until, self.wake_checkpointer.notified()).await.is_ok()
-        {}
+    /// Lets more records gather for the next checkpoint, unless it `is_needed` sooner.
+    pub(crate) async fn linger(&self, until: Instant, is_needed: fn(&Self) -> bool) {
+        while !is_needed(self) && timeout_at(until, self.wake_checkpointer.notified()).await.is_ok()
+        {
+        }
     }
 
     /// Takes no more records, and waits until those that were sent are acknowledged and checkpointed.

@@ -6,18 +6,20 @@
 
 use std::cell::Cell;
 
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Mutex, Notify, OwnedSemaphorePermit, Semaphore};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout_at};
 
 /// Each entry of a window is charged this much beside its records, so that many tiny entries cannot
 /// outgrow the budget.
 const ENTRY_BYTES: usize = 512;
-/// The longest wait for a loan. No route waits at all unless all that can be lent comes back within this time.
+/// Routes queue for loans only while all that can be lent comes back within this time, and then only so long.
 const TURNOVER: Duration = Duration::from_secs(1);
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
 
 /// The memory of all the routes of a process.
 pub struct MemoryPool {
@@ -70,13 +72,17 @@ impl MemoryPool {
         if let Some(loan) = self.lend_now(bytes) {
             return Some(loan);
         }
-        if self.turned.get().0.elapsed() >= TURNOVER {
-            return None;
+        let mut queued =
+            pin!(self.lendable.clone().acquire_many_owned(charge(bytes, self.half_bytes)));
+        let latest = Instant::now() + LONGEST_WAIT;
+        while let Some(deadline) =
+            Some(latest.min(self.turned.get().0 + TURNOVER)).filter(|&at| at > Instant::now())
+        {
+            if let Ok(loan) = timeout_at(deadline, &mut queued).await {
+                return loan.ok();
+            }
         }
-        timeout(TURNOVER, self.lendable.clone().acquire_many_owned(charge(bytes, self.half_bytes)))
-            .await
-            .ok()?
-            .ok()
+        None
     }
 
     fn repaid(&self, bytes: usize) {
@@ -211,17 +217,20 @@ impl MemoryBudget {
         self.free.clone().acquire_many_owned(charge(bytes, self.window_bytes)).await.ok()
     }
 
-    /// Whether this route or another is waiting for memory that this one holds, or may soon be.
-    pub(crate) fn is_short(&self) -> bool {
+    pub(crate) fn is_window_short(&self) -> bool {
         self.free.available_permits() < self.window_bytes / 2
-            || self.share.as_ref().is_some_and(|it| it.is_short())
+    }
+
+    /// Whether this route or another is waiting for the part of the pool that this one holds, or may soon be.
+    pub(crate) fn is_pool_short(&self) -> bool {
+        self.share.as_ref().is_some_and(|it| it.is_short())
     }
 }
 
 #[cfg(test)]
 mod tests {
     use futures_util::FutureExt;
-    use futures_util::future::join;
+    use futures_util::future::{join, join_all};
     use tokio::time::sleep;
 
     use super::*;
@@ -244,7 +253,7 @@ mod tests {
         let (kept, own) = (take_all(&stalled), take_all(&other));
         assert_eq!((kept.len(), own.len()), (12, 4));
         drop(own);
-        assert!(stalled.is_short() && !other.is_short());
+        assert!(stalled.is_pool_short() && !other.is_pool_short());
         assert!(other.acquire(100 * KIB).now_or_never().is_some(), "a large record must pass");
 
         let began = Instant::now();
@@ -256,13 +265,14 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_route_waits_for_a_loan_but_never_for_long() {
-        for (held_ms, gets_one) in [(400, true), (600, false)] {
+        for (holders, held_ms, gets_one) in [(5, 900, true), (6, 900, false), (2, 1100, false)] {
             let [busy, other] = two_routes();
             let hold = async || {
                 let _loan = busy.borrow(32 * KIB).await;
                 sleep(Duration::from_millis(held_ms)).await;
             };
-            let (_, loan) = join(join(hold(), hold()), other.borrow(32 * KIB)).await;
+            let (_, loan) =
+                join(join_all((0..holders).map(|_| hold())), other.borrow(32 * KIB)).await;
             assert_eq!(loan.is_some(), gets_one);
         }
     }

@@ -119,7 +119,8 @@ impl<'a, D: Dial> PartitionFetcher<'a, D> {
             // With one header to spare, the reply shows the size of the record after a large one.
             let (full_bytes, least_bytes) =
                 (settings.fetch_bytes(), self.needs_bytes + HEADER_BYTES);
-            let wants_loan = (least_bytes..=backlog_bytes).contains(&full_bytes);
+            let wants_loan = least_bytes <= full_bytes
+                && backlog_bytes >= full_bytes.min(8 * memory.fetch_bytes(full_bytes));
             let loan = if wants_loan { memory.borrow(full_bytes).await } else { None };
             let max_bytes = if loan.is_some() {
                 full_bytes

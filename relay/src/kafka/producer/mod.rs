@@ -17,6 +17,7 @@ pub mod queue;
 use std::cell::RefCell;
 use std::convert::Infallible;
 use std::future::pending;
+use std::num::NonZero;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -100,7 +101,8 @@ impl DirectProducer {
             })?;
         let mut outbox = Outbox::new(client.config.clone(), identity, batch_bytes);
         if partition.is_none() {
-            outbox.lanes = LINKS_PER_BROKER;
+            let lanes = client.brokers.pool.fair_share().try_into().ok().and_then(NonZero::new);
+            outbox.lanes = lanes.map_or(NonZero::<u32>::MIN, |it| it.min(LINKS_PER_BROKER));
         }
         let pump = Rc::new(Pump::new(client.clone(), coordinator, outbox, topic.partitions));
         let (alive, dropped) = oneshot::channel();

@@ -100,7 +100,7 @@ impl<'l, A: Adapters, T: StateTopic> Steps<'l, '_, '_, A, T> {
         let transaction = tokio::select! {
             biased;
             () = assignment.ended() => return None,
-            transaction = self.in_flight.linger(self.due).then(|()| collect) => transaction,
+            transaction = self.in_flight.linger(self.due, InFlight::needs_checkpoint).then(|()| collect) => transaction,
             () = fetcher.then(|()| self.in_flight.emptied()) => return None,
         };
         // Dead letters that are known already need not keep the transaction open.
