@@ -25,8 +25,9 @@ use crate::ports::{Dial, Socket};
 
 /// Short, because booblik reports an offset out of range only after the whole wait.
 const WAIT: Duration = Duration::from_secs(2);
-/// With many routes it is longer, so that their idle partitions cost little.
+/// With many routes or partitions it is longer, so that idle ones cost little.
 const WAIT_FOR_EACH_ROUTE: Duration = Duration::from_millis(50);
+const WAIT_FOR_EACH_PARTITION: Duration = Duration::from_millis(10);
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 /// Keeps a broker that does not hold fetches from being asked in a busy loop.
 const EMPTY_PAUSE: Duration = Duration::from_millis(50);
@@ -172,7 +173,11 @@ impl<'a, D: Dial> PartitionFetcher<'a, D> {
                     step
                 }
             };
-            wait = self.context.spaced(WAIT, WAIT_FOR_EACH_ROUTE, LONGEST_WAIT);
+            let partitions = self.context.listed.borrow().len().try_into().unwrap_or(u32::MAX);
+            wait = self
+                .context
+                .spaced(WAIT, WAIT_FOR_EACH_ROUTE, LONGEST_WAIT)
+                .max(LONGEST_WAIT.min(WAIT_FOR_EACH_PARTITION * partitions));
         }
         Ok(())
     }
