@@ -13,7 +13,7 @@ use rdkafka::ClientConfig;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::{new_topic_name, shared_kafka, shipped};
+use crate::{new_topic_name, own_kafka, shared_kafka, shipped};
 
 /// Some topics of one partition each, whose names are the same in booblik and in Kafka.
 struct Site {
@@ -26,9 +26,8 @@ struct Site {
 }
 
 impl Site {
-    fn new(topics: usize) -> Self {
-        let (kafka, broker, name) =
-            (shared_kafka(), Broker::new(DEFAULT_SEGMENT_BYTES, None), new_topic_name());
+    fn new(kafka: Arc<Cluster>, topics: usize) -> Self {
+        let (broker, name) = (Broker::new(DEFAULT_SEGMENT_BYTES, None), new_topic_name());
         let topics: Vec<_> = (0..topics).map(|at| format!("{name}-{at}")).collect();
         for topic in &topics {
             broker.set_partitions(topic, 1);
@@ -62,6 +61,24 @@ impl Site {
         fs::write(self.dir.path().join("relay.toml"), text).unwrap();
     }
 
+    fn append(&self) {
+        for topic in &self.topics {
+            self.broker
+                .with_log(topic, 0, |log| log.append(&payloads(0, log.end()..log.end() + 1)));
+        }
+    }
+
+    fn assert_each_arrived_once(&self) {
+        for topic in &self.topics {
+            let arrived =
+                read_topic(&self.kafka.bootstrap, topic).unwrap().into_iter().map(|it| it.payload);
+            assert!(
+                arrived.eq(payloads(0, 0..self.end(topic)).into_iter().map(String::into_bytes)),
+                "{topic}"
+            );
+        }
+    }
+
     fn end(&self, topic: &str) -> u64 {
         self.broker.with_log(topic, 0, |log| log.end()).unwrap()
     }
@@ -91,17 +108,12 @@ fn count(relay: &Relay, text: &str) -> usize {
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn replicas_share_the_partitions_of_all_routes_and_restart_none_that_stays() {
-    let site = Site::new(6);
+    let site = Site::new(shared_kafka(), 6);
     site.write_routes(
         "direction = 'booblik-to-kafka'\nstate = 'kafka'\n[routes.all]\ntopics = '.*'",
     );
     let start = || Relay::spawn(&mut site.command("--config relay.toml"));
-    let load = || {
-        for topic in &site.topics {
-            site.broker
-                .with_log(topic, 0, |log| log.append(&payloads(0, log.end()..log.end() + 1)));
-        }
-    };
+    let load = || site.append();
     let first = start();
     each_has(&[&first], 6);
     meanwhile(load, || {
@@ -144,17 +156,13 @@ fn replicas_share_the_partitions_of_all_routes_and_restart_none_that_stays() {
     alone.exits(0);
     load();
     until(|| first.log(), || (positions(&first) == [end + 2; 6]).then_some(()));
-    for topic in &site.topics {
-        let arrived =
-            read_topic(&site.kafka.bootstrap, topic).unwrap().into_iter().map(|it| it.payload);
-        assert!(arrived.eq(payloads(0, 0..end + 2).into_iter().map(String::into_bytes)), "{topic}");
-    }
+    site.assert_each_arrived_once();
 }
 
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn routes_in_one_group_do_not_pause_for_each_other_and_relays_of_either_kind_can_join() {
-    let site = Site::new(3);
+    let site = Site::new(shared_kafka(), 3);
     let [a, b, c] = &site.topics[..] else { unreachable!() };
     let route = |name, topic| {
         format!(
@@ -214,4 +222,31 @@ fn routes_in_one_group_do_not_pause_for_each_other_and_relays_of_either_kind_can
     until(|| relay.log(), || (positions(&relay) == [end; 2]).then_some(()));
     other.checkpoints(&[end]);
     assert_eq!([a, b, c].map(|topic| site.end(topic)), [end; 3]);
+}
+
+#[test]
+#[ignore = "needs real Kafka: run ci/kafka-tests"]
+fn replicas_of_many_routes_find_the_next_coordinator_of_their_group() {
+    let site = Site::new(own_kafka(3), 4);
+    site.kafka.start_coordinators().unwrap();
+    site.write_routes(
+        "direction = 'booblik-to-kafka'\nstate = 'kafka'\n[routes.all]\ntopics = '.*'",
+    );
+    let start = || Relay::spawn(&mut site.command("--config relay.toml"));
+    let first = start();
+    each_has(&[&first], 4);
+    meanwhile(
+        || site.append(),
+        || {
+            let coordinator = site.kafka.leader("__consumer_offsets", 0).unwrap();
+            coordinator.kill().unwrap();
+            let second = start();
+            each_has(&[&first, &second], 2);
+            second.relays(100);
+            coordinator.revive().unwrap();
+        },
+    );
+    let end = site.end(&site.topics[0]);
+    until(|| first.log(), || (positions(&first) == [end; 4]).then_some(()));
+    site.assert_each_arrived_once();
 }
