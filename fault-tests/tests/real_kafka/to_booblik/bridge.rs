@@ -244,6 +244,8 @@ impl Bridge {
             ("RELAY_WINDOW_RECORDS", &WINDOW_RECORDS.to_string()),
             ("RELAY_ENVELOPE", &self.envelope.to_string()),
         ]);
+        // This direction has no Kafka producer, and the relay would warn of the idle setting.
+        command.env_remove("RELAY_PRODUCER");
         command.env("STATE_DIR", self.state.path()).args(flags.split_whitespace())
     }
 
