@@ -29,8 +29,7 @@ const SAMPLES: [&str; 6] = [
 
 #[test]
 fn each_planted_bug_is_caught_as_its_guarantee_and_shrinks_to_a_few_steps() {
-    let mut caught = BTreeSet::new();
-    for &bug in Bug::VARIANTS {
+    let catch = |&bug: &Bug| {
         let failure = Sweep::seeds(0..1000, Some(bug), &ProgressBar::hidden()).failure;
         let failure = failure.unwrap_or_else(|| panic!("{bug} was not caught"));
         assert_eq!(failure.violation.guarantee, bug.describe().0, "{bug}");
@@ -38,8 +37,14 @@ fn each_planted_bug_is_caught_as_its_guarantee_and_shrinks_to_a_few_steps() {
         let most = if bug.mode() == Mode::ExactlyOnce { 12 } else { 5 };
         assert!(failure.plan.steps.len() <= most, "{}", failure.plan.to_json());
         holds(&Plan { bug: None, ..failure.plan });
-        caught.insert(failure.violation.guarantee);
-    }
+        failure.violation.guarantee
+    };
+    // Shrinking a plan uses one core, so three threads share the bugs.
+    let third = |first| Bug::VARIANTS.iter().skip(first).step_by(3).map(catch).collect::<Vec<_>>();
+    let caught: BTreeSet<_> = std::thread::scope(|scope| {
+        let threads = [0, 1, 2].map(|first| scope.spawn(move || third(first)));
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    });
     assert_eq!(Vec::from_iter(caught), Guarantee::VARIANTS);
 }
 

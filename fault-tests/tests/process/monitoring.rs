@@ -56,7 +56,9 @@ fn every_metric_in_the_alert_rules_and_the_manual_exists_and_no_other() {
     let manual = include_str!("../../../docs/monitoring.md");
     assert!(names.len() == 17 && names.iter().all(|name| manual.contains(&format!("`{name}`"))));
     for rest in include_str!("../../../deploy/alerts.yml").split("booblik_relay_").skip(1) {
-        assert!(names.contains(&rest.split([' ', '[']).next().unwrap()), "{rest}");
+        // Only a relay with a routes file has `config_accepted`. The tests of reloading read it.
+        let name = rest.split([' ', '[']).next().unwrap();
+        assert!(names.contains(&name) || name == "config_accepted", "{rest}");
     }
 }
 
