@@ -6,26 +6,35 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use booblik_sim::brokers::booblik::{Broker, DEFAULT_SEGMENT_BYTES};
 use booblik_sim::plan::Plan;
 use booblik_sim::plan::bug::Bug;
 use booblik_sim::plan::generate::Generated;
 use booblik_sim::real::demo;
 use booblik_sim::real::victim::Victim;
-use clap::builder::RangedU64ValueParser;
+
 use clap::{Args, Parser};
 
-/// Shows that booblik-relay loses nothing. Exits 1 when a guarantee is broken, and 2 on bad usage.
+use self::commands::crash_test::CrashTest;
+use self::commands::{Reports, brokers, simulator};
+
+/// Shows that a relay loses nothing. Exits 1 when a guarantee is broken, and 2 on bad usage.
 #[derive(Parser)]
 #[command(name = "booblik-sim", version)]
 enum Command {
     /// Kill the real relay between flush and checkpoint, restart it, and count what arrived
     Demo(Planted),
+    /// Kill, starve and confuse any relay between simulated brokers, and judge it from outside
+    ///
+    /// The program gets the variables of booblik's own relay, and a fresh `STATE_DIR`. Exits 0 if every guarantee is
+    /// kept, 1 if one is broken, and 2 if the test could not be made.
+    CrashTest(CrashTest),
     /// Play the random plan of each seed, and shrink the first that fails
     Run {
         /// From A up to, and not including, B
         #[arg(long, value_name = "A..B", default_value = "0..1000", value_parser = seeds)]
         seeds: Range<u64>,
+        #[command(flatten)]
+        reports: Reports,
         #[command(flatten)]
         planted: Planted,
     },
@@ -34,6 +43,8 @@ enum Command {
         /// Leave out the second crashes, which take minutes
         #[arg(long)]
         singles: bool,
+        #[command(flatten)]
+        reports: Reports,
         #[command(flatten)]
         planted: Planted,
     },
@@ -54,22 +65,9 @@ enum Command {
     /// List the bugs that can be planted, and the guarantee that each breaks
     Bugs,
     /// Serve a booblik broker that keeps its records in memory
-    Broker {
-        /// The address to listen on; port 0 takes any free one
-        #[arg(long, default_value = "127.0.0.1:9092")]
-        listen: String,
-        /// Topics and their partition counts, such as a:3,b:1
-        #[arg(long, required = true, value_delimiter = ',', value_parser = commands::topic)]
-        topics: Vec<(String, u16)>,
-        /// The size of a segment, which no record can exceed
-        #[arg(long, default_value_t = DEFAULT_SEGMENT_BYTES, value_parser = RangedU64ValueParser::<usize>::new().range(9..1 << 31))]
-        segment_bytes: usize,
-        /// Drop a partition's oldest segments while it is larger than this [default: keep all]
-        #[arg(long)]
-        retention_bytes: Option<usize>,
-    },
-    /// Serve a Kafka cluster that keeps its records in memory, for producers and for consumers without a group
-    Kafka(commands::Kafka),
+    Broker(brokers::Broker),
+    /// Serve a Kafka cluster that keeps its records in memory
+    Kafka(brokers::Kafka),
     /// The child process of the crash harness
     #[command(hide = true)]
     Victim(Victim),
@@ -78,16 +76,8 @@ enum Command {
 #[derive(Args)]
 struct Planted {
     /// Plant a bug in the relay; `bugs` lists them
-    #[arg(long, value_name = "NAME", value_parser = bug)]
+    #[arg(long, value_name = "NAME", value_parser = commands::bug)]
     bug: Option<Bug>,
-}
-
-fn bug(name: &str) -> Result<Bug, &'static str> {
-    name.trim()
-        .to_lowercase()
-        .replace('_', "-")
-        .parse()
-        .map_err(|_| "`booblik-sim bugs` lists the names")
 }
 
 fn seeds(text: &str) -> Result<Range<u64>, &'static str> {
@@ -101,27 +91,32 @@ fn seeds(text: &str) -> Result<Range<u64>, &'static str> {
 }
 
 fn main() -> ExitCode {
-    let holds = match Command::parse() {
+    let status = match Command::parse() {
         Command::Victim(victim) => return victim.main(),
-        Command::Demo(planted) => demo::run(planted.bug, commands::print),
-        Command::Run { seeds, planted } => commands::run(seeds, planted.bug),
-        Command::Explore { singles, planted } => commands::explore(planted.bug, !singles),
+        Command::Demo(planted) => {
+            demo::run(planted.bug, commands::print).map(|holds| (!holds).into())
+        }
+        Command::CrashTest(test) => {
+            return test.run().map_or_else(|error| failure(&error, 2), ExitCode::from);
+        }
+        Command::Run { seeds, reports, planted } => simulator::run(seeds, planted.bug, &reports),
+        Command::Explore { singles, reports, planted } => {
+            simulator::explore(planted.bug, !singles, &reports)
+        }
         Command::Replay { plan, seed, html, planted } => match plan.map_or_else(
             || Ok(Generated::new(seed.unwrap_or(0), planted.bug).plan()),
             |path| Plan::read(&path),
         ) {
             Ok(plan) => {
-                commands::replay(&Plan { bug: planted.bug.or(plan.bug), ..plan }, html.as_deref())
+                simulator::replay(&Plan { bug: planted.bug.or(plan.bug), ..plan }, html.as_deref())
             }
             Err(error) => return failure(&error, 2),
         },
-        Command::Kafka(kafka) => commands::kafka(&kafka),
-        Command::Bugs => commands::bugs(),
-        Command::Broker { listen, topics, segment_bytes, retention_bytes } => {
-            commands::broker(Broker::new(segment_bytes, retention_bytes), &topics, &listen)
-        }
+        Command::Bugs => simulator::bugs(),
+        Command::Broker(broker) => broker.serve(),
+        Command::Kafka(kafka) => kafka.serve(),
     };
-    holds.map_or_else(|error| failure(&error, 1), |holds| ExitCode::from(u8::from(!holds)))
+    status.map_or_else(|error| failure(&error, 1), ExitCode::from)
 }
 
 fn failure(error: &anyhow::Error, status: u8) -> ExitCode {

@@ -2,3 +2,4 @@
 
 pub mod booblik;
 pub mod kafka;
+pub mod recurring;

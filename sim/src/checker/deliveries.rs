@@ -3,6 +3,8 @@
 
 use booblik_relay::core::position::Positions;
 
+use super::ledger::Record;
+use super::outputs::Landing;
 use super::{Checker, Judge, Sent};
 use crate::history::Records;
 use crate::plan::guarantee::Guarantee::{BoundedDuplicates, ExactlyOnce, NoInvention, Order};
@@ -10,51 +12,41 @@ use crate::plan::guarantee::Guarantee::{BoundedDuplicates, ExactlyOnce, NoInvent
 impl Checker {
     pub(super) fn on_landed(&mut self, records: &Records) {
         for (offset, payload) in records.offsets().zip(&records.payloads) {
-            let is_there = |&number: &usize| {
-                (self.ledger.records[number].partition, self.ledger.records[number].offset)
-                    == (records.partition, offset)
-            };
-            match self.ledger.find(payload).filter(is_there) {
-                Some(number) => self.on_arrived(number),
-                None => self.broken(
+            let landing = self.ledger.land(records.partition, offset, payload);
+            let record = |number: usize| &self.ledger.records[number];
+            let (guarantee, detail) = match landing {
+                Landing::Invented => (
                     NoInvention,
                     format!(
                         "as p{} offset {offset}, Kafka got a payload that booblik never held there",
                         records.partition
                     ),
                 ),
-            }
-        }
-    }
-
-    fn on_arrived(&mut self, number: usize) {
-        let record = &mut self.ledger.records[number];
-        record.landings += 1;
-        let newest = *self
-            .newest
-            .entry(record.partition)
-            .and_modify(|newest| *newest = number.max(*newest))
-            .or_insert(number);
-        if record.landings > record.allowed_landings {
-            let detail = format!(
-                "{} has arrived {} times, and there is cause for {}",
-                record.name(),
-                record.landings,
-                record.allowed_landings
-            );
-            self.broken(
-                if self.setup.exactly_once { ExactlyOnce } else { BoundedDuplicates },
-                detail,
-            );
-        } else if self.setup.mirror
-            && record.landings == 1
-            && newest > number
-            && !record.is_excused
-            && !record.is_destroyed
-            && !record.is_torn
-        {
-            let (late, early) = (record.name(), self.ledger.records[newest].name());
-            self.broken(Order, format!("{late} first arrived after {early}"));
+                Landing::InOrder(number)
+                | Landing::Late { number, .. }
+                | Landing::Repeat(number)
+                    if record(number).landings > record(number).allowed_landings =>
+                {
+                    let Record { landings, allowed_landings, .. } = record(number);
+                    (
+                        if self.setup.exactly_once { ExactlyOnce } else { BoundedDuplicates },
+                        format!(
+                            "{} has arrived {landings} times, and there is cause for {allowed_landings}",
+                            record(number).name()
+                        ),
+                    )
+                }
+                Landing::Late { number, after } if self.setup.mirror => (
+                    Order,
+                    format!(
+                        "{} first arrived after {}",
+                        record(number).name(),
+                        record(after).name()
+                    ),
+                ),
+                _ => continue,
+            };
+            self.broken(guarantee, detail);
         }
     }
 

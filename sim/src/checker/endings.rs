@@ -15,7 +15,7 @@ impl Checker {
     pub(super) fn on_incarnation_end(&mut self, is_drained: bool) {
         self.sent.windows += u64::from(self.incarnation.has_saved && !is_drained);
         self.incarnation.has_kafka_fault = false;
-        if self.verdict.is_overdue(self.incarnation.stopping_ms.take()) {
+        if self.findings.is_overdue(self.incarnation.stopping_ms.take()) {
             self.broken(Progress, "the relay outlasted its shutdown deadline".to_owned());
         }
     }
@@ -45,7 +45,7 @@ impl Checker {
             Err(RunError::Undrained(_) | RunError::Unfinished) => self
                 .incarnation
                 .stopping_ms
-                .is_some_and(|since_ms| self.verdict.stalls.excuse(since_ms)),
+                .is_some_and(|since_ms| self.findings.stalls.excuse(since_ms)),
         };
         if !has_cause {
             let how =
@@ -68,18 +68,10 @@ impl Checker {
             // A halted position may belong to the log from before a rewind. It then says nothing
             // about the new records at reused offsets.
             let is_lost = |record: &&Record| {
-                record.offset < stored.next
-                    && record.landings == 0
-                    && !record.is_excused
-                    && (halt.is_none() || !record.is_reuse)
+                record.offset < stored.next && (halt.is_none() || !record.is_reuse)
             };
-            if let Some(record) = self
-                .ledger
-                .current(partition)
-                .iter()
-                .map(|&number| &self.ledger.records[number])
-                .find(is_lost)
-            {
+            let lost = self.ledger.missing(partition).find(is_lost);
+            if let Some(record) = lost {
                 self.broken(
                     NoLoss,
                     format!(

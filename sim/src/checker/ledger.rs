@@ -1,4 +1,4 @@
-//! Lists every record that booblik ever held, and what became of each. A record's number is its
+//! Lists every record that the source ever held, and what became of each. A record's number is its
 //! index in that list.
 //!
 //! A rewind gives a partition a new log, which shares its first part with the previous log. The
@@ -79,6 +79,8 @@ impl Partition {
 pub(super) struct Ledger {
     /// All records, in the order in which they were appended.
     pub(super) records: Vec<Record>,
+    /// For each partition, the highest record number that has reached the destination.
+    pub(super) newest: BTreeMap<u32, usize>,
     by_payload: BTreeMap<Vec<u8>, usize>,
     partitions: BTreeMap<u32, Partition>,
 }

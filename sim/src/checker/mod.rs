@@ -3,13 +3,15 @@
 //! The checker reads only the history and the plan's setup. It shares no logic with the relay, so
 //! that one mistake cannot hide in both. This module holds the checker for one relay into Kafka.
 //! `replicas` extends that checker to exactly-once delivery, and `to_booblik` judges the other
-//! direction.
+//! direction. [`outside`] judges a program whose reports are unknown.
 
 mod dead_letters;
 mod deliveries;
 mod endings;
 pub(crate) mod isolation;
 mod ledger;
+mod outputs;
+pub mod outside;
 mod policies;
 mod positions;
 mod replicas;
@@ -17,6 +19,7 @@ mod stalls;
 #[cfg(test)]
 mod tests;
 mod to_booblik;
+pub mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -57,8 +60,8 @@ pub fn check(setup: &Setup, history: &[Entry]) -> Vec<Violation> {
 
 fn judge(mut checker: impl Judge, setup: &Setup, history: &[Entry]) -> Vec<Violation> {
     for (index, entry) in history.iter().enumerate() {
-        checker.verdict().now = (index, entry.at_ms);
-        checker.verdict().stalls.read(&entry.fact, entry.at_ms);
+        checker.findings().now = (index, entry.at_ms);
+        checker.findings().stalls.read(&entry.fact, entry.at_ms);
         checker.read(&entry.fact);
         if let Some(detail) = isolation::breach(&entry.fact) {
             checker.broken(Isolation, detail);
@@ -70,18 +73,18 @@ fn judge(mut checker: impl Judge, setup: &Setup, history: &[Entry]) -> Vec<Viola
     if !matches!(history.last(), Some(Entry { fact: Fact::Ended { .. }, .. })) {
         checker.broken(Progress, "the history has no end".to_owned());
     }
-    std::mem::take(&mut checker.verdict().violations)
+    std::mem::take(&mut checker.findings().violations)
 }
 
 #[derive(Default)]
-struct Verdict {
+struct Findings {
     /// The index and the time of the entry that is being read.
     now: (usize, u64),
     stalls: Stalls,
     violations: Vec<Violation>,
 }
 
-impl Verdict {
+impl Findings {
     /// Whether a relay that was told to stop at `stopping_ms` has outlasted its shutdown deadline.
     fn is_overdue(&self, stopping_ms: Option<u64>) -> bool {
         // The slack is there because the history's clock is coarser than the relay's.
@@ -93,10 +96,10 @@ impl Verdict {
 /// A checker that reads a history fact by fact. Each mode has its own.
 trait Judge {
     fn read(&mut self, fact: &Fact);
-    fn verdict(&mut self) -> &mut Verdict;
+    fn findings(&mut self) -> &mut Findings;
 
     fn broken(&mut self, guarantee: Guarantee, detail: String) {
-        let Verdict { now: (entry, at_ms), violations, .. } = self.verdict();
+        let Findings { now: (entry, at_ms), violations, .. } = self.findings();
         if violations.iter().all(|violation| violation.guarantee != guarantee) {
             violations.push(Violation { guarantee, entry: *entry, at_ms: *at_ms, detail });
         }
@@ -134,7 +137,7 @@ struct Sent {
 #[derive(Default)]
 struct Checker {
     setup: Setup,
-    verdict: Verdict,
+    findings: Findings,
     ledger: Ledger,
     incarnation: Incarnation,
     /// The last completed save.
@@ -146,18 +149,16 @@ struct Checker {
     /// Imported positions that have not been saved with a fingerprint yet.
     imported: Positions,
     sent: Sent,
-    /// For each partition, the highest record number that has reached Kafka.
-    newest: BTreeMap<u32, usize>,
 }
 
 impl Judge for Checker {
-    fn verdict(&mut self) -> &mut Verdict {
-        &mut self.verdict
+    fn findings(&mut self) -> &mut Findings {
+        &mut self.findings
     }
 
     fn read(&mut self, fact: &Fact) {
         match fact {
-            Fact::Appended(records) => self.ledger.append(records, self.verdict.now.1),
+            Fact::Appended(records) => self.ledger.append(records, self.findings.now.1),
             Fact::Removed { partition, offsets } => offsets.clone().for_each(|offset| {
                 self.ledger.mark(*partition, offset, |record| record.is_removed = true)
             }),
@@ -189,10 +190,10 @@ impl Judge for Checker {
             Fact::SaveCompleted(positions) => self.on_saved(positions),
             Fact::Booted => {
                 self.incarnation =
-                    Incarnation { booted_ms: self.verdict.now.1, ..Incarnation::default() }
+                    Incarnation { booted_ms: self.findings.now.1, ..Incarnation::default() }
             }
             Fact::Crashed(_) => self.on_incarnation_end(false),
-            Fact::Stopping => self.incarnation.stopping_ms = Some(self.verdict.now.1),
+            Fact::Stopping => self.incarnation.stopping_ms = Some(self.findings.now.1),
             Fact::Exited(result) => self.on_exited(result),
             Fact::Skipped { partition, loss } => self.on_skipped(*partition, loss),
             Fact::Replaying { partition, position } => {

@@ -7,7 +7,7 @@ use std::mem::swap;
 
 use booblik_relay::core::position::Positions;
 
-use super::{Checker, Incarnation, Judge, Verdict};
+use super::{Checker, Findings, Incarnation, Judge};
 use crate::history::{Fact, show};
 use crate::plan::guarantee::Guarantee::{Isolation, NoTruncatedReplay, OneWriter};
 use crate::plan::{Action, MAX_RELAYS};
@@ -132,8 +132,8 @@ impl Replicas {
 }
 
 impl Judge for Replicas {
-    fn verdict(&mut self) -> &mut Verdict {
-        &mut self.checker.verdict
+    fn findings(&mut self) -> &mut Findings {
+        &mut self.checker.findings
     }
 
     fn read(&mut self, fact: &Fact) {
@@ -179,7 +179,7 @@ impl Judge for Replicas {
             }),
             &Fact::Step(Action::Pause { relay, ms }) => {
                 let woken_ms = self.woken_ms.entry(relay % MAX_RELAYS).or_default();
-                *woken_ms = (self.checker.verdict.now.1 + u64::from(ms)).max(*woken_ms);
+                *woken_ms = (self.checker.findings.now.1 + u64::from(ms)).max(*woken_ms);
             }
             Fact::Ended { .. } => {
                 let halt = |(&at, relay): (&u32, &u8)| {

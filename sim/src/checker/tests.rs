@@ -1,4 +1,4 @@
-//! Small histories, written out, with the verdict that each must get.
+//! Small histories, written out, with the findings that each must get.
 
 use std::ops::Range;
 

@@ -214,6 +214,8 @@ pub enum Fact {
     /// Kafka has refused these records, and each is too large even in a batch of its own.
     Oversize(Records),
 
+    /// A power cut at the destination has taken these records back.
+    TakenBack(Records),
     /// The transaction of these records was aborted.
     Aborted(Records),
     /// Kafka does not keep the transaction of these records whole, so each of them may repeat once.
@@ -289,6 +291,15 @@ pub enum Fact {
     Crashed(Option<CrashPoint>),
     Stopping,
     Exited(Result<(), RunError>),
+    /// A program under `crash-test` has ended, without being killed.
+    Quit {
+        status: String,
+        is_success: bool,
+    },
+    /// Records are missing, and `crash-test` has waited this long without a new one arriving.
+    Stalled {
+        ms: u64,
+    },
     Fetched {
         partition: u32,
         offsets: Range<u64>,

@@ -5,7 +5,7 @@ use std::fmt;
 
 use booblik_relay::core::position::Positions;
 
-use super::{Entry, Fact, Records};
+use super::{Fact, Records};
 use crate::plan::json;
 
 impl fmt::Display for Records {
@@ -30,6 +30,7 @@ impl Fact {
     }
 
     /// Returns who the fact is about, and what happened.
+    #[expect(clippy::too_many_lines, reason = "it has one arm for each fact")]
     pub fn describe(&self) -> (&'static str, String) {
         match self {
             Self::Step(action) => ("plan", json(action)),
@@ -51,7 +52,8 @@ impl Fact {
             Self::Doubted(records) => ("kafka", format!("did not acknowledge {records}")),
             Self::Landed(records) => ("kafka", format!("wrote {records}")),
             Self::Acknowledged(records) => ("kafka", format!("acknowledged {records}")),
-            Self::Oversize(records) => ("kafka", format!("refused {records} as too large")),
+            Self::Oversize(records) => ("kafka", format!("cannot take {records}")),
+            Self::TakenBack(records) => ("kafka", format!("lost {records}")),
             Self::Aborted(records) => ("kafka", format!("aborted {records}")),
             Self::Torn(records) => {
                 ("kafka", format!("does not keep the transaction of {records} whole"))
@@ -109,6 +111,10 @@ impl Fact {
             Self::Stopping => ("relay", "was told to stop".to_owned()),
             Self::Exited(Ok(())) => ("relay", "exited".to_owned()),
             Self::Exited(Err(error)) => ("relay", format!("failed: {error}")),
+            Self::Quit { status, .. } => ("relay", format!("ended with {status}")),
+            Self::Stalled { ms } => {
+                ("plan", format!("nothing new has arrived for {} s", seconds(*ms)))
+            }
             Self::Fetched { partition, offsets } => {
                 ("relay", format!("fetched p{partition} {offsets:?}"))
             }
@@ -136,11 +142,4 @@ impl Fact {
 
 pub(crate) fn seconds(ms: u64) -> String {
     format!("{}.{:02}", ms / 1000, ms % 1000 / 10)
-}
-
-impl fmt::Display for Entry {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (who, what) = self.fact.describe();
-        write!(f, "{:>7}  {who:<7}  {what}", seconds(self.at_ms))
-    }
 }

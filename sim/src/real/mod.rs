@@ -1,7 +1,8 @@
-//! Real processes: the demo, the relay as a child to be killed, and Kafka in containers.
+//! Real processes: the demo, `crash-test`, the relay as a child to be killed, and Kafka in containers.
 
 #[cfg(feature = "containers")]
 pub mod cluster;
+pub mod crash_test;
 pub mod demo;
 pub mod read_back;
 pub mod victim;

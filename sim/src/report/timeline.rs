@@ -4,7 +4,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use super::escape;
 use crate::checker::Violation;
+use crate::checker::verdict::{Offsets, Verdict};
 use crate::history::{Entry, Fact, Fault, seconds};
 use crate::plan::Plan;
 
@@ -17,9 +19,20 @@ const LINES: [&str; 4] = ["log", "fetched", "acknowledged", "checkpointed"];
 
 /// A line for each entry, with each violation under the entry that shows it.
 pub fn trace(history: &[Entry], violations: &[Violation]) -> String {
+    lines(history, violations, false)
+}
+
+/// `crash-test` names its facts as for a relay into Kafka. With `is_swapped`, the brokers change places.
+fn lines(history: &[Entry], violations: &[Violation], is_swapped: bool) -> String {
     let lines = history.iter().enumerate().flat_map(|(index, entry)| {
         let shown = violations.iter().filter(move |violation| violation.entry == index);
-        std::iter::once(format!("{entry}\n"))
+        let (who, what) = entry.fact.describe();
+        let who = match who {
+            "booblik" if is_swapped => "kafka",
+            "kafka" if is_swapped => "booblik",
+            who => who,
+        };
+        std::iter::once(format!("{:>7}  {who:<7}  {what}\n", seconds(entry.at_ms)))
             .chain(shown.map(|violation| format!("    >>>  {violation}\n")))
     });
     lines.collect()
@@ -32,10 +45,18 @@ struct Chart {
     fetched: Vec<(u64, u64)>,
     acknowledged: Vec<(u64, u64)>,
     checkpointed: Vec<(u64, u64)>,
-    repeats: Vec<(u64, u64)>,
+    /// The time and the offsets of each run of repeats.
+    repeats: Vec<(u64, Range<u64>)>,
 }
 
 impl Chart {
+    fn repeat(&mut self, at_ms: u64, offset: u64) {
+        match self.repeats.last_mut() {
+            Some((last_ms, run)) if (*last_ms, run.end) == (at_ms, offset) => run.end += 1,
+            _ => self.repeats.push((at_ms, offset..offset + 1)),
+        }
+    }
+
     /// The points of each line, in the order of [`LINES`].
     fn lines(&self) -> [&[(u64, u64)]; 4] {
         [&self.log, &self.fetched, &self.acknowledged, &self.checkpointed]
@@ -51,7 +72,8 @@ impl Charts {
     }
 }
 
-fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
+/// From outside nobody sees an acknowledgement arrive, so that line follows the records as they land.
+fn charts(history: &[Entry], is_outside: bool) -> BTreeMap<u32, Chart> {
     let (mut charts, mut landed) = (Charts::default(), BTreeSet::new());
     let mut produced = BTreeMap::new();
     for &Entry { at_ms, ref fact } in history {
@@ -68,7 +90,7 @@ fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
             Fact::Stored(records) => {
                 let repeats = records.payloads.iter().filter(|payload| !landed.insert(*payload));
                 for &(partition, offset) in repeats.filter_map(|payload| produced.get(payload)) {
-                    charts.of(partition).repeats.push((at_ms, offset));
+                    charts.of(partition).repeat(at_ms, offset);
                 }
             }
             Fact::BooblikAcked { partition, offsets } => {
@@ -108,7 +130,7 @@ fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
                         (at_ms, positions.get(partition).map_or(0, |position| position.next));
                     chart.checkpointed.push(point);
                     // A new process knows only what it has loaded.
-                    if matches!(fact, Fact::Loaded(_)) {
+                    if matches!(fact, Fact::Loaded(_)) && !is_outside {
                         chart.fetched.push(point);
                         chart.acknowledged.push(point);
                     }
@@ -119,10 +141,11 @@ fn charts(history: &[Entry]) -> BTreeMap<u32, Chart> {
                     .offsets()
                     .zip(&records.payloads)
                     .filter(|(_, payload)| !landed.insert(*payload));
-                charts
-                    .of(records.partition)
-                    .repeats
-                    .extend(repeats.map(|(offset, _)| (at_ms, offset)));
+                let chart = charts.of(records.partition);
+                repeats.for_each(|(offset, _)| chart.repeat(at_ms, offset));
+                if is_outside {
+                    chart.acknowledged.push((at_ms, records.offsets().end));
+                }
             }
             _ => {}
         }
@@ -142,10 +165,6 @@ fn marks(history: &[Entry]) -> BTreeMap<u64, Vec<String>> {
         }
     }
     marks
-}
-
-fn escape(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
 /// Estimates the horizontal extent of the label for a mark at `x`. A label lies to the right of its
@@ -170,6 +189,7 @@ fn draw(
     moments: &[u64],
     marks: &BTreeMap<u64, Vec<String>>,
     violations: &[Violation],
+    blamed: &[&Offsets],
 ) -> String {
     let x = |at_ms: u64| {
         LEFT + WIDTH * moments.partition_point(|&moment| moment < at_ms) as u64
@@ -179,6 +199,10 @@ fn draw(
         chart.lines().into_iter().flatten().map(|&(_, offset)| offset).max().unwrap_or(0).max(1);
     let y = |offset: u64| TOP + HEIGHT - HEIGHT * offset.min(highest) / highest;
     let (bottom, mut parts) = (TOP + HEIGHT, Vec::new());
+    for Offsets { first, last, .. } in blamed {
+        let (top, height) = (y(last + 1), (y(*first) - y(last + 1)).max(2));
+        parts.push(format!(r#"<rect class="blamed" x="{LEFT}" y="{top}" width="{WIDTH}" height="{height}"><title>offsets {first} to {last}</title></rect>"#));
+    }
 
     for offset in (0..=highest).step_by(usize::try_from(highest.div_ceil(5)).unwrap_or(1)) {
         let y = y(offset);
@@ -201,9 +225,9 @@ fn draw(
             LEFT + WIDTH
         ));
     }
-    for &(at_ms, offset) in &chart.repeats {
-        let (x, from, to) = (x(at_ms), y(offset) + 1, y(offset + 1));
-        parts.push(format!(r#"<path class="repeated" d="M{x} {from}V{to}"><title>offset {offset} arrived again</title></path>"#));
+    for (at_ms, Range { start, end }) in &chart.repeats {
+        let (x, from, to) = (x(*at_ms), y(*start) + 1, y(*end));
+        parts.push(format!(r#"<path class="repeated" d="M{x} {from}V{to}"><title>offsets {start}..{end} arrived again</title></path>"#));
     }
     // A label goes into the first of three rows that has room, and every mark has a tooltip.
     let mut rows_free_from = [0; 3];
@@ -234,56 +258,104 @@ fn draw(
     )
 }
 
+/// A history to draw.
+pub struct Timeline<'a> {
+    history: &'a [Entry],
+    violations: Vec<Violation>,
+    /// The offsets that the verdicts name.
+    blamed: Vec<Offsets>,
+    is_to_booblik: bool,
+    is_outside: bool,
+}
+
+impl<'a> Timeline<'a> {
+    /// The timeline of a scenario of `crash-test`.
+    pub fn outside(history: &'a [Entry], broken: &[&Verdict], is_to_booblik: bool) -> Self {
+        let violation = |it: &&Verdict| Violation {
+            guarantee: it.guarantee,
+            entry: history.partition_point(|entry| entry.at_ms <= it.at_ms).saturating_sub(1),
+            at_ms: it.at_ms,
+            detail: it.to_string(),
+        };
+        let blamed = broken.iter().flat_map(|it| it.offsets.clone()).collect();
+        Self {
+            history,
+            violations: broken.iter().map(violation).collect(),
+            blamed,
+            is_to_booblik,
+            is_outside: true,
+        }
+    }
+
+    /// The legend, a chart for each partition, and the trace.
+    pub(super) fn html(&self) -> String {
+        let Self { history, ref violations, is_to_booblik, is_outside, .. } = *self;
+        let mut moments: Vec<_> = history.iter().map(|entry| entry.at_ms).collect();
+        moments.dedup();
+        let key = |class| {
+            let meaning = match class {
+                "log" if is_to_booblik => "end of Kafka's log",
+                "log" => "end of booblik's log",
+                "acknowledged" if is_outside => "arrived",
+                "checkpointed" if is_outside => "seen to be saved",
+                "blamed" => "offsets in the verdict",
+                _ => class,
+            };
+            format!(r#"<span><svg><path class="{class}" d="M0 6h26"/></svg>{meaning}</span>"#)
+        };
+        let classes = LINES
+            .into_iter()
+            .chain(["repeated", "fault", "violation"])
+            .chain(is_outside.then_some("blamed"));
+        let mut parts = vec![
+            format!(r#"<p class="legend">{}</p>"#, classes.map(key).collect::<String>()),
+            r#"<p class="note">Offsets over time. Idle time is squeezed out. Point at a mark for its details.</p>"#.to_owned(),
+        ];
+        let marks = marks(history);
+        for (partition, chart) in charts(history, is_outside) {
+            let blamed: Vec<_> =
+                self.blamed.iter().filter(|it| it.partition == partition).collect();
+            parts.push(format!(
+                "<h2>Partition {partition}</h2>\n{}",
+                draw(&chart, &moments, &marks, violations, &blamed)
+            ));
+        }
+        parts.push(details("Trace", &lines(history, violations, is_outside && is_to_booblik)));
+        parts.join("\n")
+    }
+}
+
+fn details(name: &str, text: &str) -> String {
+    format!("<details><summary>{name}</summary><pre>{}</pre></details>", escape(text))
+}
+
+pub(super) fn document(title: &str, parts: &[String]) -> String {
+    format!(
+        "<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\"><meta name=\"viewport\" content=\"width=device-width\">\n\
+         <title>{title}</title>\n<style>\n{}</style>\n<h1>{title}</h1>\n{}\n</html>\n",
+        include_str!("timeline.css"),
+        parts.join("\n")
+    )
+}
+
+/// The page of one simulated run.
 pub fn page(plan: &Plan, history: &[Entry], violations: &[Violation]) -> String {
-    let mut moments: Vec<_> = history.iter().map(|entry| entry.at_ms).collect();
-    moments.dedup();
     let title = plan.bug.map_or(format!("Seed {}", plan.seed), |bug| {
         format!("Seed {}, with the planted bug {bug}", plan.seed)
     });
-    let mut parts = vec![format!(
-        "<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\"><meta name=\"viewport\" content=\"width=device-width\">\n\
-         <title>{title}</title>\n<style>\n{}</style>\n<h1>{title}</h1>",
-        include_str!("timeline.css")
-    )];
-    parts.extend(violations.iter().map(|violation| {
-        format!(r#"<p class="verdict broken">{}</p>"#, escape(&violation.to_string()))
-    }));
+    let broken =
+        |it: &Violation| format!(r#"<p class="verdict broken">{}</p>"#, escape(&it.to_string()));
+    let mut parts: Vec<_> = violations.iter().map(broken).collect();
     parts.extend(
         violations
             .is_empty()
             .then(|| r#"<p class="verdict">Every guarantee holds.</p>"#.to_owned()),
     );
-    let key = |class| {
-        format!(
-            r#"<span><svg><path class="{class}" d="M0 6h26"/></svg>{}</span>"#,
-            match (class, plan.setup.to_booblik) {
-                ("log", None) => "end of booblik's log",
-                ("log", Some(_)) => "end of Kafka's log",
-                _ => class,
-            }
-        )
-    };
-    parts.push(format!(
-        r#"<p class="legend">{}</p>"#,
-        [&LINES[..], &["repeated", "fault", "violation"]]
-            .concat()
-            .into_iter()
-            .map(key)
-            .collect::<String>()
-    ));
-    parts.push(r#"<p class="note">Offsets over simulated time. Idle time is squeezed out. Point at a mark for its details.</p>"#.to_owned());
-    let marks = marks(history);
-    for (partition, chart) in charts(history) {
-        parts.push(format!(
-            "<h2>Partition {partition}</h2>\n{}",
-            draw(&chart, &moments, &marks, violations)
-        ));
-    }
-    for (name, text) in [("Plan", plan.to_json()), ("Trace", trace(history, violations))] {
-        parts.push(format!(
-            "<details><summary>{name}</summary><pre>{}</pre></details>",
-            escape(&text)
-        ));
-    }
-    parts.join("\n") + "\n</html>\n"
+    let (violations, is_to_booblik) = (violations.to_vec(), plan.setup.to_booblik.is_some());
+    parts.push(
+        Timeline { history, violations, blamed: Vec::new(), is_to_booblik, is_outside: false }
+            .html(),
+    );
+    parts.push(details("Plan", &plan.to_json()));
+    document(&title, &parts)
 }

@@ -9,6 +9,7 @@ use booblik_relay::app::command_line;
 use booblik_relay::core::position::Position;
 use booblik_relay::format::commit_metadata::Stamp;
 use booblik_relay::ports::{Adapters, Group, ReadError, Reader};
+use booblik_sim::brokers::kafka::{Server, Topic};
 use booblik_sim::history::Recorder;
 use booblik_sim::history::message::Message;
 use booblik_sim::models::group::SimGroup;
@@ -176,6 +177,45 @@ fn on_model(script: &str, seed: u64) -> String {
     runtime.block_on(async { tokio::select! { biased; words = play(script, clients, change) => words, never = clock => never } })
 }
 
+/// Plays a script with the relay's own clients. The group has the topic's name.
+fn on_the_wire(script: &str, bootstrap: &str, topic: &str, change: impl Fn(&str)) -> String {
+    let change = |word: &str| match word {
+        "append" => {
+            let producer =
+                ClientConfig::new().set("bootstrap.servers", bootstrap).create().unwrap();
+            produce(&producer, topic, &vec![Message::default(); 5]);
+        }
+        _ => change(word),
+    };
+    let flags = format!(
+        "--direction kafka-to-booblik --booblik-topic in --kafka-topic {topic} --kafka-group {topic} --kafka-bootstrap {bootstrap}"
+    );
+    let (_, cli) = command_line::read(flags.split(' ').map(Into::into));
+    let clients = [(); 2].map(|()| cli.wiring().group());
+    Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap()
+        .block_on(play(script, clients, change))
+}
+
+/// The simulated Kafka cannot delete a group.
+#[test]
+fn the_simulated_kafka_gives_each_outcome_of_a_group_seen_on_real_kafka() {
+    std::thread::scope(|scope| {
+        for (name, script, seen) in CASES.iter().filter(|it| !it.1.contains("delete")) {
+            scope.spawn(move || {
+                let server = Server::start(vec![Topic::new("t", 2)], 2, "127.0.0.1:0").unwrap();
+                let change = |word: &str| match word {
+                    "trim" => server.change(|it| it.topics[0].partitions[0].start = 3),
+                    _ => server.change(|it| it.remake(0)),
+                };
+                assert_eq!(on_the_wire(script, &server.bootstrap(), "t", change), *seen, "{name}");
+            });
+        }
+    });
+}
+
 #[test]
 #[ignore = "needs real Kafka: run ci/kafka-tests"]
 fn real_kafka_gives_each_outcome_of_a_group_that_the_model_is_held_to() {
@@ -185,13 +225,6 @@ fn real_kafka_gives_each_outcome_of_a_group_that_the_model_is_held_to() {
         let create = || kafka.create_topic(&topic, 2, &[("retention.ms", "-1")]).unwrap();
         create();
         let change = |word: &str| match word {
-            "append" => {
-                let producer = ClientConfig::new()
-                    .set("bootstrap.servers", &kafka.bootstrap)
-                    .create()
-                    .unwrap();
-                produce(&producer, &topic, &vec![Message::default(); 5]);
-            }
             "trim" => kafka.delete_records(&topic, 0, 3).unwrap(),
             "remake" => kafka.delete_topic(&topic).map(|()| create()).unwrap(),
             _ => kafka.delete_group(&topic).unwrap(),
@@ -199,14 +232,7 @@ fn real_kafka_gives_each_outcome_of_a_group_that_the_model_is_held_to() {
         // The cluster's calls block on a runtime of their own.
         let change =
             |word: &str| std::thread::scope(|scope| scope.spawn(|| change(word)).join().unwrap());
-        let flags = format!(
-            "--direction kafka-to-booblik --booblik-topic in --kafka-topic {topic} --kafka-group {topic} --kafka-bootstrap {}",
-            kafka.bootstrap
-        );
-        let (_, cli) = command_line::read(flags.split(' ').map(Into::into));
-        let clients = [(); 2].map(|()| cli.wiring().group());
-        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
-        assert_eq!(runtime.block_on(play(script, clients, change)), *seen, "{name}");
+        assert_eq!(on_the_wire(script, &kafka.bootstrap, &topic, change), *seen, "{name}");
     }
 }
 

@@ -76,13 +76,20 @@ impl Log {
         let first = self.end();
         for payload in payloads.iter().map(AsRef::as_ref) {
             if self.open.bytes.len() + 8 + payload.len() > self.segment_bytes {
-                let next = Segment { base: self.end(), ..Segment::default() };
-                self.closed.push(std::mem::replace(&mut self.open, next));
+                self.roll();
             }
             self.open.starts.push(self.open.bytes.len());
             self.open.bytes.extend(stored_record(payload));
         }
         Some(first..self.end())
+    }
+
+    /// Closes the open segment, unless it is empty. No reply has records from both before and after this.
+    pub fn roll(&mut self) {
+        if !self.open.starts.is_empty() {
+            let next = Segment { base: self.end(), ..Segment::default() };
+            self.closed.push(std::mem::replace(&mut self.open, next));
+        }
     }
 
     /// Returns the bytes for a fetch, or `None` if the offset is out of range. The bytes come from
@@ -175,6 +182,16 @@ impl Log {
         let found = segments
             .find_map(|segment| Some((segment.starts[segment.index(offset)?] + at, segment)));
         found.map(|(at, segment)| segment.bytes[at] = segment.bytes[at].wrapping_add(1)).is_some()
+    }
+
+    /// The offset after the last whole record among `bytes`, which were read from `offset` on.
+    pub(super) fn end_of(mut offset: u64, mut bytes: &[u8]) -> u64 {
+        while let Some((head, _)) = bytes.split_first_chunk()
+            && let Some(rest) = bytes.get(8 + u32::from_be_bytes(*head) as usize..)
+        {
+            (offset, bytes) = (offset + 1, rest);
+        }
+        offset
     }
 
     /// Holds the watermark where it is, as a busy broker does for a moment, or lets it catch up.

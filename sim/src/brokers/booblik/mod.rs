@@ -14,17 +14,37 @@ use std::time::Duration;
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, timeout_at};
 
 pub use self::log::{Log, stored_record};
 pub use self::server::Server;
 pub use self::wire::is_topic_name;
 use self::wire::{Body, Code, Fetch, Request};
-use crate::history::Fault;
+use super::recurring::Recurring;
+use crate::history::{Fact, Fault, Records};
 use crate::plan::Quirk;
 
 pub const DEFAULT_SEGMENT_BYTES: usize = 512 << 20;
+
+/// What `booblik-sim broker --faults` can do to a fetch or a write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum RequestFault {
+    /// Answer with error 2, although the offset is in range (fetches only)
+    OutOfRange,
+    /// Answer with error 6, partition unavailable
+    Unavailable,
+    /// Change a byte of the first record, so that its checksum fails (fetches only)
+    Garbled,
+    /// Answer a second late
+    Slow,
+    /// Close the connection without acting on the request
+    LostRequest,
+    /// Act on the request, and close the connection in the middle of the reply
+    CutReply,
+    /// Act on the request, and never answer on that connection again
+    Silent,
+}
 
 struct Partition {
     log: Log,
@@ -44,6 +64,9 @@ struct State {
     /// The faults that clients have met. The broker collects them only after the first
     /// `take_faults`.
     faults: Option<Vec<Fault>>,
+    recurring: Option<Recurring<RequestFault>>,
+    /// It is told what clients fetch and write in any topic, and which recurring faults strike.
+    observer: Option<mpsc::UnboundedSender<Fact>>,
 }
 
 #[derive(Clone)]
@@ -89,6 +112,16 @@ impl Broker {
         self.lock().force_time = time;
     }
 
+    pub fn set_recurring(&self, faults: Option<Recurring<RequestFault>>) {
+        self.lock().recurring = faults;
+    }
+
+    /// Sends `observer` what clients fetch and write. An offset that is out of range is then refused at once,
+    /// so that nobody has to sit out the fetch's wait.
+    pub fn observe(&self, observer: mpsc::UnboundedSender<Fact>) {
+        self.lock().observer = Some(observer);
+    }
+
     pub fn take_faults(&self) -> Vec<Fault> {
         self.lock().faults.replace(Vec::new()).unwrap_or_default()
     }
@@ -118,6 +151,12 @@ impl Broker {
             let mut frame = vec![0; length];
             stream.read_exact(&mut frame).await?;
             let (id, request) = wire::decode(&frame);
+            let fault = request.as_ref().ok().and_then(|request| self.strike(request));
+            match fault {
+                Some(RequestFault::LostRequest) => break,
+                Some(RequestFault::Slow) => sleep(Duration::from_secs(1)).await,
+                _ => {}
+            }
             let answer = match request {
                 Err(code) => Err(code),
                 Ok(Request::Metadata { topics }) => {
@@ -135,9 +174,41 @@ impl Broker {
                     stored.map(|offsets| Body::default().offset(offsets.start).offset(offsets.end))
                 }
             };
-            stream.write_all(&wire::encode(id, answer)).await?;
+            let reply = wire::encode(id, answer);
+            match fault {
+                Some(RequestFault::CutReply) => {
+                    return stream.write_all(&reply[..reply.len() / 2]).await;
+                }
+                Some(RequestFault::Silent) => {
+                    return tokio::io::copy(&mut stream, &mut tokio::io::sink()).await.map(drop);
+                }
+                _ => stream.write_all(&reply).await?,
+            }
         }
         Ok(())
+    }
+
+    /// Returns the recurring fault that strikes a request. If that is a wrong answer, it also arms the quirk.
+    fn strike(&self, request: &Request<'_>) -> Option<RequestFault> {
+        let (&Request::Fetch(Fetch { topic, partition, .. })
+        | &Request::Produce { topic, partition, .. }) = request
+        else {
+            return None;
+        };
+        let mut state = self.lock();
+        let fault = state.recurring.as_mut()?.strike()?;
+        let (quirk, fired) = match fault {
+            RequestFault::OutOfRange => (Some(Quirk::OutOfRange), Fault::SpuriousOutOfRange),
+            RequestFault::Unavailable => (Some(Quirk::Unavailable), Fault::PartitionUnavailable),
+            RequestFault::Garbled => (Some(Quirk::Garbled), Fault::GarbledReply),
+            RequestFault::Slow => (None, Fault::SlowAck),
+            RequestFault::LostRequest => (None, Fault::LostRequest),
+            RequestFault::CutReply => (None, Fault::CutReply),
+            RequestFault::Silent => (None, Fault::Silence),
+        };
+        state.partition(topic, partition).ok()?.quirk = quirk;
+        state.observer.iter().for_each(|it| _ = it.send(Fact::Fault(fired)));
+        Some(fault)
     }
 
     async fn force(&self, topic: &str, partition: usize, end: u64) {
@@ -154,6 +225,7 @@ impl Broker {
     /// range has no bytes, so its error also comes only after the whole wait.
     async fn fetch_when_ready(&self, fetch: &Fetch<'_>) -> Result<Body, Code> {
         let deadline = Instant::now() + fetch.wait;
+        let is_observed = self.lock().observer.is_some();
         while Instant::now() < deadline {
             let changed = self.changed.notified();
             let available = self
@@ -161,7 +233,7 @@ impl Broker {
                 .partition(fetch.topic, fetch.partition)?
                 .log
                 .read(fetch.offset, fetch.max_bytes)
-                .map_or(0, <[u8]>::len);
+                .map_or(if is_observed { usize::MAX } else { 0 }, <[u8]>::len);
             if available >= fetch.min_bytes.max(1) || timeout_at(deadline, changed).await.is_err() {
                 break;
             }
@@ -198,6 +270,10 @@ impl State {
         if let Some(bytes) = retention_bytes {
             log.retain(bytes);
         }
+        if let Some((observer, partition)) = self.observer.as_ref().zip(partition.try_into().ok()) {
+            let payloads = records.iter().map(|it| it.to_vec()).collect();
+            observer.send(Fact::Stored(Records { partition, first: offsets.start, payloads })).ok();
+        }
         Ok(offsets)
     }
 
@@ -232,6 +308,16 @@ impl State {
                 Some(Quirk::Garbled) => Some(Fault::GarbledReply),
                 None => find_fault(records, watermark - fetch.offset),
             });
+        }
+        if let Some((observer, partition)) =
+            self.observer.as_ref().zip(fetch.partition.try_into().ok())
+        {
+            observer
+                .send(Fact::Fetched {
+                    partition,
+                    offsets: fetch.offset..Log::end_of(fetch.offset, records),
+                })
+                .ok();
         }
         let body = Body::default().offset(watermark).count(records.len());
         match quirk {

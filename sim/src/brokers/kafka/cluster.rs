@@ -1,14 +1,17 @@
 //! The cluster's state: its topics, who leads what, and its clock.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use booblik_relay::core::address::Address;
 use booblik_relay::core::transaction::Outcome;
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::{EndTxnRequest, ProduceRequest};
+use kafka_protocol::messages::offset_commit_request::OffsetCommitRequestPartition;
+use kafka_protocol::messages::{EndTxnRequest, GroupId, ProduceRequest};
 use kafka_protocol::protocol::StrBytes;
 
 use super::faults::{Faults, Tamper};
+use super::group::Group;
 use super::log::{Log, Stored};
 use crate::history::Fault;
 use crate::history::message::Message;
@@ -26,6 +29,8 @@ pub struct Topic {
     pub is_compacted: bool,
     /// How far a timestamp may lie ahead of the cluster's clock.
     pub max_ahead_ms: u64,
+    /// How often the topic was deleted and created again. Each time gives it another id.
+    pub remakes: u64,
 }
 
 impl Topic {
@@ -37,6 +42,7 @@ impl Topic {
             max_message_bytes: 1_048_588,
             is_compacted: false,
             max_ahead_ms: 3_600_000,
+            remakes: 0,
         }
     }
 }
@@ -53,6 +59,10 @@ pub enum Event<'a> {
     Torn(Place, &'a Stored),
     /// The record is too large even for a batch of its own.
     Oversize(Place, Message),
+    /// A consumer is sent these offsets, of which the first is the one it asked for.
+    Fetched(Place, Range<u64>),
+    /// A group has committed this offset.
+    Committed(Place, i64),
 }
 
 /// Who has sent a request to which broker, and in which version.
@@ -118,6 +128,8 @@ pub struct Cluster {
     pub(super) busy_until_ms: u64,
     pub(super) producer_ids: i64,
     pub(super) ids: BTreeMap<String, TransactionalId>,
+    pub(super) groups: BTreeMap<GroupId, Group>,
+    pub(super) offsets: BTreeMap<(GroupId, Place), OffsetCommitRequestPartition>,
     /// Requests that the network delays, each until a time.
     pub(super) late_batches: Vec<(u64, Call, ProduceRequest)>,
     /// Each of these is delayed until its id has opened more transactions than the number says.
@@ -143,6 +155,8 @@ impl Cluster {
             busy_until_ms: 0,
             producer_ids: 0,
             ids: BTreeMap::new(),
+            groups: BTreeMap::new(),
+            offsets: BTreeMap::new(),
             late_batches: Vec::new(),
             late_ends: Vec::new(),
         }
@@ -195,8 +209,13 @@ impl Cluster {
         (topic + partition as usize + self.moves) % self.addresses.len()
     }
 
-    pub(super) fn coordinator(&self, transactional_id: &str) -> usize {
-        self.leader((0, transactional_id.bytes().last().unwrap_or(0).into()))
+    /// The broker that coordinates a transactional id or a group.
+    pub(super) fn coordinator(&self, id: &str) -> usize {
+        self.leader((0, id.bytes().last().unwrap_or(0).into()))
+    }
+
+    pub(super) fn coordinates(&self, call: &Call, id: &str) -> Result<(), ResponseError> {
+        (self.coordinator(id) == call.broker).then_some(()).ok_or(ResponseError::NotCoordinator)
     }
 
     pub fn move_leaders(&mut self) {
@@ -252,5 +271,6 @@ impl Cluster {
         }
         self.deliver_late_batches();
         self.tick_transactions();
+        self.groups.values_mut().for_each(|group| group.tick(now_ms));
     }
 }

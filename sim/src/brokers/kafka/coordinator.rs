@@ -34,10 +34,6 @@ impl Cluster {
         self.ids.entry(id.to_owned()).or_default()
     }
 
-    fn coordinates(&self, call: &Call, id: &str) -> Result<(), ResponseError> {
-        (self.coordinator(id) == call.broker).then_some(()).ok_or(ResponseError::NotCoordinator)
-    }
-
     /// Checks that a producer is its id's current one, and that the last transaction's markers are written.
     fn may_act(&self, id: &str, producer: Producer) -> Result<(), ResponseError> {
         let known = self.ids.get(id).filter(|it| it.producer.0 == producer.0);

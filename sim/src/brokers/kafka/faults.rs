@@ -6,12 +6,15 @@ use std::num::NonZero;
 
 use kafka_protocol::messages::{InitProducerIdResponse, ProduceRequest, ProduceResponse};
 
+use crate::brokers::recurring::Recurring;
 use crate::plan::{KafkaFault, MarkerFault, TransactionFault};
 
 #[derive(Default)]
 pub struct Faults {
     /// Each strikes one produce request, in this order.
     pub batches: VecDeque<KafkaFault>,
+    /// These strike the produce requests of every topic.
+    pub recurring: Option<Recurring<KafkaFault>>,
     /// Each of these and of the markers' strikes the next call that it fits.
     pub transactions: Vec<TransactionFault>,
     pub markers: Vec<MarkerFault>,

@@ -50,6 +50,8 @@ struct Producer {
 
 #[derive(Default)]
 pub struct Log {
+    /// Retention has removed the records before this offset.
+    pub start: u64,
     pub(super) batches: Vec<Stored>,
     /// The place of the first batch that is still open.
     stable: usize,

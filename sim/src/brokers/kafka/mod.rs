@@ -1,13 +1,16 @@
 //! A Kafka cluster that speaks the wire protocol, and keeps its records in memory.
 //!
-//! It serves producers, with idempotence and both versions of transactions, and consumers that are
-//! assigned their partitions. It has no consumer groups. Its brokers share one copy of each log, so a
+//! It serves producers, with idempotence and both versions of transactions, and consumers, with groups
+//! under the classic protocol. Its brokers share one copy of each log, so a
 //! leader that moves loses nothing. The contract tests hold its answers to those of real Kafka.
 
+mod admin;
 pub mod batch;
 pub mod cluster;
 mod coordinator;
 pub mod faults;
+mod group;
+mod groups;
 pub mod log;
 mod produce;
 mod read;

@@ -8,6 +8,7 @@ use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 
 use super::batch::{self, Head};
 use super::cluster::{Call, Cluster, Event, Place};
+use crate::brokers::recurring::Recurring;
 use crate::history::Fault;
 use crate::history::message::Message;
 use crate::plan::KafkaFault;
@@ -44,6 +45,9 @@ impl Cluster {
         let topic = request.topic_data.first()?;
         let data = topic.partition_data.first()?;
         let place = self.led(call, &topic.name, data.index).ok()?;
+        if let Some(fault) = self.faults.recurring.as_mut().and_then(Recurring::strike) {
+            return Some(fault);
+        }
         let (head, _) =
             batch::parse(data.records.as_ref().filter(|_| !self.faults.batches.is_empty())?)
                 .ok()?;

@@ -26,12 +26,12 @@ use kafka_protocol::messages::{
 };
 use uuid::Uuid;
 
-use super::cluster::{Call, Cluster};
+use super::cluster::{Call, Cluster, Event};
 use super::log::{Log, Stored};
 
 /// Each request that is served, with its oldest and its newest version. Like Kafka, this offers produce
 /// versions that it no longer takes, because librdkafka would not compress otherwise.
-pub(super) const SERVED: [(ApiKey, i16, i16); 10] = [
+pub(super) const SERVED: [(ApiKey, i16, i16); 18] = [
     (ApiKey::Produce, 0, 12),
     (ApiKey::Fetch, 4, 12),
     (ApiKey::ListOffsets, 1, 5),
@@ -42,6 +42,14 @@ pub(super) const SERVED: [(ApiKey, i16, i16); 10] = [
     (ApiKey::AddPartitionsToTxn, 0, 3),
     (ApiKey::EndTxn, 0, 5),
     (ApiKey::DescribeConfigs, 1, 2),
+    (ApiKey::CreateTopics, 2, 4),
+    (ApiKey::JoinGroup, 0, 5),
+    (ApiKey::SyncGroup, 0, 3),
+    (ApiKey::Heartbeat, 0, 3),
+    (ApiKey::LeaveGroup, 0, 2),
+    (ApiKey::DescribeGroups, 0, 4),
+    (ApiKey::OffsetCommit, 2, 7),
+    (ApiKey::OffsetFetch, 1, 7),
 ];
 /// Kafka's `fetch.max.bytes`.
 const MAX_FETCH_BYTES: i32 = 55 << 20;
@@ -92,7 +100,7 @@ impl Cluster {
                     .with_isr_nodes(all.clone())
             });
             // Kafka reserves the lowest ids.
-            let id = Uuid::from_u64_pair(self.id, topic as u64 + 2);
+            let id = Uuid::from_u64_pair(self.id ^ self.topics[topic].remakes, topic as u64 + 2);
             answer.with_topic_id(id).with_partitions(partitions.collect())
         };
         // A name that is asked for many times is answered once.
@@ -107,18 +115,13 @@ impl Cluster {
             .with_topics(names.into_iter().map(describe).collect())
     }
 
-    /// Only transactions have a coordinator.
     pub(super) fn find_coordinator(
         &self,
         request: &FindCoordinatorRequest,
     ) -> FindCoordinatorResponse {
-        let (answer, broker) = (FindCoordinatorResponse::default(), self.coordinator(&request.key));
-        if request.key_type != 1 {
-            let error = ResponseError::CoordinatorNotAvailable;
-            return answer.with_error_code(error.code()).with_node_id(BrokerId(-1)).with_port(-1);
-        }
+        let broker = self.coordinator(&request.key);
         let address = &self.addresses[broker];
-        answer
+        FindCoordinatorResponse::default()
             .with_node_id(node(broker))
             .with_host(address.host.clone().into())
             .with_port(address.port.into())
@@ -165,10 +168,10 @@ impl Cluster {
     ) -> ListOffsetsResponse {
         let isolation = isolation(request.isolation_level);
         let find = |log: &Log, timestamp_ms| match timestamp_ms {
-            -2 => 0,
+            -2 => log.start.cast_signed(),
             -1 => log.end(isolation).cast_signed(),
             _ => {
-                let mut messages = log.read(0, isolation).iter().flat_map(Stored::messages);
+                let mut messages = log.read(log.start, isolation).iter().flat_map(Stored::messages);
                 messages
                     .find(|it| it.timestamp_ms >= timestamp_ms)
                     .map_or(-1, |it| it.offset.cast_signed())
@@ -196,11 +199,15 @@ impl Cluster {
         let (max_bytes, mut bytes) =
             (request.max_bytes.clamp(0, MAX_FETCH_BYTES).unsigned_abs() as usize, 0);
         let mut read = |name: &str, asked: &FetchPartition| {
-            let log = self.led_log(call, name, asked.partition)?;
+            let place = self.led(call, name, asked.partition)?;
+            let log = self.log(place).ok_or(UnknownTopicOrPartition)?;
             let end = log.end(Isolation::ReadUncommitted);
-            let from = asked.fetch_offset.try_into().ok().filter(|&from| from <= end);
+            let from =
+                asked.fetch_offset.try_into().ok().filter(|from| (log.start..=end).contains(from));
+            let from = from.ok_or(ResponseError::OffsetOutOfRange)?;
+            let mut sent = from..from;
             let (mut records, mut aborted) = (Vec::new(), BTreeSet::new());
-            for batch in log.read(from.ok_or(ResponseError::OffsetOutOfRange)?, isolation) {
+            for batch in log.read(from, isolation) {
                 let size = batch.bytes.len();
                 let fits =
                     records.len() + size <= asked.partition_max_bytes.try_into().unwrap_or(0);
@@ -209,6 +216,7 @@ impl Cluster {
                     break;
                 }
                 bytes += size;
+                sent.end = batch.offsets.end;
                 records.extend_from_slice(&batch.bytes);
                 if batch.outcome == Some(Outcome::Abort)
                     && batch.began_at < batch.offsets.start + u64::from(batch.client.is_some())
@@ -216,13 +224,14 @@ impl Cluster {
                     aborted.insert((batch.began_at.cast_signed(), batch.head.producer_id));
                 }
             }
+            (self.observer)(Event::Fetched(place, sent));
             let aborted = aborted.into_iter().map(|(first, id)| {
                 AbortedTransaction::default().with_first_offset(first).with_producer_id(id.into())
             });
             Ok(PartitionData::default()
                 .with_high_watermark(end.cast_signed())
                 .with_last_stable_offset(log.end(Isolation::ReadCommitted).cast_signed())
-                .with_log_start_offset(0)
+                .with_log_start_offset(log.start.cast_signed())
                 .with_aborted_transactions(
                     (isolation == Isolation::ReadCommitted).then(|| aborted.collect()),
                 )

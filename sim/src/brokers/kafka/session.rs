@@ -16,8 +16,9 @@ use futures_util::stream::FuturesUnordered;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::messages::{
-    ApiKey, EndTxnRequest, EndTxnResponse, FetchRequest, FetchResponse, InitProducerIdRequest,
-    InitProducerIdResponse, ProduceRequest, RequestHeader, ResponseHeader,
+    ApiKey, EndTxnRequest, EndTxnResponse, FetchRequest, FetchResponse, GroupId,
+    InitProducerIdRequest, InitProducerIdResponse, JoinGroupRequest, JoinGroupResponse,
+    ProduceRequest, RequestHeader, ResponseHeader, SyncGroupRequest, SyncGroupResponse,
 };
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -25,6 +26,7 @@ use tokio::time::{Instant, sleep};
 
 use super::cluster::{Call, Cluster, Event};
 use super::faults::take_fault;
+use super::group::Group;
 use super::produce::Produced;
 use super::read::SERVED;
 use crate::history::Fault;
@@ -128,6 +130,26 @@ impl<S: Socket> Session<'_, S> {
             }
             ApiKey::DescribeConfigs => {
                 self.frame(&cluster.borrow().describe_configs(decode(body, version)?))
+            }
+            ApiKey::CreateTopics => {
+                self.frame(&cluster.borrow_mut().create_topics(decode(body, version)?))
+            }
+            ApiKey::JoinGroup => self.frame(&self.join(decode(body, version)?).await),
+            ApiKey::SyncGroup => self.frame(&self.sync(&decode(body, version)?).await),
+            ApiKey::Heartbeat => {
+                self.frame(&cluster.borrow_mut().heartbeat(call, &decode(body, version)?))
+            }
+            ApiKey::LeaveGroup => {
+                self.frame(&cluster.borrow_mut().leave(call, &decode(body, version)?))
+            }
+            ApiKey::DescribeGroups => {
+                self.frame(&cluster.borrow_mut().describe_groups(call, decode(body, version)?))
+            }
+            ApiKey::OffsetCommit => {
+                self.frame(&cluster.borrow_mut().commit_offsets(call, decode(body, version)?))
+            }
+            ApiKey::OffsetFetch => {
+                self.frame(&cluster.borrow().fetch_offsets(call, decode(body, version)?))
             }
             _ => self.frame(&cluster.borrow().api_versions()),
         };
@@ -290,6 +312,37 @@ impl<S: Socket> Session<'_, S> {
             Err(error) => EndTxnResponse::default().with_error_code(error.code()),
         };
         self.reply(&reply, (fault == Some(LostReply)).then_some(Fault::LostCommitReply)).await
+    }
+
+    /// Holds a request until its group has an answer or an error.
+    async fn ask_group<T>(
+        &self,
+        id: &GroupId,
+        ask: impl Fn(&mut Group, u64) -> Result<Option<T>, ResponseError>,
+    ) -> Result<T, ResponseError> {
+        loop {
+            if let Some(answer) = self.cluster.borrow_mut().with_group(&self.call, id, &ask)? {
+                return Ok(answer);
+            }
+            sleep(POLL).await;
+        }
+    }
+
+    async fn join(&self, request: JoinGroupRequest) -> JoinGroupResponse {
+        let id = request.group_id.clone();
+        let member = self
+            .cluster
+            .borrow_mut()
+            .with_group(&self.call, &id, |group, now_ms| group.join(request, now_ms));
+        let joined = self.ask_group(&id, |group, _| group.joined(&member.clone()?)).await;
+        joined.unwrap_or_else(|error| JoinGroupResponse::default().with_error_code(error.code()))
+    }
+
+    async fn sync(&self, request: &SyncGroupRequest) -> SyncGroupResponse {
+        match self.ask_group(&request.group_id, |group, now_ms| group.sync(request, now_ms)).await {
+            Ok(assignment) => SyncGroupResponse::default().with_assignment(assignment),
+            Err(error) => SyncGroupResponse::default().with_error_code(error.code()),
+        }
     }
 
     /// Holds a fetch until it has a record or an error, or its time is over.

@@ -15,7 +15,7 @@ use booblik_relay::core::event::Release;
 
 use self::arrivals::Arrival;
 use self::budgets::Budget;
-use super::{Judge, Verdict};
+use super::{Findings, Judge};
 use crate::history::{Fact, Fault};
 use crate::plan::guarantee::Guarantee::{
     NoEarlyCheckpoint, NoSilentSkip, NoTruncatedReplay, Progress,
@@ -70,7 +70,7 @@ struct Incarnation {
 pub(super) struct Checker {
     setup: Setup,
     to_booblik: ToBooblik,
-    verdict: Verdict,
+    findings: Findings,
     partitions: BTreeMap<u32, Partition>,
     by_payload: BTreeMap<Vec<u8>, Location>,
     booblik_partitions: u32,
@@ -86,12 +86,12 @@ pub(super) struct Checker {
 }
 
 impl Judge for Checker {
-    fn verdict(&mut self) -> &mut Verdict {
-        &mut self.verdict
+    fn findings(&mut self) -> &mut Findings {
+        &mut self.findings
     }
 
     fn read(&mut self, fact: &Fact) {
-        let ((fact, relay), (entry, now_ms)) = (fact.untagged(), self.verdict.now);
+        let ((fact, relay), (entry, now_ms)) = (fact.untagged(), self.findings.now);
         match fact {
             Fact::Produced { partition, messages, end } => {
                 let log = self.partitions.entry(*partition).or_default();
@@ -160,7 +160,7 @@ impl Judge for Checker {
             }
             Fact::Crashed(_) => self.allow_window(),
             Fact::Released(Release::Undrained(_))
-                if self.verdict.stalls.excuse(now_ms.saturating_sub(SHUTDOWN_MS)) =>
+                if self.findings.stalls.excuse(now_ms.saturating_sub(SHUTDOWN_MS)) =>
             {
                 self.allow_window()
             }
@@ -235,7 +235,7 @@ impl Checker {
             );
         }
         relay.inspect(|&relay| self.incarnations.entry(relay).or_default().is_outdated = false);
-        let first_entry = *self.first_commit_entry.get_or_insert(self.verdict.now.0);
+        let first_entry = *self.first_commit_entry.get_or_insert(self.findings.now.0);
         let start_latest = self.setup.start_latest && self.setup.imported.is_none();
         let partition = self.partition(number);
         partition.stale = None;

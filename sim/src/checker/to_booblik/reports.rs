@@ -91,7 +91,7 @@ impl Checker {
             Err(RunError::Halted) => until_caught_up && has_halted,
             Err(RunError::Interrupted) => until_caught_up && is_stopping,
             Err(RunError::Undrained(_)) => {
-                stopping_ms.is_some_and(|since_ms| self.verdict.stalls.excuse(since_ms))
+                stopping_ms.is_some_and(|since_ms| self.findings.stalls.excuse(since_ms))
             }
         };
         if matches!(result, Err(RunError::Undrained(_))) {
@@ -100,7 +100,7 @@ impl Checker {
         if !has_cause {
             self.broken(Progress, format!("#{relay} exited without cause: {result:?}"));
         }
-        if self.verdict.is_overdue(stopping_ms) {
+        if self.findings.is_overdue(stopping_ms) {
             self.broken(Progress, format!("#{relay} outlasted its shutdown deadline"));
         }
     }

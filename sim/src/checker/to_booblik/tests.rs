@@ -1,4 +1,4 @@
-//! Small histories, written out, with the verdict that each must get.
+//! Small histories, written out, with the findings that each must get.
 
 use booblik_relay::core::error::RunError;
 use booblik_relay::core::halt::{Cause, Halt, Loss};
@@ -11,7 +11,7 @@ use crate::plan::guarantee::Guarantee::{self, BoundedDuplicates, NoInvention, No
 
 /// Judges a list of steps, each a verb and its numbers. Kafka holds offsets 0, 1, 3 and 4, all with
 /// one key that belongs in booblik's partition 1. With `has_tombstone`, offset 3 has no value.
-fn verdict(has_tombstone: bool, skips: bool, steps: &str) -> Vec<Guarantee> {
+fn findings(has_tombstone: bool, skips: bool, steps: &str) -> Vec<Guarantee> {
     let message = |offset: u64| Message {
         offset,
         key: Some(b"user-1".to_vec()),
@@ -108,7 +108,7 @@ fn what_booblik_holds_and_the_group_commits() {
         ("second, boot, assign, write 0 1 3 4, commit 6, exit", &[]),
         ("second, boot, assign, write 0 1, commit 2, exit, write 3 4, commit 6", &[Progress]),
     ] {
-        assert_eq!(verdict(false, false, steps), expected, "{steps}");
+        assert_eq!(findings(false, false, steps), expected, "{steps}");
     }
 }
 
@@ -125,6 +125,6 @@ fn a_skip_or_a_halt_needs_its_cause_and_its_policy() {
         (true, true, "write 0 1, halt 3 4, commit 2", Some(Progress)),
         (false, false, "write 0 1, halt 3 4, commit 2", Some(Progress)),
     ] {
-        assert_eq!(verdict(has_tombstone, skips, steps).first().copied(), expected, "{steps}");
+        assert_eq!(findings(has_tombstone, skips, steps).first().copied(), expected, "{steps}");
     }
 }

@@ -1,0 +1,66 @@
+//! The steps from which scenarios are made.
+
+use super::disk::Survivors;
+use super::stage::Side;
+use super::state::Damage;
+use crate::brokers::booblik::RequestFault;
+use crate::plan::{KafkaFault, TransactionFault};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    /// Appends this many records to each partition of the source.
+    Append([u64; 3]),
+    /// Waits until every record has arrived.
+    CatchUp,
+    /// Lets the program catch up and save, and ends it with SIGTERM.
+    Stop,
+    Start,
+    /// Stops and starts the program, and learns from its fetches which position it had saved.
+    Resume,
+    /// Ends the program under load, and starts it again.
+    Interrupt(Moment),
+    /// Cuts the power, and starts the program again. The number counts the beginnings and ends of syncs until
+    /// the cut. Without one, or if the program syncs less, the cut comes when the program has saved.
+    PowerCut(Survivors, Option<u32>),
+    /// This lasts for `--outage`, under load.
+    Endure(Trouble),
+    /// Each fault strikes one request, under load.
+    StrikeKafka(&'static [KafkaFault]),
+    StrikeBooblik(&'static [RequestFault]),
+    StrikeCommits(&'static [TransactionFault]),
+    MoveLeaders,
+    Silence(Side),
+    CutBooblikPower,
+    /// Appends a record that may be impossible to carry, among good ones.
+    Odd(Odd),
+    DamageState(Damage),
+    Expire,
+    LoseTail,
+    RemakeTopic,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Moment {
+    KillAfterAck,
+    KillUnanswered,
+    KillUnwritten,
+    Terminate,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Trouble {
+    Away(Side),
+    Refusing,
+    Slow,
+    Backlog,
+    Rebalance,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Odd {
+    Bytes(usize),
+    /// Kafka's limit is raised to take it.
+    AllowedBytes(usize),
+    Tombstone,
+    Empty,
+}
