@@ -78,6 +78,7 @@ impl fmt::Display for Verdict {
         ranges.extend((more > 0).then(|| format!("and {more} more ranges")));
         match self.offsets.iter().map(|it| it.last - it.first + 1).sum() {
             0_u64 => write!(f, "{}", self.detail),
+            1 => write!(f, "{}: {}", ranges.concat(), self.detail),
             count => write!(f, "{} ({count} in all): {}", ranges.join(", "), self.detail),
         }
     }

@@ -50,6 +50,14 @@ pub(crate) struct CrashTest {
     bug: Option<Bug>,
 }
 
+struct Finished {
+    case: Case,
+    /// This is kept only for a failure, and only if the page needs it.
+    history: Option<Vec<Entry>>,
+    /// Why the test could not be made.
+    error: Option<String>,
+}
+
 impl CrashTest {
     pub(crate) fn run(&self) -> anyhow::Result<u8> {
         let options = self.options_with_bug()?;
@@ -69,7 +77,7 @@ impl CrashTest {
         self.html.iter().chain(&self.reports.junit).try_for_each(|path| write(path, ""))?;
 
         let (mut cases, mut histories, mut error) = (Vec::new(), BTreeMap::new(), None);
-        for (case, history, failure) in self.play_all(&options, &scenarios)? {
+        for Finished { case, history, error: failure } in self.play_all(&options, &scenarios)? {
             histories.extend(history.map(|history| (case.name.clone(), history)));
             error = error.or(failure);
             cases.push(case);
@@ -136,12 +144,7 @@ impl CrashTest {
         Ok(seeds.map(|seed| Scenario::mix(&scenarios, seed)).collect())
     }
 
-    /// Returns each scenario's case, its history if the page needs that, and why it could not be made.
-    fn play_all(
-        &self,
-        options: &Options,
-        scenarios: &[Scenario],
-    ) -> anyhow::Result<Vec<(Case, Option<Vec<Entry>>, Option<String>)>> {
+    fn play_all(&self, options: &Options, scenarios: &[Scenario]) -> anyhow::Result<Vec<Finished>> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
         let mut signals = runtime
@@ -151,7 +154,7 @@ impl CrashTest {
         // A program that has never relayed anything is not tried in the remaining scenarios.
         let (hopeless, has_relayed) = (OnceLock::new(), AtomicBool::new(false));
         let (sender, mut receiver) = mpsc::unbounded_channel();
-        let work = |sender: mpsc::UnboundedSender<_>| {
+        let work = |sender: mpsc::UnboundedSender<(usize, Finished)>| {
             while let Some((index, scenario)) = queue.lock().ok().and_then(|mut it| it.next()) {
                 let began = Instant::now();
                 let played = match hopeless.get().filter(|_| !has_relayed.load(Ordering::Relaxed)) {
@@ -165,16 +168,8 @@ impl CrashTest {
                 let is_broken = case.outcome == Outcome::Broken;
                 (case.arrived, case.repeats) = (Some(played.arrived), Some(played.repeats));
                 case.repeat = is_broken.then(|| self.repeat(scenario));
-                sender
-                    .send((
-                        index,
-                        (
-                            case,
-                            (is_broken && self.html.is_some()).then_some(played.history),
-                            played.error,
-                        ),
-                    ))
-                    .ok();
+                let history = (is_broken && self.html.is_some()).then_some(played.history);
+                sender.send((index, Finished { case, history, error: played.error })).ok();
             }
         };
         let mut done = BTreeMap::new();
@@ -184,7 +179,8 @@ impl CrashTest {
             }
             let collect = async {
                 while let Some((index, result)) = receiver.recv().await {
-                    let (Case { name, outcome, seconds, .. }, count) = (&result.0, done.len() + 1);
+                    let (Case { name, outcome, seconds, .. }, count) =
+                        (&result.case, done.len() + 1);
                     writeln!(
                         io::stderr(),
                         "[{count}/{}] {name}: {outcome} ({seconds:.1} s)",

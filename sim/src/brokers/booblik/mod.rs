@@ -297,7 +297,14 @@ impl State {
             self.topics.get_mut(fetch.topic).and_then(|topic| topic.get_mut(fetch.partition));
         let Partition { log, quirk, quirked } = found.ok_or(Code::UnknownTopic)?;
         let watermark = log.watermark();
-        let records = log.read(fetch.offset, fetch.max_bytes).ok_or(Code::OutOfRange)?;
+        let records = log.read(fetch.offset, fetch.max_bytes);
+        if let Some((observer, partition)) =
+            self.observer.as_ref().zip(fetch.partition.try_into().ok())
+        {
+            let offsets = fetch.offset..Log::end_of(fetch.offset, records.unwrap_or_default());
+            observer.send(Fact::Fetched { partition, offsets }).ok();
+        }
+        let records = records.ok_or(Code::OutOfRange)?;
         let can_spoil = |quirk: &mut Quirk| *quirk != Quirk::Garbled || records.len() > 8;
         let quirk = quirk.take_if(|quirk| can_spoil(quirk) && !quirked.contains(&fetch.offset));
         quirked.extend(quirk.map(|_| fetch.offset));
@@ -309,16 +316,7 @@ impl State {
                 None => find_fault(records, watermark - fetch.offset),
             });
         }
-        if let Some((observer, partition)) =
-            self.observer.as_ref().zip(fetch.partition.try_into().ok())
-        {
-            observer
-                .send(Fact::Fetched {
-                    partition,
-                    offsets: fetch.offset..Log::end_of(fetch.offset, records),
-                })
-                .ok();
-        }
+
         let body = Body::default().offset(watermark).count(records.len());
         match quirk {
             Some(Quirk::OutOfRange) => Err(Code::OutOfRange),

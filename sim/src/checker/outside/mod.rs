@@ -3,8 +3,8 @@
 //!
 //! The facts are named as for a relay into Kafka. In the other direction the two brokers change places.
 //!
-//! A missing record is *lost* once the program has delivered the partition's newest record and has not come
-//! back for the missing one. Otherwise the program has only stopped, which breaks progress unless it had cause.
+//! A missing record is *lost* once a later one has arrived, and the program's fetches show that it will not come
+//! back for it. Otherwise the program has only stopped, which breaks progress unless it had cause.
 
 mod obstacle;
 #[cfg(test)]
@@ -17,7 +17,7 @@ use std::ops::Range;
 use self::obstacle::Obstacle;
 use super::ledger::Ledger;
 use super::outputs::Landing;
-use crate::history::{Entry, Fact, Records, seconds};
+use crate::history::{Entry, Fact, Records};
 use crate::plan::guarantee::Guarantee::{
     self, ExactlyOnce, NoEarlyCheckpoint, NoInvention, NoLoss, NoSilentSkip, NoTruncatedReplay,
     Order, Progress,
@@ -63,8 +63,9 @@ pub struct Outside {
     resumed: BTreeMap<u32, u64>,
     /// Whether a later start has been held to those positions.
     has_resumed: bool,
-    /// The lowest offset that was fetched since each partition last grew.
+    /// The lowest offset that was asked for since each partition last grew, and since the program started.
     lowest_fetch: BTreeMap<u32, u64>,
+    pub fetched_from: BTreeMap<u32, u64>,
     /// How often each record has arrived since the program started, or since the faults ended.
     recent: BTreeMap<usize, u32>,
     is_stopping: bool,
@@ -130,8 +131,10 @@ impl Outside {
             Fact::Oversize(records) => self.obstruct(records.partition, records.offsets(), NoLoss),
             Fact::Damaged(is_damaged) => self.is_damaged = *is_damaged,
             Fact::Fetched { partition, offsets } => {
-                let lowest = self.lowest_fetch.entry(*partition).or_insert(offsets.start);
-                *lowest = offsets.start.min(*lowest);
+                for lowest in [&mut self.lowest_fetch, &mut self.fetched_from] {
+                    let lowest = lowest.entry(*partition).or_insert(offsets.start);
+                    *lowest = offsets.start.min(*lowest);
+                }
             }
             Fact::Landed(records) => self.on_landed(records),
             Fact::Stored(records) => {
@@ -159,6 +162,7 @@ impl Outside {
             Fact::Booted => {
                 self.has_resumed |= self.resumed.values().any(|&next| next > 0);
                 self.obstacles.values_mut().for_each(|it| it.named_in = None);
+                self.fetched_from.clear();
                 (self.is_stopping, self.stopped, self.recent) = (false, None, BTreeMap::new());
                 (self.arrived_ms, self.advanced_ms, self.last_line) =
                     (*at_ms, *at_ms, String::new());
@@ -174,7 +178,7 @@ impl Outside {
             Fact::Stalled { ms } => {
                 let detail = format!(
                     "the program kept running, and these did not arrive in {} s{}",
-                    seconds(*ms),
+                    ms / 1000,
                     self.last_words()
                 );
                 self.stall = self.stall.take().or(Some(Breach {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Breach, MAX_LANDINGS, Outside, excerpt};
+use crate::checker::ledger::Record;
 use crate::checker::verdict::{Offsets, Outcome, Verdict};
 use crate::plan::guarantee::Guarantee::{self, NoLoss, NoSilentSkip, NoTruncatedReplay, Progress};
 
@@ -45,13 +46,19 @@ impl Outside {
 
     /// Reports the missing records that the program has passed, and returns their places.
     fn find_lost(&mut self) -> BTreeSet<(u32, u64)> {
-        let gone_on = self.ledger.partitions().into_iter().filter(|&at| self.has_gone_on(at));
-        let missing =
-            gone_on.flat_map(|at| self.ledger.missing(at)).map(|it| (it.partition, it.offset));
-        let is_passed = |(partition, offset): &(u32, u64)| {
-            self.lowest_fetch.get(partition).is_none_or(|lowest| offset < lowest)
+        let is_lost = |record: &&Record| {
+            let (partition, is_beyond) = (record.partition, |lowest: &u64| record.offset < *lowest);
+            let newest =
+                self.ledger.newest.get(&partition).map(|&number| &self.ledger.records[number]);
+            let has_resumed_beyond = self.fetched_from.get(&partition).is_some_and(is_beyond)
+                && newest.is_some_and(|it| it.offset > record.offset && !it.is_destroyed);
+            has_resumed_beyond
+                || (self.has_gone_on(partition)
+                    && self.lowest_fetch.get(&partition).is_none_or(is_beyond))
         };
-        let lost: BTreeSet<_> = missing.filter(is_passed).collect();
+        let missing = self.ledger.partitions().into_iter().flat_map(|at| self.ledger.missing(at));
+        let lost: BTreeSet<_> =
+            missing.filter(is_lost).map(|it| (it.partition, it.offset)).collect();
         for &(partition, offset) in &lost {
             let obstacle = self.obstacles.get(&partition).filter(|it| it.offsets.contains(&offset));
             let detail = match obstacle {
@@ -75,14 +82,14 @@ impl Outside {
         let endless: Vec<_> = endless.map(|it| (it.partition, it.offset)).collect();
         let owed = &self.owed() - lost;
         let stall = self.stall.take().map(|it| Breach { places: &it.places - lost, ..it });
-        if let Some(stall) = stall.filter(|it| !it.places.is_empty()) {
-            self.breaches.entry(Progress).or_insert(stall);
-        } else if !endless.is_empty() {
+        if !endless.is_empty() {
             self.broken(
                 Progress,
                 &format!("these keep arriving, without any fault{}", self.last_words()),
                 endless,
             );
+        } else if let Some(stall) = stall.filter(|it| !it.places.is_empty()) {
+            self.breaches.entry(Progress).or_insert(stall);
         } else if !owed.is_empty() {
             match self.stopped.take() {
                 Some((how, true)) => return how,

@@ -26,8 +26,7 @@ pub(super) struct Journal {
     output_bytes: usize,
     written_bytes: usize,
     last_fault: Option<(Fault, u64)>,
-    /// The lowest offset that the running program has fetched in each partition.
-    pub(super) fetched_from: Positions,
+
     pub(super) committed: Positions,
     /// How many faults the brokers have reported.
     pub(super) struck: usize,
@@ -43,7 +42,7 @@ impl Journal {
             output_bytes: 0,
             written_bytes: 0,
             last_fault: None,
-            fetched_from: BTreeMap::new(),
+
             committed: BTreeMap::new(),
             struck: 0,
         }
@@ -77,13 +76,9 @@ impl Journal {
                 .identify(records, Fact::TakenBack)
                 .into_iter()
                 .for_each(|it| self.record(it)),
-            Fact::Fetched { partition, ref offsets } => {
-                let lowest =
-                    self.fetched_from.entry(partition).or_insert(Position::bare(offsets.start));
-                lowest.next = offsets.start.min(lowest.next);
-                if !offsets.is_empty() {
-                    self.record(fact);
-                }
+            // An idle program makes many fetches that get nothing, and they would crowd the history.
+            Fact::Fetched { ref offsets, .. } if offsets.is_empty() => {
+                self.checker.read(&Entry { at_ms: self.now_ms(), fact })
             }
             Fact::Committed { offsets, .. } => {
                 let before = self.committed.clone();

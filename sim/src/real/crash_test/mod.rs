@@ -103,6 +103,7 @@ async fn stage(
             .map(|disk| Arc::new(Mutex::new(disk))),
         state_dir,
         patience_ms: u64::from(options.patience) * 1000,
+        grace_ms: 0,
         outage_ms: u64::from(options.outage) * 1000,
         program: None,
         is_doomed: false,

@@ -4,6 +4,7 @@ use std::num::NonZero;
 use std::sync::{MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
+use booblik_relay::core::position::Position;
 use rustix::process::Signal;
 
 use super::NotRun;
@@ -43,7 +44,13 @@ impl Scene<'_> {
                 self.append([1; 3])?;
                 self.start().await?;
                 self.catch_up().await?;
-                self.record(Fact::Loaded(self.journal.fetched_from.clone()));
+                let resumed = self
+                    .journal
+                    .checker
+                    .fetched_from
+                    .iter()
+                    .map(|(&at, &next)| (at, Position::bare(next)));
+                self.record(Fact::Loaded(resumed.collect()));
             }
             Step::Interrupt(moment) => self.interrupt(moment).await?,
             Step::PowerCut(survivors, at_sync) => self.cut_power(survivors, at_sync).await?,
@@ -76,8 +83,7 @@ impl Scene<'_> {
                 stage.link(side).silence_connections();
                 self.record(Fact::Fault(Fault::Silence));
                 self.load(SPREAD_MS).await?;
-                // This stays, because the program may come upon a silent connection much later.
-                self.patience_ms += SILENCE_MS;
+                self.grace_ms = SILENCE_MS;
             }
             Step::CutBooblikPower => {
                 self.record(Fact::Fault(Fault::BooblikPowerCut));
@@ -129,7 +135,8 @@ impl Scene<'_> {
     async fn load_until(&mut self, has_come: impl Fn(&Self) -> bool) -> Result<()> {
         for _ in 0..MAX_LOAD {
             self.append(LOAD)?;
-            if self.program.is_none() || self.within(LOAD_MS, |it| has_come(it)).await {
+            self.until(|it| it.program.is_some() || has_come(it)).await?;
+            if self.within(LOAD_MS, |it| has_come(it)).await {
                 break;
             }
         }
@@ -187,8 +194,7 @@ impl Scene<'_> {
                     self.program.as_ref().context("the program is gone")?.signaller(Signal::KILL);
                 link.on_ack.replace(Some(Box::new(kill)));
                 self.is_doomed = true;
-                self.load_until(|it| link.on_ack.borrow().is_none() || it.program.is_none())
-                    .await?;
+                self.load_until(|_| link.on_ack.borrow().is_none()).await?;
             }
             Moment::KillUnanswered | Moment::KillUnwritten => {
                 self.let_save().await;

@@ -42,6 +42,8 @@ pub(super) struct Scene<'a> {
     /// Only a scenario with a power cut has this, and has its program traced.
     pub(super) disk: Option<Arc<Mutex<Disk>>>,
     pub(super) patience_ms: u64,
+    /// This is added to the patience for as long as the program may have a silent connection.
+    pub(super) grace_ms: u64,
     pub(super) outage_ms: u64,
     pub(super) program: Option<Program>,
     /// The harness has sent SIGKILL, or has arranged for it to be sent.
@@ -81,6 +83,7 @@ impl Scene<'_> {
                         .map(|it| Fact::Quit { status: it.to_string(), is_success: it.success() });
                     self.record(quit.unwrap_or(Fact::Crashed(None)));
                     self.program = None;
+                    self.stage.destination().on_ack.take();
                 }
             }
         }
@@ -120,7 +123,7 @@ impl Scene<'_> {
                     bail!(Stuck);
                 }
                 self.start().await?;
-            } else if waited_ms > self.patience_ms || self.journal.is_flooded() {
+            } else if waited_ms > self.patience_ms + self.grace_ms || self.journal.is_flooded() {
                 self.record(Fact::Stalled { ms: waited_ms });
                 bail!(Stuck);
             }
@@ -163,7 +166,7 @@ impl Scene<'_> {
         }
         self.stage.cluster().expire_members();
         self.record(Fact::Booted);
-        self.journal.fetched_from.clear();
+        self.grace_ms = 0;
         (self.program, self.is_doomed) =
             (Some(Program::start(&self.launch, self.disk.clone()).await?), false);
         Ok(())
@@ -182,7 +185,7 @@ impl Scene<'_> {
             program.terminate();
             self.record(Fact::Stopping);
             self.record(Fact::Fault(Fault::CleanStop));
-            self.within(self.patience_ms, |it| it.program.is_none()).await;
+            self.within(self.patience_ms + self.grace_ms, |it| it.program.is_none()).await;
             self.kill().await;
         }
     }
@@ -203,6 +206,12 @@ impl Scene<'_> {
         self.heal();
         self.record(Fact::Healed);
         if is_stuck || !(self.probe(false).await? && self.journal.checker.is_caught_up()) {
+            // A program that has dropped its newest records passes them only when a later one comes.
+            if self.program.is_some() && !self.journal.checker.has_settled(true) {
+                self.append([1; PARTITIONS as usize])?;
+                self.within(2 * QUIET_MS, |it| it.journal.checker.has_settled(true)).await;
+                self.let_save().await;
+            }
             self.terminate().await;
             self.start().await?;
             // The first new records may still have left together with one that cannot be carried.
