@@ -8,21 +8,6 @@ use fault_tests::{assert_says, payloads, until};
 use crate::rig::Rig;
 
 #[test]
-fn each_partition_resumes_at_its_own_offset() {
-    let rig = Rig::new();
-    for (partition, count) in [(0, 1000), (1, 100), (2, 100)] {
-        rig.append(partition, count);
-    }
-    rig.catch_up("", 0);
-    (0..3).for_each(|partition| rig.append(partition, 900));
-    rig.catch_up("", 0);
-    assert_eq!(
-        rig.arrived(),
-        [payloads(0, 0..1900), payloads(1, 0..1000), payloads(2, 0..1000)].concat()
-    );
-}
-
-#[test]
 fn the_largest_legal_record_is_relayed_even_through_a_small_window() {
     let rig = Rig::new();
     let largest = vec![b'x'; 8_388_585 - "in".len()];
@@ -97,26 +82,6 @@ fn retention_up_to_the_position_loses_nothing_and_leaves_a_warning() {
 }
 
 #[test]
-fn retention_past_the_position_halts_that_partition_alone_until_it_is_skipped() {
-    let rig = Rig::with_segments(50 * 16);
-    rig.append(0, 20);
-    rig.catch_up("", 0);
-    rig.append(0, 100);
-    rig.append(1, 3);
-    assert_eq!(rig.log(0, |log| log.retain(0)), 0..100);
-
-    let halted = rig.catch_up("", 1);
-    assert_says(
-        &halted,
-        &["halted", "partition=0", "offsets 20 to 99 (80 in all)", "retention", "--on-gap skip"],
-    );
-    assert_eq!(rig.arrived(), [payloads(0, 0..20), payloads(1, 0..3)].concat());
-    let skipped = rig.catch_up("--on-gap skip", 0);
-    assert_says(&skipped, &["skipped", "partition=0", "offsets 20 to 99"]);
-    assert_says(&skipped, &["relayed=20 skipped=80"]);
-}
-
-#[test]
 fn holes_are_skipped_to_their_exact_ends_and_not_over_the_record_between_them() {
     let rig = Rig::with_segments(200 * 16);
     rig.append(0, 450);
@@ -127,25 +92,6 @@ fn holes_are_skipped_to_their_exact_ends_and_not_over_the_record_between_them() 
         rig.arrived(),
         [payloads(0, 0..50), payloads(0, 200..201), payloads(0, 400..450)].concat()
     );
-}
-
-#[test]
-fn a_broker_that_loses_300_records_and_takes_500_is_noticed_on_reconnect_and_on_restart() {
-    let rig = Rig::new();
-    rig.append(0, 1000);
-    let relay = rig.start("");
-    relay.checkpoints(&[1000, 0, 0]);
-    rig.log(0, |log| log.lose_tail(700));
-    rig.server.restart();
-    relay.becomes_unready("partition 0 halted: booblik's log was rewound");
-    drop(relay);
-
-    rig.log(0, |log| log.append(&payloads(9, 700..1200)));
-    assert_says(&rig.catch_up("", 1), &["partition=0", "before offset 1000", "--on-rewind replay"]);
-    assert_says(&rig.catch_up("--on-rewind replay", 0), &["replaying", "partition=0"]);
-    let mut arrived = rig.arrived();
-    arrived.dedup();
-    assert_eq!(arrived, [payloads(0, 0..1000), payloads(9, 700..1200)].concat());
 }
 
 #[test]

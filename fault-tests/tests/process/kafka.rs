@@ -75,22 +75,6 @@ fn mirrored_partitions_wrap_around_in_order_and_headers_name_the_source() {
 }
 
 #[test]
-fn an_outage_holds_the_position_and_then_everything_arrives() {
-    let rig = Rig::new();
-    rig.append(0, 100);
-    let relay = rig.start("--window-bytes 4096");
-    relay.checkpoints(&[100, 0, 0]);
-    rig.kafka.broker_down(1).unwrap();
-    rig.append(0, 5000);
-    relay.becomes_unready("waited over 5 s");
-    assert_eq!((relay.positions(), relay.get("/health").0), (vec![100, 0, 0], 200));
-    rig.kafka.broker_up(1).unwrap();
-    relay.checkpoints(&[5100, 0, 0]);
-    relay.becomes_ready();
-    assert_eq!(rig.arrived(), payloads(0, 0..5100));
-}
-
-#[test]
 fn a_refusal_holds_the_position_names_its_cause_and_ends_unaided() {
     for (request, error, cause) in [
         (Produce, NOT_AUTHORISED, "allow the relay"),
@@ -174,26 +158,6 @@ fn records_in_flight_behind_a_refused_one_are_not_stranded() {
     let log = relay.log();
     assert_eq!((relay.relayed(), log.matches("WARN skipped").count()), (30_003, 1));
     assert!(!log.contains("retrying"), "{log}");
-}
-
-#[test]
-fn a_record_that_is_too_large_meets_the_bad_record_policy_and_is_not_counted_as_relayed() {
-    let rig = Rig::new();
-    rig.append(0, 1);
-    rig.log(0, |log| log.append(&[vec![b'x'; 1_100_000]]));
-    rig.append(0, 2);
-    rig.kafka.request_errors(Produce, &[NO_ERROR, TOO_LARGE]);
-    // Unlike Kafka, the mock cluster would take a batch that is on its way behind the refused one.
-    let halted = rig.catch_up("--partitioning mirror --window-records 1", 1);
-    assert_says(&halted, &["halted", "offsets 1 to 1", "1100000 bytes", "max.message.bytes"]);
-    assert_eq!(rig.arrived(), payloads(0, 0..1));
-
-    rig.kafka.request_errors(Produce, &[TOO_LARGE]);
-    assert_says(
-        &rig.catch_up("--partitioning mirror --on-bad-record skip", 0),
-        &["relayed=2 skipped=1"],
-    );
-    assert_eq!(rig.arrived(), [payloads(0, 0..1), payloads(0, 2..4)].concat());
 }
 
 #[test]

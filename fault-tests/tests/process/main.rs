@@ -1,5 +1,5 @@
 //! The relay's binary as an operator runs it: real sockets, a real state directory and librdkafka,
-//! between the simulated broker and librdkafka's mock cluster.
+//! between the simulated broker and librdkafka's mock cluster, or in the scenarios of `crash-test`.
 #![allow(clippy::unwrap_used, clippy::panic, clippy::disallowed_types, clippy::disallowed_methods)]
 
 mod booblik;
@@ -15,6 +15,7 @@ mod operating;
 mod rig;
 mod routes;
 mod routes_file;
+mod scenarios;
 mod state;
 mod to_booblik;
 mod verify;

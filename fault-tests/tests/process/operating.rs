@@ -1,9 +1,8 @@
 //! Settings, routes, logs, signals and exit statuses.
 
 use std::io::Write;
-use std::time::Duration;
 
-use fault_tests::{Relay, assert_says, payloads, until};
+use fault_tests::{Relay, assert_says, until};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -49,22 +48,6 @@ fn idle_and_garbled_http_clients_do_not_block_the_routes() {
     clients[0].write_all(b"\0\xff nonsense\r\n\r\n").unwrap();
     clients[1].write_all(b"GET /hea").unwrap();
     assert_eq!(relay.get("/health").0, 200);
-}
-
-#[test]
-fn sigterm_under_load_repeats_nothing() {
-    let rig = Rig::new();
-    rig.kafka.broker_round_trip_time(1, Duration::from_millis(20)).unwrap();
-    (0..3).for_each(|partition| rig.append(partition, 30_000));
-    for _ in 0..3 {
-        let relay = rig.start("--window-records 400 --partitioning mirror");
-        until(|| relay.log(), || (relay.stats()["relayed"].as_u64() > Some(500)).then_some(()));
-        relay.signal(Signal::TERM);
-        relay.exits(0);
-    }
-    assert!(rig.arrived().len() < 90_000, "the load must outlast the signals");
-    rig.catch_up("", 0);
-    assert!(rig.arrived() == [0, 1, 2].map(|partition| payloads(partition, 0..30_000)).concat());
 }
 
 #[test]

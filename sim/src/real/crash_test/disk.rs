@@ -168,3 +168,42 @@ fn size(file: &File) -> io::Result<u64> {
     let size = Some(file.metadata()?.len()).filter(|&size| size <= MAX_FILE_BYTES);
     size.ok_or_else(|| io::Error::other("a state file is larger than 64 MiB"))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Survivors::{Names, Nothing, Sizes};
+    use super::*;
+
+    /// Saves `new!` over a synced `old`, and returns what each kind of power cut leaves.
+    fn left_by(steps: &str) -> [String; 3] {
+        [Nothing, Names, Sizes].map(|survivors| {
+            let dir = tempfile::tempdir().unwrap();
+            let (file, temporary) = (dir.path().join("position"), dir.path().join("new"));
+            fs::write(&file, "old").unwrap();
+            let mut disk = Disk::new(dir.path()).unwrap();
+            for step in steps.split(' ') {
+                match step {
+                    "truncate" => fs::write(&file, "").and_then(|()| disk.note_size(&file)),
+                    "overwrite" => fs::write(&file, "new!"),
+                    "write" => fs::write(&temporary, "new!"),
+                    "fsync" => disk.sync(&temporary),
+                    "rename" => fs::rename(&temporary, &file),
+                    _ => disk.sync(dir.path()),
+                }
+                .unwrap();
+            }
+            disk.cut_power(survivors).unwrap();
+            fs::read_to_string(file).unwrap()
+        })
+    }
+
+    #[test]
+    fn only_both_syncs_make_a_save_survive_every_power_cut() {
+        assert_eq!(left_by("write fsync rename fsync-directory"), ["new!"; 3]);
+        assert_eq!(left_by("write fsync rename"), ["old", "new!", "new!"]);
+        assert_eq!(left_by("write rename fsync-directory"), ["", "", "\0\0\0\0"]);
+        assert_eq!(left_by("write rename"), ["old", "", "\0\0\0\0"]);
+        assert_eq!(left_by("truncate overwrite"), ["old", "", "\0\0\0\0"]);
+        assert_eq!(left_by("write"), ["old"; 3]);
+    }
+}

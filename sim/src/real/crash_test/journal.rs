@@ -42,7 +42,6 @@ impl Journal {
             output_bytes: 0,
             written_bytes: 0,
             last_fault: None,
-
             committed: BTreeMap::new(),
             struck: 0,
         }
@@ -123,5 +122,20 @@ impl Journal {
         let mut all: Vec<_> = lines.chain(self.entries.into_iter().enumerate()).collect();
         all.sort_by_key(|(index, _)| *index);
         (self.checker, all.into_iter().map(|(_, entry)| entry).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_last_of_the_output_is_kept_and_in_its_place() {
+        let (mut journal, line) =
+            (Journal::new(Rules::default()), |number| Fact::Logged(format!("{number:960}")));
+        (0..1000).for_each(|number| journal.record(line(number)));
+        [Fact::Booted, line(1000)].into_iter().for_each(|fact| journal.record(fact));
+        let facts: Vec<_> = journal.close().1.into_iter().map(|entry| entry.fact).collect();
+        assert!(facts.into_iter().eq((745..1000).map(line).chain([Fact::Booted, line(1000)])));
     }
 }

@@ -17,7 +17,7 @@ use super::step::{Moment, Odd, Step, Trouble};
 use crate::brokers::booblik::RequestFault;
 use crate::brokers::recurring::Recurring;
 use crate::history::{Fact, Fault, Records};
-use crate::plan::KafkaFault;
+use crate::plan::{KafkaFault, TransactionFault};
 
 /// The load is a small batch for each partition, this often.
 const LOAD_MS: u64 = 20;
@@ -66,11 +66,7 @@ impl Scene<'_> {
                 self.load_until(|it| it.journal.struck >= struck + faults.len()).await?;
             }
             Step::StrikeCommits(faults) => {
-                ensure!(
-                    stage.destination().has_transactions.get(),
-                    NotRun("the program uses no transactions")
-                );
-                stage.cluster().faults.transactions.extend(faults);
+                self.arm(faults)?;
                 self.load_until(|_| stage.cluster().faults.transactions.is_empty()).await?;
             }
             Step::MoveLeaders => {
@@ -111,6 +107,15 @@ impl Scene<'_> {
                 stage.remake();
             }
         }
+        Ok(())
+    }
+
+    fn arm(&self, faults: &[TransactionFault]) -> Result<()> {
+        ensure!(
+            self.stage.destination().has_transactions.get(),
+            NotRun("the program uses no transactions")
+        );
+        self.stage.cluster().faults.transactions.extend(faults);
         Ok(())
     }
 
@@ -188,8 +193,11 @@ impl Scene<'_> {
     async fn interrupt(&mut self, moment: Moment) -> Result<()> {
         let link = self.stage.destination();
         match moment {
-            Moment::KillAfterAck => {
+            Moment::KillAfterAck | Moment::KillAfterSlowCommit => {
                 self.until(|it| it.program.is_some()).await?;
+                if moment == Moment::KillAfterSlowCommit {
+                    self.arm(&[TransactionFault::SlowMarkers { ms: 5000 }])?;
+                }
                 let kill =
                     self.program.as_ref().context("the program is gone")?.signaller(Signal::KILL);
                 link.on_ack.replace(Some(Box::new(kill)));

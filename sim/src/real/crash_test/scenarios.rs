@@ -10,7 +10,9 @@ use super::stage::{
     Side::{Booblik, Kafka},
 };
 use super::state::Damage;
-use super::step::Moment::{KillAfterAck, KillUnanswered, KillUnwritten, Terminate};
+use super::step::Moment::{
+    KillAfterAck, KillAfterSlowCommit, KillUnanswered, KillUnwritten, Terminate,
+};
 use super::step::Step::{
     self, Append, CatchUp, CutBooblikPower, DamageState, Endure, Expire, Interrupt, LoseTail,
     MoveLeaders, PowerCut, RemakeTopic, Resume, Silence, Start, Stop, StrikeBooblik, StrikeCommits,
@@ -18,7 +20,8 @@ use super::step::Step::{
 };
 use super::step::{Odd, Trouble};
 use crate::brokers::booblik::RequestFault;
-use crate::plan::{KafkaFault, TransactionFault};
+use crate::plan::KafkaFault;
+use crate::plan::TransactionFault::{DelayedCommit, LostCommit, LostReply, Timeout};
 
 /// How many scenarios a round puts one after another, before one that may stop the program for good.
 const MIXED: usize = 3;
@@ -91,15 +94,13 @@ const TO_BOOBLIK: &[Row] = &[
     ("topic-made-again", "Kafka's topic is deleted and made again while the program is stopped.", &[Stop, RemakeTopic, Append([500; 3]), Start]),
 ];
 
-const FAILED_COMMITS: Row = (
-    "failed-commits",
-    "Kafka loses a commit, loses the answer to another, and lets a third time out.",
-    &[StrikeCommits(&[
-        TransactionFault::LostCommit,
-        TransactionFault::LostReply,
-        TransactionFault::Timeout,
-    ])],
-);
+#[rustfmt::skip]
+const TRANSACTIONAL: &[Row] = &[
+    ("failed-commits", "Kafka loses a commit, loses the answer to another, lets a third time out, and gets a fourth late.",
+        &[StrikeCommits(&[LostCommit, LostReply, Timeout, DelayedCommit])]),
+    ("kill-after-slow-commit", "SIGKILL comes after a commit that readers get to see only five seconds later.",
+        &[Resume, Interrupt(KillAfterSlowCommit)]),
+];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Scenario {
@@ -138,14 +139,14 @@ impl Scenario {
         Self { name, story, seed: Some(seed), steps: steps.collect() }
     }
 
-    /// The named scenarios of a direction. Only a program that promises exactly-once delivery gets failed commits.
+    /// The named scenarios of a direction. Only a program that promises exactly-once delivery gets faults at its commits.
     pub fn all(direction: Direction, exactly_once: bool) -> Vec<Self> {
         let (source, destination, own) = match direction {
             Direction::BooblikToKafka => ("booblik", "Kafka", TO_KAFKA),
             Direction::KafkaToBooblik => ("Kafka", "booblik", TO_BOOBLIK),
         };
         let commits =
-            (exactly_once && direction == Direction::BooblikToKafka).then_some(&FAILED_COMMITS);
+            TRANSACTIONAL.iter().filter(|_| exactly_once && direction == Direction::BooblikToKafka);
         let scenario = |&(name, story, steps): &Row| Self {
             name: name.replace("DESTINATION", &destination.to_lowercase()),
             story: story.replace("SOURCE", source).replace("DESTINATION", destination),

@@ -42,6 +42,7 @@ pub(super) enum Step {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Moment {
     KillAfterAck,
+    KillAfterSlowCommit,
     KillUnanswered,
     KillUnwritten,
     Terminate,

@@ -1,26 +1,6 @@
-//! `booblik-sim` as a user runs it.
-#![allow(clippy::unwrap_used)]
+//! The demo, and the simulator's commands.
 
-use std::path::Path;
-use std::process::Command;
-
-/// The exit status, and standard output followed by standard error.
-fn sim(arguments: &str) -> (i32, String) {
-    sim_in(Path::new("."), arguments)
-}
-
-fn sim_in(dir: &Path, arguments: &str) -> (i32, String) {
-    let output = Command::new(env!("CARGO_BIN_EXE_booblik-sim"))
-        .args(arguments.split(' '))
-        .current_dir(dir)
-        .env("RELAY_START", "latest")
-        .output()
-        .unwrap();
-    (
-        output.status.code().unwrap(),
-        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
-    )
-}
+use crate::{broken, json_in, read, sim, sim_in};
 
 /// The number after `label`, on the line that starts with it.
 fn figure(output: &str, label: &str) -> u64 {
@@ -51,13 +31,6 @@ fn the_demo_counts_a_loss_and_fails() {
 }
 
 #[test]
-fn a_bad_topic_list_is_bad_usage() {
-    for topics in ["a:0", "a:x", "a/b:1", "a:1,"] {
-        assert_eq!(sim(&format!("broker --listen 127.0.0.1:0 --topics {topics}")).0, 2, "{topics}");
-    }
-}
-
-#[test]
 fn a_failing_run_prints_a_command_that_replays_the_same_violation() {
     let dir = tempfile::tempdir().unwrap();
     let (status, output) = sim_in(dir.path(), "run --seeds 0..1000 --bug NO_DIRECTORY_FSYNC");
@@ -67,7 +40,7 @@ fn a_failing_run_prints_a_command_that_replays_the_same_violation() {
         output.lines().find_map(|line| line.strip_prefix("Replay it: booblik-sim ")).unwrap();
     let (replayed, trace) = sim_in(dir.path(), command);
     assert_eq!((status, replayed, trace.contains(violation)), (1, 1, true), "{trace}");
-    assert!(std::fs::read_to_string(dir.path().join("timeline.html")).unwrap().contains(violation));
+    assert!(read(dir.path(), "timeline.html").contains(violation));
 }
 
 #[test]
@@ -109,5 +82,21 @@ fn bad_seeds_bugs_and_plans_are_bad_usage() {
         "replay Cargo.toml",
     ] {
         assert_eq!(sim(arguments).0, 2, "{arguments}");
+    }
+}
+
+#[test]
+fn run_and_explore_report_as_json_and_junit() {
+    let dir = tempfile::tempdir().unwrap();
+    let (status, results) = json_in(dir.path(), "run --seeds 0..2 --json --junit a.xml");
+    assert_eq!(
+        (status, results["outcome"].as_str(), read(dir.path(), "a.xml").contains("<failure")),
+        (0, Some("kept"), false)
+    );
+    for command in ["run", "explore --singles"] {
+        let (status, results) =
+            json_in(dir.path(), &format!("{command} --bug truncated-payload --json --junit a.xml"));
+        assert_eq!((status, broken(&results)[0]["guarantee"].as_str()), (1, Some("no-invention")));
+        assert!(read(dir.path(), "a.xml").contains(r#"name="no-invention"><failure"#));
     }
 }

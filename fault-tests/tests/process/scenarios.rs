@@ -1,0 +1,158 @@
+//! The relay in the scenarios of `crash-test`, and what it tells its operator in them.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use booblik_sim::checker::verdict::Outcome;
+use booblik_sim::history::Fact;
+use booblik_sim::real::crash_test::{Options, Played, Scenario, play};
+use clap::{Args, Command, FromArgMatches};
+use fault_tests::{assert_says, producer};
+use tokio_util::sync::CancellationToken;
+
+use crate::rig::RELAY;
+
+struct Passed(BTreeMap<String, Played>);
+
+/// Plays the scenarios whose names contain one of the words in `only`. Each must keep every guarantee.
+fn pass(flags: &str, only: &[&str]) -> Passed {
+    let line = format!(
+        "crash-test --outage 2 --patience 60 --env RELAY_PRODUCER={} {flags} --",
+        producer()
+    );
+    let matches = Options::augment_args(Command::new(""))
+        .get_matches_from(line.split_whitespace().chain([RELAY]));
+    let options = Options::from_arg_matches(&matches).unwrap();
+    let mut scenarios = Scenario::all(options.direction, options.rules.exactly_once);
+    scenarios.retain(|it| only.iter().any(|word| it.name.contains(word)));
+    assert!(scenarios.len() >= only.len());
+    let (queue, passed) = (Mutex::new(scenarios.iter()), Mutex::new(BTreeMap::new()));
+    let work = || {
+        while let Some(scenario) = { queue.lock().unwrap().next() } {
+            let played = play(&options, scenario, &CancellationToken::new());
+            let worst = played.verdicts.iter().map(|it| it.outcome).max();
+            assert_eq!(
+                worst,
+                Some(Outcome::Kept),
+                "{}: {:#?}\n{}",
+                scenario.name,
+                played.verdicts,
+                log(&played)
+            );
+            passed.lock().unwrap().insert(scenario.name.clone(), played);
+        }
+    };
+    std::thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(work)));
+    Passed(passed.into_inner().unwrap())
+}
+
+fn log(played: &Played) -> String {
+    let lines = played
+        .history
+        .iter()
+        .filter_map(|it| if let Fact::Logged(line) = &it.fact { Some(&line[..]) } else { None });
+    lines.collect::<Vec<_>>().join("\n")
+}
+
+impl Passed {
+    #[track_caller]
+    fn says(&self, scenario: &str, parts: &[&str]) {
+        assert_says(&log(&self.0[scenario]), parts);
+    }
+
+    #[track_caller]
+    fn repeats_nothing(&self, scenarios: &[&str]) {
+        for &name in scenarios {
+            assert_eq!(self.0[name].repeats, 0, "{name}");
+        }
+    }
+}
+
+const IN_ORDER: &str = "--ordered --env RELAY_PARTITIONING=mirror";
+
+#[test]
+fn stops_and_outages_repeat_nothing_and_kills_lose_nothing() {
+    let passed = pass(
+        IN_ORDER,
+        &[
+            "clean-",
+            "sigterm",
+            "kill-",
+            "kafka-",
+            "booblik-",
+            "batch",
+            "backlog",
+            "leaders",
+            "connections",
+        ],
+    );
+    passed.repeats_nothing(&[
+        "clean-run",
+        "clean-restart",
+        "sigterm-under-load",
+        "kafka-away",
+        "booblik-away",
+        "kafka-slow",
+        "backlog",
+    ]);
+    assert!(passed.0["kill-unanswered"].repeats > 0);
+}
+
+#[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs ptrace")]
+fn power_cuts_need_no_operator() {
+    pass(IN_ORDER, &["power-cut"]);
+}
+
+#[test]
+fn what_cannot_be_carried_halts_its_partition_alone_and_is_named_with_the_remedy() {
+    let passed = pass(IN_ORDER, &["retention", "rewound", "over-", "state-"]);
+    passed.says(
+        "retention",
+        &["halted partition=0", "offsets 336 to 435 (100 in all)", "retention", "--on-gap skip"],
+    );
+    passed.says(
+        "over-kafka-limit",
+        &["halted partition=0", "offsets 356 to 356", "1048560 bytes", "max.message.bytes"],
+    );
+    for name in ["rewound-log", "rewound-log-live"] {
+        passed.says(
+            name,
+            &["halted partition=0", "was rewound", "before offset 336", "--on-rewind replay"],
+        );
+    }
+    passed.repeats_nothing(&["retention", "over-kafka-limit", "over-fetch-size"]);
+}
+
+#[test]
+fn a_policy_gets_past_it_and_counts_what_it_skips() {
+    let policies = "--may-skip --env RELAY_ON_GAP=skip --env RELAY_ON_BAD_RECORD=skip --env RELAY_ON_REWIND=replay";
+    let passed =
+        pass(&format!("{IN_ORDER} {policies}"), &["retention", "rewound", "over-kafka-limit"]);
+    passed.says("retention", &["skipped partition=0", "offsets 336 to 435"]);
+    passed.says("retention", &["relayed=503 skipped=100"]);
+    passed.says("over-kafka-limit", &["relayed=1091 skipped=1"]);
+    passed.says("rewound-log", &["replaying", "partition=0"]);
+    assert_eq!(passed.0["rewound-log-live"].arrived, 3 * 336 + 500 + 3);
+}
+
+#[test]
+fn transactions_repeat_nothing() {
+    pass("--exactly-once --env RELAY_STATE=kafka", &["kill-", "commit"]);
+}
+
+#[test]
+fn toward_booblik_stops_and_rebalances_repeat_nothing_and_faults_lose_nothing() {
+    let only = [
+        "clean-restart",
+        "sigterm",
+        "kill-",
+        "rebalance",
+        "one-batch",
+        "power-cut",
+        "tombstone",
+        "topic-made",
+    ];
+    let passed = pass("--direction kafka-to-booblik --ordered", &only);
+    passed.repeats_nothing(&["clean-restart", "sigterm-under-load", "rebalance", "tombstone"]);
+}
