@@ -169,7 +169,7 @@ fn the_page_shows_each_partition_its_repeats_and_the_violation_and_keeps_text_as
     let count = |text: &str| page.matches(text).count();
     assert_eq!(
         (count("<h2>Partition"), count("arrived again"), count("bounded-duplicates broken")),
-        (2, 4, 2)
+        (2, 6, 2)
     );
     assert_eq!(count(&format!("<title>{}</title>", Fault::Delay)), 2);
     assert_eq!((count("<script"), count("&lt;script&gt;"), count("http")), (0, 1, 0));

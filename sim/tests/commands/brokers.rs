@@ -70,7 +70,7 @@ impl ProducerContext for Offsets {
 
 #[test]
 fn kafkas_faults_take_turns() {
-    let (_broker, address) = serve("kafka --faults refused,written-and-refused --every 2");
+    let (_broker, address) = serve("kafka --faults unavailable,written-and-refused --every 2");
     let (mut config, (sender, offsets)) = (ClientConfig::new(), channel());
     config.set("bootstrap.servers", address).set("retries", "0");
     let producer: BaseProducer<_> = config.create_with_context(Offsets(sender)).unwrap();

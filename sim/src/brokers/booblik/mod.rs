@@ -206,7 +206,9 @@ impl Broker {
             RequestFault::CutReply => (None, Fault::CutReply),
             RequestFault::Silent => (None, Fault::Silence),
         };
-        state.partition(topic, partition).ok()?.quirk = quirk;
+        // The user has chosen how often faults come, so they may strike one offset again and again.
+        let partition = state.partition(topic, partition).ok()?;
+        (partition.quirk, partition.quirked) = (quirk, Vec::new());
         state.observer.iter().for_each(|it| _ = it.send(Fact::Fault(fired)));
         Some(fault)
     }
