@@ -118,7 +118,7 @@ fn what_cannot_be_carried_halts_its_partition_alone_and_is_named_with_the_remedy
     for name in ["rewound-log", "rewound-log-live"] {
         passed.says(
             name,
-            &["halted partition=0", "was rewound", "before offset 336", "--on-rewind replay"],
+            &["halted partition=0", "was rewound", "before offset 436", "--on-rewind replay"],
         );
     }
     passed.repeats_nothing(&["retention", "over-kafka-limit", "over-fetch-size"]);
@@ -133,12 +133,12 @@ fn a_policy_gets_past_it_and_counts_what_it_skips() {
     passed.says("retention", &["relayed=503 skipped=100"]);
     passed.says("over-kafka-limit", &["relayed=1091 skipped=1"]);
     passed.says("rewound-log", &["replaying", "partition=0"]);
-    assert_eq!(passed.0["rewound-log-live"].arrived, 3 * 336 + 500 + 3);
+    assert_eq!(passed.0["rewound-log-live"].arrived, 3 * 436 + 500 + 3);
 }
 
 #[test]
 fn transactions_repeat_nothing() {
-    pass("--exactly-once --env RELAY_STATE=kafka", &["kill-", "commit"]);
+    pass("--exactly-once --env RELAY_STATE=kafka", &["kill-", "commit", "marker", "state-topic"]);
 }
 
 #[test]

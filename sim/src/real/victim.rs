@@ -14,6 +14,7 @@ use booblik_relay::adapters::disk::RealDisk;
 use booblik_relay::app::cli::Cli;
 use booblik_relay::app::wiring::Wiring;
 use booblik_relay::app::{command_line, process};
+use booblik_relay::booblik::codec::Ack;
 use booblik_relay::booblik::producer::BooblikSink;
 use booblik_relay::pipeline::stores::dead_letter_files::DeadLetterFiles;
 use booblik_relay::ports::{
@@ -143,7 +144,8 @@ impl Adapters for Wrapped<'_> {
 
     fn booblik_sink(&self) -> impl Sink {
         let Cli { booblik_ack, key_hash, .. } = *self.cli;
-        let sink = BooblikSink::new(self.booblik(), &self.cli.settings(), booblik_ack, key_hash);
+        let ack = if self.bug == Some(Bug::UnforcedWrites) { Ack::Written } else { booblik_ack };
+        let sink = BooblikSink::new(self.booblik(), &self.cli.settings(), ack, key_hash);
         self.gate.wrap(bugs::plant(self.bug, sink))
     }
 

@@ -64,7 +64,7 @@ fn a_failure_has_its_offsets_in_each_report_and_a_command_that_repeats_it() {
     let flags = "--only clean-run,rewound-log --env 'A=b c' --junit a.xml --html a.html";
     let (status, output) =
         sim_in(dir.path(), &format!("crash-test {flags} -- {SIM} victim --bug no-rewind-check"));
-    let offsets = "p0 offsets 36 to 335 (300 in all)";
+    let offsets = "p0 offsets 136 to 435 (300 in all)";
     assert!(
         status == 1 && output.contains(offsets) && output.contains("1 passed, 1 failed, 0 not run"),
         "{output}"
@@ -75,7 +75,7 @@ fn a_failure_has_its_offsets_in_each_report_and_a_command_that_repeats_it() {
         "{xml}"
     );
     assert_eq!(
-        (page.matches("<h2>Partition").count(), page.matches("<title>offsets 36 to 335").count()),
+        (page.matches("<h2>Partition").count(), page.matches("<title>offsets 136 to 435").count()),
         (3, 1)
     );
 
@@ -85,7 +85,10 @@ fn a_failure_has_its_offsets_in_each_report_and_a_command_that_repeats_it() {
         .unwrap();
     let (status, results) = json_in(dir.path(), &format!("crash-test --json {repeat}"));
     assert_eq!((status, results["scenarios"].as_array().unwrap().len()), (1, 1));
-    assert_eq!(broken(&results)[0]["offsets"], json!([{"partition": 0, "first": 36, "last": 335}]));
+    assert_eq!(
+        broken(&results)[0]["offsets"],
+        json!([{"partition": 0, "first": 136, "last": 435}])
+    );
 }
 
 #[test]

@@ -94,9 +94,14 @@ fn run_and_explore_report_as_json_and_junit() {
         (0, Some("kept"), false)
     );
     for command in ["run", "explore --singles"] {
-        let (status, results) =
-            json_in(dir.path(), &format!("{command} --bug checkpoint-before-flush --json --junit a.xml"));
-        assert_eq!((status, broken(&results)[0]["guarantee"].as_str()), (1, Some("no-early-checkpoint")));
+        let (status, results) = json_in(
+            dir.path(),
+            &format!("{command} --bug checkpoint-before-flush --json --junit a.xml"),
+        );
+        assert_eq!(
+            (status, broken(&results)[0]["guarantee"].as_str()),
+            (1, Some("no-early-checkpoint"))
+        );
         assert!(read(dir.path(), "a.xml").contains(r#"name="no-early-checkpoint"><failure"#));
     }
 }

@@ -8,7 +8,7 @@ pub(super) struct Obstacle {
     pub(super) offsets: Range<u64>,
     /// Going past these records in silence breaks this guarantee.
     pub(super) guarantee: Guarantee,
-    /// The line in which the running program has named either end of the offsets. That excuses a halt.
+    /// The last line in which the running program has named either end of the offsets. That excuses a halt.
     pub(super) named_in: Option<String>,
     /// Some line has named both ends, as a program must do if it skips the records.
     pub(super) is_named_whole: bool,
@@ -27,11 +27,12 @@ impl Obstacle {
             .flat_map(|word| word.split(".."))
             .filter_map(|word| word.trim_matches('.').parse().ok());
         let (numbers, Range { start, end }): (Vec<u64>, _) = (numbers.collect(), &self.offsets);
-        let (has_start, has_end) =
-            (numbers.contains(start), numbers.contains(end) || numbers.contains(&(end - 1)));
+        // A zero is in too many lines to name anything, so a range from the log's start needs only its end.
+        let has = |number: u64| number > 0 && numbers.contains(&number);
+        let (has_start, has_end) = (has(*start), has(*end) || has(end - 1));
         if has_start || has_end {
             self.named_in = Some(line.to_owned());
         }
-        self.is_named_whole |= has_start && has_end;
+        self.is_named_whole |= (has_start || *start == 0) && has_end;
     }
 }

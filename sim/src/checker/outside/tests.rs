@@ -139,6 +139,7 @@ fn stopping_with_an_error_is_told_apart_from_skipping_in_silence() {
         "rewind 1; append 1-5 new; fetch 3-5; land 3-5 new",
         &["no-silent-skip p0 offsets 1 to 2"],
     );
+    judge("rewind 0; append 0-5 new; say errors=0; stall", &["progress p0 offsets 0 to 4"]);
     judge("rewind 1; append 1-5 new; fetch 0-5; land 0-1; land 1-5 new", &[]);
     judge(
         "append 3-6; oversize 4-5; fetch 3-6; land 3-4; land 5-6; boot; fetch 6",
@@ -172,5 +173,9 @@ fn an_exit_needs_a_cause_or_a_supervisor() {
     judge_under(Rules { supervised: true, ..Rules::default() }, "exit 1; boot", &[]);
     judge("damage; append 3-4; exit 1", &[]);
     judge("sigterm; exit 143", &[]);
+    judge(
+        "append 3-4; stall; sigterm; sigkill",
+        &["progress p0 offset 3: the program kept running"],
+    );
     judge("sigterm; sigkill", &["progress the program did not end after SIGTERM"]);
 }

@@ -89,7 +89,8 @@ impl Outside {
                 endless,
             );
         } else if let Some(stall) = stall.filter(|it| !it.places.is_empty()) {
-            self.breaches.entry(Progress).or_insert(stall);
+            let earlier = self.breaches.remove(&Progress).filter(|it| it.at_ms < stall.at_ms);
+            self.breaches.insert(Progress, earlier.unwrap_or(stall));
         } else if !owed.is_empty() {
             match self.stopped.take() {
                 Some((how, true)) => return how,

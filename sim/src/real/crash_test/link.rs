@@ -34,6 +34,8 @@ pub(super) enum Mode {
     Stalled,
     /// A write reaches the broker, and its answer waits.
     Mute,
+    /// A fetch from Kafka closes its connection.
+    Unreadable,
 }
 
 /// An address of a broker, and the broker's ends of the connections that were made to it.
@@ -63,7 +65,7 @@ impl Port {
 
 #[derive(Default)]
 pub(super) struct Link {
-    /// The API key of the request that writes records.
+    /// The API key of the request that writes: records, or a group's offsets.
     write_key: i16,
     pub(super) mode: Cell<Mode>,
     /// Whether a write, or its answer, has had to wait.
@@ -121,6 +123,9 @@ impl Link {
                 let mut head = &frame[4..];
                 let (key, _version, id) =
                     (head.try_get_i16()?, head.try_get_i16()?, head.try_get_i32()?);
+                if self.mode.get() == Mode::Unreadable && key == ApiKey::Fetch as i16 {
+                    return Ok(());
+                }
                 asked.borrow_mut().insert(id, key);
                 self.hold(key, Mode::Stalled).await;
                 to_broker.write_all(&frame).await?;

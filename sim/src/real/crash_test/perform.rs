@@ -56,6 +56,11 @@ impl Scene<'_> {
             Step::PowerCut(survivors, at_sync) => self.cut_power(survivors, at_sync).await?,
             Step::Endure(trouble) => self.endure(trouble).await?,
             Step::StrikeKafka(faults) => {
+                // Several requests are in flight at the first fault, so that later ones can overtake it.
+                stage.destination().mode.set(Mode::Stalled);
+                self.load_until(|_| stage.destination().has_held.get()).await?;
+                self.load(10 * LOAD_MS).await?;
+                self.heal();
                 stage.cluster().faults.batches.extend(faults);
                 self.load_until(|_| stage.cluster().faults.batches.is_empty()).await?;
             }
@@ -69,6 +74,12 @@ impl Scene<'_> {
                 self.arm(faults)?;
                 self.load_until(|_| stage.cluster().faults.transactions.is_empty()).await?;
             }
+            Step::StrikeMarker(fault) => {
+                self.arm(&[])?;
+                stage.cluster().faults.markers.push(fault);
+                self.load_until(|_| stage.cluster().faults.markers.is_empty()).await?;
+            }
+            Step::OldTransactions => stage.cluster().has_transactions_v2 = false,
             Step::MoveLeaders => {
                 stage.cluster().move_leaders();
                 self.record(Fact::Fault(Fault::MovedLeader));
@@ -90,6 +101,13 @@ impl Scene<'_> {
                 let has_files = state::damage(&self.state_dir, damage, stage.end(0))?;
                 ensure!(has_files, NotRun("the program keeps nothing in STATE_DIR"));
                 self.record(Fact::Fault(Fault::DamageAtRest));
+                self.record(Fact::Damaged(true));
+            }
+            Step::EmptyOwnTopics => {
+                let topics = stage.cluster().topics.len();
+                ensure!(topics > 1, NotRun("the program has made no topic of its own"));
+                (1..topics).for_each(|topic| stage.cluster().remake(topic));
+                self.record(Fact::Fault(Fault::DamagedState));
                 self.record(Fact::Damaged(true));
             }
             Step::Expire => {
@@ -175,6 +193,10 @@ impl Scene<'_> {
                 stage.destination().mode.set(Mode::Stalled);
                 Fault::Outage
             }
+            Trouble::Unreadable => {
+                stage.link(Side::Kafka).mode.set(Mode::Unreadable);
+                Fault::Outage
+            }
             Trouble::Rebalance => {
                 stage.destination().mode.set(Mode::Slow);
                 stage.cluster().rebalance();
@@ -196,6 +218,8 @@ impl Scene<'_> {
             Moment::KillAfterAck | Moment::KillAfterSlowCommit => {
                 self.until(|it| it.program.is_some()).await?;
                 if moment == Moment::KillAfterSlowCommit {
+                    // The answer to an earlier commit must not bring the kill.
+                    self.let_save().await;
                     self.arm(&[TransactionFault::SlowMarkers { ms: 5000 }])?;
                 }
                 let kill =
@@ -218,6 +242,29 @@ impl Scene<'_> {
                 if self.within(self.outage_ms, |it| it.saved() != before).await {
                     self.let_save().await;
                 }
+            }
+            Moment::KillAfterLateCommit => {
+                // Slow answers keep the next transaction open until the kill.
+                link.mode.set(Mode::Slow);
+                self.load(SPREAD_MS).await?;
+                let struck = self.journal.struck;
+                self.arm(&[TransactionFault::DelayedCommit])?;
+                self.load_until(|it| it.journal.struck > struck).await?;
+            }
+            Moment::KillAfterRemake => {
+                self.catch_up().await?;
+                self.let_save().await;
+                let (source, before) = (self.stage.link(Side::Kafka), self.saved());
+                source.mode.set(Mode::Stalled);
+                self.append([1, 0, 0])?;
+                self.catch_up().await?;
+                self.within(self.outage_ms, |it| source.has_held.get() || it.saved() != before)
+                    .await;
+                self.record(Fact::Fault(Fault::RemadeTopic));
+                self.stage.remake();
+                self.append([1000; 3])?;
+                self.heal();
+                self.within(self.outage_ms, |it| it.saved() != before).await;
             }
             Moment::Terminate => {
                 link.mode.set(Mode::Mute);

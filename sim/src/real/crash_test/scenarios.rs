@@ -11,17 +11,18 @@ use super::stage::{
 };
 use super::state::Damage;
 use super::step::Moment::{
-    KillAfterAck, KillAfterSlowCommit, KillUnanswered, KillUnwritten, Terminate,
+    KillAfterAck, KillAfterLateCommit, KillAfterRemake, KillAfterSlowCommit, KillUnanswered,
+    KillUnwritten, Terminate,
 };
 use super::step::Step::{
-    self, Append, CatchUp, CutBooblikPower, DamageState, Endure, Expire, Interrupt, LoseTail,
-    MoveLeaders, PowerCut, RemakeTopic, Resume, Silence, Start, Stop, StrikeBooblik, StrikeCommits,
-    StrikeKafka,
+    self, Append, CatchUp, CutBooblikPower, DamageState, EmptyOwnTopics, Endure, Expire, Interrupt,
+    LoseTail, MoveLeaders, OldTransactions, PowerCut, RemakeTopic, Resume, Silence, Start, Stop,
+    StrikeBooblik, StrikeCommits, StrikeKafka, StrikeMarker,
 };
 use super::step::{Odd, Trouble};
 use crate::brokers::booblik::RequestFault;
-use crate::plan::KafkaFault;
-use crate::plan::TransactionFault::{DelayedCommit, LostCommit, LostReply, Timeout};
+use crate::plan::TransactionFault::{LostCommit, LostReply, Timeout};
+use crate::plan::{KafkaFault, MarkerFault};
 
 /// How many scenarios a round puts one after another, before one that may stop the program for good.
 const MIXED: usize = 3;
@@ -30,6 +31,7 @@ const MIXED: usize = 3;
 type Row = (&'static str, &'static str, &'static [Step]);
 
 const MORE: Step = Append([100; 3]);
+
 const REFUSED: KafkaFault = KafkaFault::Partial { at: 0 };
 const NOT_NOW: KafkaFault = KafkaFault::FullQueue { at: 0 };
 const SPARED: KafkaFault = KafkaFault::SlowAck { ms: 0 };
@@ -61,14 +63,15 @@ const TO_KAFKA: &[Row] = &[
     ("leaders-move", "Kafka's leaders move, once after the old leader has written a batch and once before.",
         &[StrikeKafka(&[KafkaFault::MovedLeader { written: true }, SPARED, KafkaFault::MovedLeader { written: false }])]),
     ("one-batch-refused", "Kafka refuses one batch for good, and takes those around it.", &[StrikeKafka(&[SPARED, REFUSED, SPARED])]),
+    ("one-batch-retried", "Kafka asks for a retry of one batch, with later ones in flight.", &[MORE, CatchUp, StrikeKafka(&[NOT_NOW])]),
     ("first-batch-refused", "Kafka asks for a retry of a new producer's first batch.",
         &[Stop, MORE, MORE, MORE, Start, StrikeKafka(&[NOT_NOW, SPARED, SPARED, NOT_NOW])]),
     ("broken-connections", "Connections to Kafka break before a write, and in the middle of an answer.",
         &[StrikeKafka(&[KafkaFault::LostRequest, SPARED, KafkaFault::CutReply])]),
     ("over-kafka-limit", "One record is just too large for Kafka's default limit.", &[Step::Odd(Odd::Bytes(1_048_560))]),
     ("over-fetch-size", "One record has 3 MB, which is more than a usual fetch, and Kafka would take it.", &[Step::Odd(Odd::AllowedBytes(3_000_000))]),
-    ("rewound-log", "booblik loses 300 records and takes 500 others while the program is stopped.", &[Stop, LoseTail, Start]),
-    ("rewound-log-live", "booblik restarts without 300 records and takes 500 others while the program runs.", &[LoseTail]),
+    ("rewound-log", "booblik loses 300 records and takes 500 others while the program is stopped.", &[MORE, Stop, LoseTail, Start]),
+    ("rewound-log-live", "booblik restarts without 300 records and takes 500 others while the program runs.", &[MORE, CatchUp, LoseTail]),
     ("state-emptied", "The state files are empty after a stop.", &[Resume, Stop, DamageState(Damage::Emptied), Start]),
     ("state-cut-short", "The state files are cut short, so that 337 reads as 3.", &[Resume, Stop, DamageState(Damage::CutShort), Start]),
     ("state-bit-flipped", "One bit of each state file flips, so that 337 reads as 237.", &[Resume, Stop, DamageState(Damage::BitFlipped), Start]),
@@ -92,12 +95,18 @@ const TO_BOOBLIK: &[Row] = &[
     ("tombstone", "One record has no value, which booblik cannot store.", &[Step::Odd(Odd::Tombstone)]),
     ("empty-value", "One record has an empty value, which booblik cannot store.", &[Step::Odd(Odd::Empty)]),
     ("topic-made-again", "Kafka's topic is deleted and made again while the program is stopped.", &[Stop, RemakeTopic, Append([500; 3]), Start]),
+    ("topic-made-again-live", "Kafka's topic is made again while a commit is on its way, and SIGKILL comes once that has arrived.", &[Interrupt(KillAfterRemake)]),
 ];
 
 #[rustfmt::skip]
 const TRANSACTIONAL: &[Row] = &[
-    ("failed-commits", "Kafka loses a commit, loses the answer to another, lets a third time out, and gets a fourth late.",
-        &[StrikeCommits(&[LostCommit, LostReply, Timeout, DelayedCommit])]),
+    ("failed-commits", "Kafka loses a commit, loses the answer to another, and lets a third time out.",
+        &[StrikeCommits(&[LostCommit, LostReply, Timeout])]),
+    ("kill-after-late-commit", "Under the transaction protocol of Kafka 3, a commit that seemed to fail ends the next transaction early, and SIGKILL follows.",
+        &[Stop, OldTransactions, Start, Interrupt(KillAfterLateCommit), Interrupt(KillAfterLateCommit)]),
+    ("late-abort-marker", "An old abort marker takes back the records of a transaction that still commits.", &[StrikeMarker(MarkerFault::DelayedAbort)]),
+    ("state-topic-unreadable", "The program starts while Kafka answers no fetch.", &[Resume, Stop, Start, Endure(Trouble::Unreadable)]),
+    ("state-topic-emptied", "The topics that the program has made for itself are empty after a stop.", &[Resume, Stop, EmptyOwnTopics, Start]),
     ("kill-after-slow-commit", "SIGKILL comes after a commit that readers get to see only five seconds later.",
         &[Resume, Interrupt(KillAfterSlowCommit)]),
 ];
@@ -115,9 +124,18 @@ pub struct Scenario {
 impl Scenario {
     /// Whether a good relay may stop for good here, so that no other scenario can follow.
     fn is_final(&self) -> bool {
-        self.steps
-            .iter()
-            .any(|it| matches!(it, Step::Odd(_) | DamageState(_) | Expire | LoseTail | RemakeTopic))
+        self.steps.iter().any(|it| {
+            matches!(
+                it,
+                Step::Odd(_)
+                    | DamageState(_)
+                    | EmptyOwnTopics
+                    | Expire
+                    | LoseTail
+                    | RemakeTopic
+                    | Interrupt(KillAfterRemake)
+            )
+        })
     }
 
     /// A round: some of `scenarios` in a row, with uneven records and no pause between them.

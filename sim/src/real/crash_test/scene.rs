@@ -23,6 +23,8 @@ use crate::history::{Fact, Fault};
 const TICK: Duration = Duration::from_millis(10);
 /// How often a program that has exited is started again, if no new record arrives in between.
 const MAX_RESTARTS: u32 = 3;
+/// A wait ends after this many times the patience, even if records still trickle in.
+const MAX_PATIENCES: u64 = 30;
 /// A program has saved once its state has not changed for this long, or after ten times as long.
 const SAVED_MS: u64 = 300;
 /// A program counts as halted only once nothing has arrived for this long. A loop that retries shows meanwhile.
@@ -114,16 +116,23 @@ impl Scene<'_> {
         self.drain();
         while !holds(self) {
             let checker = &self.journal.checker;
-            let waited_ms = self.journal.now_ms() - began_ms.max(checker.advanced_ms);
+            let (now_ms, limit_ms) = (self.journal.now_ms(), self.patience_ms + self.grace_ms);
+            let is_overlong = now_ms - began_ms > MAX_PATIENCES * limit_ms;
+            let waited_ms =
+                now_ms - began_ms.max(if is_overlong { 0 } else { checker.advanced_ms });
             if self.program.is_none() {
                 let tries =
                     if self.restarts.0 == checker.arrived { self.restarts.1 + 1 } else { 1 };
                 self.restarts = (checker.arrived, tries);
-                if tries > MAX_RESTARTS || checker.has_cause_to_stop() || self.is_doomed {
+                if tries > MAX_RESTARTS
+                    || is_overlong
+                    || checker.has_cause_to_stop()
+                    || self.is_doomed
+                {
                     bail!(Stuck);
                 }
                 self.start().await?;
-            } else if waited_ms > self.patience_ms + self.grace_ms || self.journal.is_flooded() {
+            } else if waited_ms > limit_ms || self.journal.is_flooded() {
                 self.record(Fact::Stalled { ms: waited_ms });
                 bail!(Stuck);
             }

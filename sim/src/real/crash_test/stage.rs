@@ -72,6 +72,9 @@ impl Stage {
             |it: &Port| Address { host: it.address.ip().to_string(), port: it.address.port() };
         let topics = vec![Topic::new(KAFKA_TOPIC, PARTITIONS)];
         let mut cluster = Cluster::new(kafka_ports.iter().map(address).collect(), topics, seed);
+        // A group's commit is all that a consumer writes.
+        let kafka_write =
+            if source == Side::Kafka { ApiKey::OffsetCommit } else { ApiKey::Produce };
         let sender = facts.clone();
         cluster.observer = Box::new(move |event| {
             for fact in facts_of(event, source) {
@@ -83,7 +86,7 @@ impl Stage {
             source,
             booblik,
             kafka: Kafka::new(cluster),
-            links: [BOOBLIK_PRODUCE, ApiKey::Produce as i16].map(Link::new),
+            links: [BOOBLIK_PRODUCE, kafka_write as i16].map(Link::new),
             booblik_port: Port::bind().await?,
             kafka_ports,
             facts,

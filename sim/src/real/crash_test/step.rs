@@ -4,7 +4,7 @@ use super::disk::Survivors;
 use super::stage::Side;
 use super::state::Damage;
 use crate::brokers::booblik::RequestFault;
-use crate::plan::{KafkaFault, TransactionFault};
+use crate::plan::{KafkaFault, MarkerFault, TransactionFault};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
@@ -28,12 +28,17 @@ pub(super) enum Step {
     StrikeKafka(&'static [KafkaFault]),
     StrikeBooblik(&'static [RequestFault]),
     StrikeCommits(&'static [TransactionFault]),
+    StrikeMarker(MarkerFault),
+    /// From now on, Kafka offers only version 1 of the transaction protocol, as before Kafka 4.
+    OldTransactions,
     MoveLeaders,
     Silence(Side),
     CutBooblikPower,
     /// Appends a record that may be impossible to carry, among good ones.
     Odd(Odd),
     DamageState(Damage),
+    /// Deletes the topics that the program has made for itself, and makes them again.
+    EmptyOwnTopics,
     Expire,
     LoseTail,
     RemakeTopic,
@@ -43,8 +48,11 @@ pub(super) enum Step {
 pub(super) enum Moment {
     KillAfterAck,
     KillAfterSlowCommit,
+    KillAfterLateCommit,
     KillUnanswered,
     KillUnwritten,
+    /// The source's topic is made again while a commit is on its way, and the kill comes once that has arrived.
+    KillAfterRemake,
     Terminate,
 }
 
@@ -55,6 +63,8 @@ pub(super) enum Trouble {
     Slow,
     Backlog,
     Rebalance,
+    /// Kafka takes writes, and answers no fetch.
+    Unreadable,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
