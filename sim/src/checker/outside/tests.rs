@@ -41,7 +41,9 @@ fn fact(line: &str, checker: &Outside) -> Vec<Fact> {
 fn verdicts(rules: Rules, history: &str) -> Vec<Verdict> {
     let mut checker = Outside::new(rules);
     for line in format!("append 0-3; boot; fetch 0-3; land 0-3; {history}").split("; ") {
-        fact(line, &checker).into_iter().for_each(|fact| checker.read(&Entry { at_ms: 0, fact }));
+        for fact in fact(line, &checker) {
+            checker.read(&Entry { at_ms: 0, fact });
+        }
     }
     let mut guarantees = Guarantee::VARIANTS.to_vec();
     guarantees

@@ -134,7 +134,8 @@ mod tests {
         let (mut journal, line) =
             (Journal::new(Rules::default()), |number| Fact::Logged(format!("{number:960}")));
         (0..1000).for_each(|number| journal.record(line(number)));
-        [Fact::Booted, line(1000)].into_iter().for_each(|fact| journal.record(fact));
+        journal.record(Fact::Booted);
+        journal.record(line(1000));
         let facts: Vec<_> = journal.close().1.into_iter().map(|entry| entry.fact).collect();
         assert!(facts.into_iter().eq((745..1000).map(line).chain([Fact::Booted, line(1000)])));
     }
