@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used, clippy::disallowed_types, clippy::disallowed_methods)]
 
 pub mod pipes;
+pub mod scenarios;
 
 use std::cell::OnceCell;
 use std::fs::File;

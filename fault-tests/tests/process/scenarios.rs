@@ -1,71 +1,11 @@
 //! The relay in the scenarios of `crash-test`, and what it tells its operator in them.
 
-use std::collections::BTreeMap;
-use std::sync::Mutex;
-
-use booblik_sim::checker::verdict::Outcome;
-use booblik_sim::history::Fact;
-use booblik_sim::real::crash_test::{Options, Played, Scenario, play};
-use clap::{Args, Command, FromArgMatches};
-use fault_tests::{assert_says, producer};
-use tokio_util::sync::CancellationToken;
+use fault_tests::scenarios::Scenarios;
 
 use crate::rig::RELAY;
 
-struct Passed(BTreeMap<String, Played>);
-
-/// Plays the scenarios whose names contain one of the words in `only`. Each must keep every guarantee.
-fn pass(flags: &str, only: &[&str]) -> Passed {
-    let line = format!(
-        "crash-test --outage 2 --patience 60 --env RELAY_PRODUCER={} {flags} --",
-        producer()
-    );
-    let matches = Options::augment_args(Command::new(""))
-        .get_matches_from(line.split_whitespace().chain([RELAY]));
-    let options = Options::from_arg_matches(&matches).unwrap();
-    let mut scenarios = Scenario::all(options.direction, options.rules.exactly_once);
-    scenarios.retain(|it| only.iter().any(|word| it.name.contains(word)));
-    assert!(scenarios.len() >= only.len());
-    let (queue, passed) = (Mutex::new(scenarios.iter()), Mutex::new(BTreeMap::new()));
-    let work = || {
-        while let Some(scenario) = { queue.lock().unwrap().next() } {
-            let played = play(&options, scenario, &CancellationToken::new());
-            let worst = played.verdicts.iter().map(|it| it.outcome).max();
-            assert_eq!(
-                worst,
-                Some(Outcome::Kept),
-                "{}: {:#?}\n{}",
-                scenario.name,
-                played.verdicts,
-                log(&played)
-            );
-            passed.lock().unwrap().insert(scenario.name.clone(), played);
-        }
-    };
-    std::thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(work)));
-    Passed(passed.into_inner().unwrap())
-}
-
-fn log(played: &Played) -> String {
-    let lines = played
-        .history
-        .iter()
-        .filter_map(|it| if let Fact::Logged(line) = &it.fact { Some(&line[..]) } else { None });
-    lines.collect::<Vec<_>>().join("\n")
-}
-
-impl Passed {
-    #[track_caller]
-    fn says(&self, scenario: &str, parts: &[&str]) {
-        assert_says(&log(&self.0[scenario]), parts);
-    }
-
-    #[track_caller]
-    fn repeats_nothing(&self, scenarios: &[&str]) {
-        for &name in scenarios {
-            assert_eq!(self.0[name].repeats, 0, "{name}");
-        }
-    }
+fn pass(flags: &str, only: &[&str]) -> Scenarios {
+    Scenarios::play(flags, &[RELAY], only).passed()
 }
 
 const IN_ORDER: &str = "--ordered --env RELAY_PARTITIONING=mirror";

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, clippy::panic, clippy::disallowed_types, clippy::disallowed_methods)]
 
 mod contract;
+mod crash_test;
 mod crashes;
 mod journal;
 mod outages;

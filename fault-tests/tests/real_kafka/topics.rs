@@ -174,7 +174,7 @@ fn a_record_too_large_for_kafka_becomes_a_dead_letter_and_verify_accounts_for_al
         (Some("too-large"), Some(4 << 20))
     );
 
-    scene.kafka.delete_records(&scene.topic, 1, 1).unwrap();
+    scene.kafka.admin().unwrap().delete_records(&scene.topic, 1, 1).unwrap();
     let text = run("verify", 0);
     assert_says(&text, &["1 stored as dead letters: offsets 2"]);
     assert_says(&text, &["1 past the destination's retention: offsets 0"]);

@@ -61,6 +61,10 @@ struct Finished {
 impl CrashTest {
     pub(crate) fn run(&self) -> anyhow::Result<u8> {
         let options = self.options_with_bug()?;
+        ensure!(
+            options.kafka.is_none() || options.direction == Direction::KafkaToBooblik,
+            "--kafka needs --direction kafka-to-booblik; into Kafka, the faults need the simulated one"
+        );
         let scenarios = self.scenarios(&options)?;
         if self.list {
             let width = scenarios.iter().map(|it| it.name.len()).max().unwrap_or(0);
@@ -215,7 +219,8 @@ impl CrashTest {
 
     /// This test as a shell command, with another choice of scenarios and without its reports.
     fn command_line(&self, choice: &[String]) -> String {
-        let Options { direction, variables, rules, patience, outage, command, .. } = &self.options;
+        let Options { direction, kafka, variables, rules, patience, outage, command, .. } =
+            &self.options;
         let flags = [
             (*direction != Direction::BooblikToKafka, format!("--direction={direction}")),
             (rules.exactly_once, "--exactly-once".to_owned()),
@@ -229,6 +234,7 @@ impl CrashTest {
             .into_iter()
             .filter(|it| it.0)
             .map(|it| it.1)
+            .chain(kafka.iter().map(|address| format!("--kafka={address}")))
             .chain(self.bug.map(|bug| format!("--bug={bug}")));
         let flags = choice
             .iter()

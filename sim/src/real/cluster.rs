@@ -9,20 +9,17 @@ use std::ops::RangeBounds;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow, bail, ensure};
-use futures_executor::block_on;
-use rdkafka::admin::{
-    AdminClient, AdminOptions, AlterConfig, NewTopic, ResourceSpecifier, TopicReplication,
-};
-use rdkafka::client::DefaultClientContext;
+use anyhow::{Context, bail, ensure};
+use rdkafka::admin::{AlterConfig, NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::metadata::{Metadata, MetadataTopic};
 use rdkafka::producer::{BaseProducer, Producer};
-use rdkafka::topic_partition_list::TopicPartitionListElem;
-use rdkafka::{ClientConfig, Offset, TopicPartitionList};
+use rdkafka::{ClientConfig, TopicPartitionList};
 use testcontainers::core::ExecCommand;
 use testcontainers::runners::SyncRunner;
 use testcontainers::{Container, GenericImage, ImageExt};
+
+use super::admin::Admin;
 
 const DEADLINE: Duration = Duration::from_secs(120);
 /// The container's script. It runs Java as a child, because signals from inside a container do not
@@ -232,8 +229,8 @@ impl Cluster {
         Ok(cluster)
     }
 
-    fn admin(bootstrap: &str) -> anyhow::Result<AdminClient<DefaultClientContext>> {
-        Ok(ClientConfig::new().set("bootstrap.servers", bootstrap).create()?)
+    pub fn admin(&self) -> anyhow::Result<Admin> {
+        Admin::new(&self.bootstrap, DEADLINE)
     }
 
     /// Waits until every running broker's metadata satisfies `is_so`, because each broker learns of
@@ -248,12 +245,9 @@ impl Cluster {
         for node in &self.nodes {
             while node.container.is_running()? {
                 // A new client knows only this broker.
-                let admin = Self::admin(&format!("127.0.0.1:{}", node.port))?;
-                if admin
-                    .inner()
-                    .fetch_metadata(topic, Duration::from_secs(1))
-                    .is_ok_and(|m| is_so(&m))
-                {
+                let admin =
+                    Admin::new(&format!("127.0.0.1:{}", node.port), Duration::from_secs(1))?;
+                if admin.metadata(topic).is_ok_and(|it| is_so(&it)) {
                     running += 1;
                     break;
                 }
@@ -312,8 +306,7 @@ impl Cluster {
         let mut topic =
             NewTopic::new(name, replicas.len().try_into()?, TopicReplication::Variable(replicas));
         topic.config.extend(configs);
-        let admin = Self::admin(&self.bootstrap)?;
-        done(block_on(admin.create_topics([&topic], &options()))?)?;
+        self.admin()?.create_topic(&topic)?;
         self.wait_in_sync(name, replicas.first().map_or(0, |first| first.len())..)
     }
 
@@ -344,8 +337,7 @@ impl Cluster {
     }
 
     pub fn leader(&self, topic: &str, partition: i32) -> anyhow::Result<&Node> {
-        let metadata =
-            Self::admin(&self.bootstrap)?.inner().fetch_metadata(Some(topic), DEADLINE)?;
+        let metadata = self.admin()?.metadata(Some(topic))?;
         let mut partitions = metadata.topics().iter().flat_map(MetadataTopic::partitions);
         let leader =
             partitions.find(|it| it.id() == partition).context("no such partition")?.leader();
@@ -353,28 +345,15 @@ impl Cluster {
     }
 
     pub fn delete_topic(&self, name: &str) -> anyhow::Result<()> {
-        done(block_on(Self::admin(&self.bootstrap)?.delete_topics(&[name], &options()))?)?;
+        self.admin()?.delete_topic(name)?;
         self.wait_until_applied()
-    }
-
-    /// Deletes a consumer group, as its expiry would.
-    pub fn delete_group(&self, name: &str) -> anyhow::Result<()> {
-        done(block_on(Self::admin(&self.bootstrap)?.delete_groups(&[name], &options()))?)
-    }
-
-    /// Moves a partition's start to `before`, as retention does. -1 stands for the partition's end.
-    pub fn delete_records(&self, topic: &str, partition: i32, before: i64) -> anyhow::Result<()> {
-        let mut starts = TopicPartitionList::new();
-        starts.add_partition_offset(topic, partition, Offset::from_raw(before))?;
-        let moved = block_on(Self::admin(&self.bootstrap)?.delete_records(&starts, &options()))?;
-        done(moved.elements().iter().map(TopicPartitionListElem::error).collect())
     }
 
     /// Replaces all of a topic's own settings.
     pub fn configure_topic(&self, name: &str, configs: Configs) -> anyhow::Result<()> {
         let mut change = AlterConfig::new(ResourceSpecifier::Topic(name));
         change.entries.extend(configs.iter().copied());
-        done(block_on(Self::admin(&self.bootstrap)?.alter_configs([&change], &options()))?)?;
+        self.admin()?.configure(&change)?;
         self.wait_until_applied()
     }
 
@@ -383,27 +362,15 @@ impl Cluster {
     /// So this makes two more changes: the first may arrive together with the earlier ones, and the
     /// second cannot.
     pub fn wait_until_applied(&self) -> anyhow::Result<()> {
-        let (admin, name) =
-            (Self::admin(&self.bootstrap)?, format!("marker-{:x}", fastrand::u64(..)));
+        let (admin, name) = (self.admin()?, format!("marker-{:x}", fastrand::u64(..)));
         let topic = NewTopic::new(&name, 1, TopicReplication::Fixed(1));
-        done(block_on(admin.create_topics([&topic], &options()))?)?;
+        admin.create_topic(&topic)?;
         self.wait_for_leaders(&name)?;
-        done(block_on(admin.delete_topics(&[&name], &options()))?)?;
+        admin.delete_topic(&name)?;
         self.wait_for(&format!("{name} deleted"), Some(&name), |metadata| {
             metadata.topics().iter().all(|topic| topic.partitions().is_empty())
         })
     }
-}
-
-fn options() -> AdminOptions {
-    AdminOptions::new().request_timeout(Some(DEADLINE)).operation_timeout(Some(DEADLINE))
-}
-
-fn done<T, E: std::fmt::Debug>(results: Vec<Result<T, E>>) -> anyhow::Result<()> {
-    results
-        .into_iter()
-        .try_for_each(|result| result.map(drop))
-        .map_err(|error| anyhow!("Kafka refuses: {error:?}"))
 }
 
 fn first_segment(topic: &str, partition: u32) -> String {

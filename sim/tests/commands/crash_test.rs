@@ -18,6 +18,8 @@ fn bad_usage_exits_2_and_names_the_remedy() {
         ("--env X -- true", "write NAME=VALUE"),
         ("--junit missing/a.xml -- true", "cannot write missing/a.xml"),
         ("--bug kept-budget", "needs the simulator"),
+        ("--kafka localhost -- true", "as in 127.0.0.1:9092"),
+        ("--kafka 127.0.0.1:1 -- true", "needs --direction kafka-to-booblik"),
     ] {
         let (status, output) = sim(&format!("crash-test {arguments}"));
         assert!(status == 2 && output.contains(remedy), "{arguments}: {output}");

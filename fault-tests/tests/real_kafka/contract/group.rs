@@ -225,9 +225,9 @@ fn real_kafka_gives_each_outcome_of_a_group_that_the_model_is_held_to() {
         let create = || kafka.create_topic(&topic, 2, &[("retention.ms", "-1")]).unwrap();
         create();
         let change = |word: &str| match word {
-            "trim" => kafka.delete_records(&topic, 0, 3).unwrap(),
+            "trim" => kafka.admin().unwrap().delete_records(&topic, 0, 3).unwrap(),
             "remake" => kafka.delete_topic(&topic).map(|()| create()).unwrap(),
-            _ => kafka.delete_group(&topic).unwrap(),
+            _ => kafka.admin().unwrap().delete_group(&topic).unwrap(),
         };
         // The cluster's calls block on a runtime of their own.
         let change =

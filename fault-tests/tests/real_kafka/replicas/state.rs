@@ -109,7 +109,7 @@ fn a_state_topic_that_could_expire_or_cannot_be_read_is_refused() {
     assert_says(&other.tool(&elsewhere, 1), &["was made for", "RELAY_STATE_TOPIC"]);
 
     scene.kafka.configure_topic(&topic, &[]).unwrap();
-    scene.kafka.delete_records(&topic, 2, -1).unwrap();
+    scene.kafka.admin().unwrap().delete_records(&topic, 2, -1).unwrap();
     scene.kafka.configure_topic(&topic, COMPACT).unwrap();
     assert_says(&scene.tool("--until-caught-up", 1), &["retention has deleted it"]);
     assert_eq!(scene.arrivals().len(), 26);

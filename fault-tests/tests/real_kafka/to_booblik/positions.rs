@@ -62,7 +62,7 @@ fn a_group_that_has_lost_its_offsets_is_no_first_start() {
     bridge.produce(50);
     bridge.catch_up("--start latest", 0);
     bridge.produce(50);
-    bridge.kafka.delete_group(&bridge.topic).unwrap();
+    bridge.kafka.admin().unwrap().delete_group(&bridge.topic).unwrap();
     for command in ["check", "--until-caught-up"] {
         assert_says(
             &bridge.ask(&format!("{command} --start latest"), 1),
@@ -73,7 +73,7 @@ fn a_group_that_has_lost_its_offsets_is_no_first_start() {
     let unmarked = bridge.ask("--until-caught-up --start latest --state-dir /proc/none", 0);
     assert_says(&unmarked, &["latest passes over 100 offsets"]);
     assert_says(&unmarked, &["cannot keep its start mark"]);
-    bridge.kafka.delete_group(&bridge.topic).unwrap();
+    bridge.kafka.admin().unwrap().delete_group(&bridge.topic).unwrap();
     assert_says(&bridge.catch_up("", 0), &["stored position is lost"]);
     assert_eq!(BTreeSet::from_iter(bridge.stored()).len(), 100);
 }

@@ -71,7 +71,7 @@ fn retention_past_the_committed_offset_halts_its_partition_or_is_skipped_exactly
     let bridge = Bridge::new(shared_kafka(), &[]);
     bridge.produce(300);
     bridge.inherit([10, 10, 10]);
-    bridge.kafka.delete_records(&bridge.topic, 1, 40).unwrap();
+    bridge.kafka.admin().unwrap().delete_records(&bridge.topic, 1, 40).unwrap();
     let log = bridge.catch_up("", 1);
     assert_says(&log, &["halted partition=1", "offsets 10 to 39 (30 in all)", "--on-gap skip"]);
     assert_eq!((bridge.committed(), bridge.stored().len()), (vec![100, 10, 100], 180));
@@ -79,7 +79,7 @@ fn retention_past_the_committed_offset_halts_its_partition_or_is_skipped_exactly
         &bridge.catch_up("--on-gap skip", 0),
         &["skipped partition=1", "offsets 10 to 39 "],
     );
-    bridge.kafka.delete_records(&bridge.topic, 2, 100).unwrap();
+    bridge.kafka.admin().unwrap().delete_records(&bridge.topic, 2, 100).unwrap();
     bridge.produce(3);
     assert!(!bridge.catch_up("", 0).contains("WARN"));
     assert_eq!((bridge.committed(), bridge.stored().len()), (vec![101; 3], 243));

@@ -172,7 +172,7 @@ impl Link {
 }
 
 /// Reads a frame, with its length in front.
-async fn read_frame(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
+pub(super) async fn read_frame(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
     let length = from.read_u32().await?;
     let mut frame = length.to_be_bytes().to_vec();
     let read = from.take(u64::from(length).min(MAX_FRAME_BYTES)).read_to_end(&mut frame).await?;

@@ -14,6 +14,8 @@ mod link;
 mod options;
 mod perform;
 mod program;
+mod proxy;
+mod real_topic;
 mod scenarios;
 mod scene;
 mod stage;
@@ -31,6 +33,7 @@ use tokio_util::sync::CancellationToken;
 use self::disk::Disk;
 use self::journal::Journal;
 pub use self::options::Options;
+use self::real_topic::RealTopic;
 pub use self::scenarios::Scenario;
 use self::scene::{Scene, is_unstuck};
 pub use self::stage::Direction;
@@ -87,7 +90,8 @@ async fn stage(
     let state_dir = dir.path().canonicalize()?.join("state");
     std::fs::create_dir(&state_dir)?;
     let (sender, facts) = mpsc::unbounded_channel();
-    let stage = Stage::new(options.direction, scenario.seed.unwrap_or(0), sender)
+    let real = options.kafka.as_deref().map(RealTopic::new).transpose()?;
+    let stage = Stage::new(options.direction, real, scenario.seed.unwrap_or(0), sender)
         .await
         .context("cannot listen on loopback")?;
     stage.cluster().tamper = BuggyWire::plant(options.wire_bug);

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use booblik_relay::core::address::Address;
+
 use super::program::Launch;
 use super::stage::{BOOBLIK_TOPIC, Direction, KAFKA_TOPIC, Stage};
 use crate::checker::outside::Rules;
@@ -18,6 +20,9 @@ pub struct Options {
     /// Which way the program carries records
     #[arg(long, value_enum, ignore_case = true, default_value_t = Direction::BooblikToKafka)]
     pub direction: Direction,
+    /// Toward booblik, read from this real Kafka through a fault proxy; each scenario makes and deletes its own topic
+    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
+    pub kafka: Option<String>,
     /// Set a variable for the program; the value may have placeholders
     #[arg(long = "env", value_name = "NAME=VALUE", value_parser = variable)]
     pub variables: Vec<(String, String)>,
@@ -36,6 +41,12 @@ pub struct Options {
     /// {booblik-topic}, {kafka}, {kafka-topic}, {kafka-group}, {state} and {direction}
     #[arg(last = true, value_name = "COMMAND")]
     pub command: Vec<String>,
+}
+
+fn address(text: &str) -> Result<String, &'static str> {
+    let found = Address::parse(text.trim())
+        .filter(|it| !it.host.is_empty() && !it.host.contains([',', '/']));
+    found.map(|_| text.trim().to_owned()).ok_or("write one broker's address, as in 127.0.0.1:9092")
 }
 
 fn variable(text: &str) -> Result<(String, String), &'static str> {
@@ -61,14 +72,15 @@ impl Options {
     /// Gives the program the variables of booblik's own relay, and then the user's.
     pub(super) fn launch(&self, stage: &Stage, state_dir: &Path) -> Launch {
         let (booblik, kafka) = (stage.booblik_port.address, stage.kafka_ports[0].address);
+        let real = stage.proxy.as_ref().map(|it| it.topic.name.as_str());
         let settings = [
             ("{booblik}", None, booblik.to_string()),
             ("{booblik-host}", Some("BOOBLIK_HOST"), booblik.ip().to_string()),
             ("{booblik-port}", Some("BOOBLIK_PORT"), booblik.port().to_string()),
             ("{booblik-topic}", Some("BOOBLIK_TOPIC"), BOOBLIK_TOPIC.to_owned()),
             ("{kafka}", Some("KAFKA_BOOTSTRAP"), kafka.to_string()),
-            ("{kafka-topic}", Some("KAFKA_TOPIC"), KAFKA_TOPIC.to_owned()),
-            ("{kafka-group}", Some("KAFKA_GROUP"), GROUP.to_owned()),
+            ("{kafka-topic}", Some("KAFKA_TOPIC"), real.unwrap_or(KAFKA_TOPIC).to_owned()),
+            ("{kafka-group}", Some("KAFKA_GROUP"), real.unwrap_or(GROUP).to_owned()),
             ("{state}", Some("STATE_DIR"), state_dir.display().to_string()),
             ("{direction}", Some("RELAY_DIRECTION"), self.direction.to_string()),
         ];
@@ -76,7 +88,11 @@ impl Options {
             settings.iter().fold(text.clone(), |text, (name, _, value)| text.replace(name, value))
         };
         let own = settings.iter().filter_map(|(_, name, value)| Some(((*name)?, value.as_str())));
-        let own = own.chain([("RELAY_NAME", GROUP), ("HTTP_PORT", "0"), ("PYTHONUNBUFFERED", "1")]);
+        let own = own.chain([
+            ("RELAY_NAME", real.unwrap_or(GROUP)),
+            ("HTTP_PORT", "0"),
+            ("PYTHONUNBUFFERED", "1"),
+        ]);
         let users = self.variables.iter().map(|(name, value)| (name.clone(), fill(value)));
         let variables =
             own.map(|(name, value)| (name.to_owned(), value.to_owned())).chain(users).collect();

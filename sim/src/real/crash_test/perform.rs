@@ -81,6 +81,10 @@ impl Scene<'_> {
             }
             Step::OldTransactions => stage.cluster().has_transactions_v2 = false,
             Step::MoveLeaders => {
+                ensure!(
+                    stage.proxy.is_none(),
+                    NotRun("the harness moves no leader of a real Kafka")
+                );
                 stage.cluster().move_leaders();
                 self.record(Fact::Fault(Fault::MovedLeader));
             }
@@ -112,7 +116,7 @@ impl Scene<'_> {
             }
             Step::Expire => {
                 self.record(Fact::Fault(Fault::Retention));
-                stage.expire(0);
+                stage.expire(0)?;
             }
             Step::LoseTail => {
                 self.record(Fact::Fault(Fault::LostTail));
@@ -122,7 +126,7 @@ impl Scene<'_> {
             }
             Step::RemakeTopic => {
                 self.record(Fact::Fault(Fault::RemadeTopic));
-                stage.remake();
+                stage.remake()?;
             }
         }
         Ok(())
@@ -200,12 +204,16 @@ impl Scene<'_> {
             Trouble::Rebalance => {
                 stage.destination().mode.set(Mode::Slow);
                 stage.cluster().rebalance();
+                stage.proxy.iter().for_each(|it| it.rebalances.set(true));
                 Fault::Rebalance
             }
         }));
         for _ in (0..BACKLOG.0).filter(|_| trouble == Trouble::Backlog) {
             self.append([BACKLOG.1; PARTITIONS as usize])?;
             tokio::task::yield_now().await;
+        }
+        if let Some(proxy) = &stage.proxy {
+            self.load_until(|_| !proxy.rebalances.get()).await?;
         }
         self.load(self.outage_ms).await?;
         self.heal();
@@ -261,7 +269,7 @@ impl Scene<'_> {
                 self.within(self.outage_ms, |it| source.has_held.get() || it.saved() != before)
                     .await;
                 self.record(Fact::Fault(Fault::RemadeTopic));
-                self.stage.remake();
+                self.stage.remake()?;
                 self.append([1000; 3])?;
                 self.heal();
                 self.within(self.outage_ms, |it| it.saved() != before).await;

@@ -25,6 +25,8 @@ const TICK: Duration = Duration::from_millis(10);
 const MAX_RESTARTS: u32 = 3;
 /// A wait ends after this many times the patience, even if records still trickle in.
 const MAX_PATIENCES: u64 = 30;
+/// A real Kafka keeps the place of a killed member for its session timeout, which is 45 s by default.
+const SESSION_MS: u64 = 60_000;
 /// A program has saved once its state has not changed for this long, or after ten times as long.
 const SAVED_MS: u64 = 300;
 /// A program counts as halted only once nothing has arrived for this long. A loop that retries shows meanwhile.
@@ -44,7 +46,7 @@ pub(super) struct Scene<'a> {
     /// Only a scenario with a power cut has this, and has its program traced.
     pub(super) disk: Option<Arc<Mutex<Disk>>>,
     pub(super) patience_ms: u64,
-    /// This is added to the patience for as long as the program may have a silent connection.
+    /// This is added to the patience for as long as the program may have a silent connection, or wait for its group.
     pub(super) grace_ms: u64,
     pub(super) outage_ms: u64,
     pub(super) program: Option<Program>,
@@ -168,14 +170,15 @@ impl Scene<'_> {
         self.within(10 * SAVED_MS, is_still).await;
     }
 
-    /// What the last run had in flight is gone by now, and its place in its group has timed out.
+    /// What the last run had in flight is gone by now, and its place in a simulated group has timed out.
     pub(super) async fn start(&mut self) -> Result<()> {
         for side in [Side::Booblik, Side::Kafka] {
             self.stage.link(side).close_connections();
         }
         self.stage.cluster().expire_members();
         self.record(Fact::Booted);
-        self.grace_ms = 0;
+        self.grace_ms =
+            if self.stage.proxy.is_some() && self.journal.has_written() { SESSION_MS } else { 0 };
         (self.program, self.is_doomed) =
             (Some(Program::start(&self.launch, self.disk.clone()).await?), false);
         Ok(())

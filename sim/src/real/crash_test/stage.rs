@@ -1,4 +1,4 @@
-//! The two simulated brokers of one scenario, each behind its link, and what the harness does to their logs.
+//! The two brokers of one scenario, each behind its link, and what the harness does to their logs.
 //!
 //! Both report into one channel, so the history has their facts in the true order.
 
@@ -16,6 +16,8 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{Duration, sleep};
 
 use super::link::{Link, Port};
+use super::proxy::Proxy;
+use super::real_topic::RealTopic;
 use crate::brokers::booblik::{Broker, Log};
 use crate::brokers::kafka::log::Stored;
 use crate::brokers::kafka::{Cluster, Event, Kafka, Topic};
@@ -47,6 +49,8 @@ pub(super) struct Stage {
     pub(super) source: Side,
     pub(super) booblik: Broker,
     kafka: Kafka,
+    /// With `--kafka`, this serves in place of the simulated Kafka.
+    pub(super) proxy: Option<Proxy>,
     links: [Link; 2],
     pub(super) booblik_port: Port,
     pub(super) kafka_ports: Vec<Port>,
@@ -59,6 +63,7 @@ pub(super) struct Stage {
 impl Stage {
     pub(super) async fn new(
         direction: Direction,
+        real: Option<RealTopic>,
         seed: u64,
         facts: UnboundedSender<Fact>,
     ) -> io::Result<Self> {
@@ -67,7 +72,8 @@ impl Stage {
         let booblik = Broker::new(SEGMENT_BYTES, None);
         booblik.set_partitions(BOOBLIK_TOPIC, PARTITIONS as usize);
         booblik.observe(facts.clone());
-        let kafka_ports = try_join_all(repeat_with(Port::bind).take(KAFKA_BROKERS)).await?;
+        let brokers = real.as_ref().map_or(KAFKA_BROKERS, |it| it.brokers.len());
+        let kafka_ports = try_join_all(repeat_with(Port::bind).take(brokers)).await?;
         let address =
             |it: &Port| Address { host: it.address.ip().to_string(), port: it.address.port() };
         let topics = vec![Topic::new(KAFKA_TOPIC, PARTITIONS)];
@@ -86,6 +92,7 @@ impl Stage {
             source,
             booblik,
             kafka: Kafka::new(cluster),
+            proxy: real.map(|topic| Proxy::new(topic, &kafka_ports, facts.clone())),
             links: [BOOBLIK_PRODUCE, kafka_write as i16].map(Link::new),
             booblik_port: Port::bind().await?,
             kafka_ports,
@@ -110,7 +117,10 @@ impl Stage {
         ];
         for (broker, port) in self.kafka_ports.iter().enumerate() {
             parts.push(self.link(Side::Kafka).serve(port).boxed_local());
-            parts.push(self.kafka.serve(broker, async || port.accept().await).boxed_local());
+            parts.push(match &self.proxy {
+                Some(proxy) => proxy.serve(broker, port).boxed_local(),
+                None => self.kafka.serve(broker, async || port.accept().await).boxed_local(),
+            });
         }
         select_all(parts).await.0
     }
@@ -159,12 +169,15 @@ impl Stage {
     pub(super) fn write(&self, partition: u32, values: Vec<Option<Vec<u8>>>) -> anyhow::Result<()> {
         let (first, payloads): (_, Vec<_>) =
             (self.end(partition), values.iter().cloned().map(Option::unwrap_or_default).collect());
+        let key = format!("key{partition}");
         if self.source == Side::Booblik {
             self.booblik
                 .with_log(BOOBLIK_TOPIC, partition, |log| (log.roll(), log.append(&payloads)));
+        } else if let Some(proxy) = &self.proxy {
+            proxy.topic.append((partition, first), &key, &values)?;
         } else {
             let values = values.into_iter().map(|it| it.map(Into::into));
-            self.cluster().append((0, partition), &format!("key{partition}"), values)?;
+            self.cluster().append((0, partition), &key, values)?;
         }
         self.ends.borrow_mut()[partition as usize] += payloads.len() as u64;
         self.report(Fact::Appended(Records { partition, first, payloads }));
@@ -172,13 +185,16 @@ impl Stage {
     }
 
     /// Has retention remove all that a source partition holds.
-    pub(super) fn expire(&self, partition: u32) {
+    pub(super) fn expire(&self, partition: u32) -> anyhow::Result<()> {
         if self.source == Side::Booblik {
             self.booblik.with_log(BOOBLIK_TOPIC, partition, |log| (log.roll(), log.retain(0)));
+        } else if let Some(proxy) = &self.proxy {
+            proxy.topic.expire(partition)?;
         } else {
             self.cluster().topics[0].partitions[partition as usize].start = self.end(partition);
         }
         self.report(Fact::Removed { partition, offsets: 0..self.end(partition) });
+        Ok(())
     }
 
     /// Has booblik lose a partition's last records, so that it uses their offsets again.
@@ -189,9 +205,13 @@ impl Stage {
     }
 
     /// Deletes Kafka's topic, and creates it again.
-    pub(super) fn remake(&self) {
-        self.cluster().remake(0);
+    pub(super) fn remake(&self) -> anyhow::Result<()> {
+        match &self.proxy {
+            Some(proxy) => proxy.topic.remake()?,
+            None => self.cluster().remake(0),
+        }
         (0..PARTITIONS).for_each(|partition| self.note_rewind(partition, 0));
+        Ok(())
     }
 
     fn note_rewind(&self, partition: u32, end: u64) {
