@@ -89,7 +89,7 @@ fn toward_booblik_stops_and_rebalances_repeat_nothing_and_faults_lose_nothing() 
         "kill-",
         "rebalance",
         "one-batch",
-        "power-cut",
+        "booblik-power-cut",
         "tombstone",
         "topic-made",
     ];

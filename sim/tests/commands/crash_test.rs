@@ -32,7 +32,7 @@ fn a_program_that_relays_nothing_never_passes() {
     for (program, reason) in [
         ("true", "relayed nothing. It has exited"),
         ("sleep 600", "relayed nothing. It is running"),
-        ("./missing", "cannot start ./missing"),
+        ("./missing", "./missing: "),
     ] {
         let (status, results) = json_in(
             dir.path(),
@@ -128,7 +128,7 @@ fn the_programs_children_end_however_the_harness_does() {
         let script = r#"trap "" INT TERM HUP; sleep 100 & echo $! >new; mv new pid; wait"#;
         let mut command = command(
             dir.path(),
-            &format!("crash-test --only {scenario} --patience 100 -- sh -c '{script}'"),
+            &format!("crash-test --only {scenario} --patience 100 -- timeout 100 sh -c '{script}'"),
         );
         let mut harness = KillOnDrop(
             command

@@ -25,7 +25,7 @@ pub struct Stored {
     pub client: Option<StrBytes>,
     /// The outcome that a reader sees. A transaction's records have none until their marker arrives.
     pub outcome: Option<Outcome>,
-    pub(super) bytes: Bytes,
+    pub bytes: Bytes,
     /// The offset at which its transaction begins in this partition.
     pub(super) began_at: u64,
     /// Its marker is on its way, or has arrived.

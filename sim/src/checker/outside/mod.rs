@@ -14,7 +14,9 @@ mod verdicts;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use self::obstacle::Obstacle;
+use booblik_relay::core::position::{Position, Positions};
+
+use self::obstacle::{Obstacle, Routine};
 use super::ledger::Ledger;
 use super::outputs::Landing;
 use crate::history::{Entry, Fact, Records};
@@ -58,6 +60,7 @@ pub struct Outside {
     now_ms: u64,
     breaches: BTreeMap<Guarantee, Breach>,
     obstacles: BTreeMap<u32, Obstacle>,
+    routine: Routine,
     is_damaged: bool,
     /// The positions from which some restart has resumed, and which were therefore saved.
     resumed: BTreeMap<u32, u64>,
@@ -65,7 +68,7 @@ pub struct Outside {
     has_resumed: bool,
     /// The lowest offset that was asked for since each partition last grew, and since the program started.
     lowest_fetch: BTreeMap<u32, u64>,
-    pub fetched_from: BTreeMap<u32, u64>,
+    fetched_from: BTreeMap<u32, u64>,
     /// How often each record has arrived since the program started, or since the faults ended.
     recent: BTreeMap<usize, u32>,
     is_stopping: bool,
@@ -160,7 +163,7 @@ impl Outside {
             }
             Fact::Logged(line) if !line.trim().is_empty() => self.on_logged(line),
             Fact::Booted => {
-                self.has_resumed |= self.resumed.values().any(|&next| next > 0);
+                self.has_resumed |= self.has_position();
                 self.obstacles.values_mut().for_each(|it| it.named_in = None);
                 self.fetched_from.clear();
                 (self.is_stopping, self.stopped, self.recent) = (false, None, BTreeMap::new());
@@ -209,6 +212,18 @@ impl Outside {
     /// Whether something has happened that no relay can be expected to get past.
     pub fn has_cause_to_stop(&self) -> bool {
         self.is_damaged || !self.obstacles.is_empty()
+    }
+
+    /// The lowest offset of each partition that has arrived since the program started.
+    pub fn landed_from(&self) -> Positions {
+        // The records are numbered in their order, and the last entry for a partition stays.
+        let records = self.recent.keys().rev().map(|&number| &self.ledger.records[number]);
+        records.map(|it| (it.partition, Position::bare(it.offset))).collect()
+    }
+
+    /// Whether some restart has shown a saved position.
+    pub fn has_position(&self) -> bool {
+        self.resumed.values().any(|&next| next > 0)
     }
 
     /// The offset of a partition's next record.
@@ -308,6 +323,12 @@ impl Outside {
 
     fn on_logged(&mut self, line: &str) {
         line.clone_into(&mut self.last_line);
+        if self.obstacles.is_empty() {
+            self.routine.learn(line);
+        }
+        if self.routine.has(line) {
+            return;
+        }
         for (&partition, obstacle) in &mut self.obstacles {
             obstacle.read(line);
             if self.rules.may_skip && obstacle.is_named_whole {

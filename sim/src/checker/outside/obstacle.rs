@@ -1,8 +1,29 @@
 //! Records that no relay can be expected to carry, and whether the program has said so.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use crate::plan::guarantee::Guarantee;
+
+const MAX_ROUTINE_LINES: usize = 10_000;
+
+/// The kinds of line that the program wrote while all was well. Such a line may have an offset, and reports no fault.
+#[derive(Default)]
+pub(super) struct Routine(BTreeSet<u32>);
+
+impl Routine {
+    fn kind(line: &str) -> u32 {
+        crc32c::crc32c(line.replace(|c: char| !c.is_alphabetic(), "").as_bytes())
+    }
+
+    pub(super) fn learn(&mut self, line: &str) {
+        self.0.extend((self.0.len() < MAX_ROUTINE_LINES).then(|| Self::kind(line)));
+    }
+
+    pub(super) fn has(&self, line: &str) -> bool {
+        self.0.contains(&Self::kind(line))
+    }
+}
 
 pub(super) struct Obstacle {
     pub(super) offsets: Range<u64>,

@@ -1,6 +1,5 @@
 //! Small histories, written out, with the verdicts that each must get.
 
-use booblik_relay::core::position::Position;
 use strum::VariantArray;
 
 use super::*;
@@ -126,6 +125,10 @@ fn stopping_with_an_error_is_told_apart_from_skipping_in_silence() {
     let gap = "append 3-9; remove 0-7";
     judge(&format!("{gap}; exit 1"), &[]);
     judge(&format!("{gap}; say offset 3 is gone."), &[]);
+    judge(
+        &format!("say at offset 0; {gap}; say at offset 3; stall"),
+        &["progress p0 offsets 3 to 8"],
+    );
     judge(&format!("{gap}; say at 12:00:01.3 all is well; stall"), &["progress p0 offsets 3 to 8"]);
     judge(
         &format!("{gap}; exit 0"),

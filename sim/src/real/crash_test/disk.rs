@@ -42,7 +42,7 @@ struct Node {
 }
 
 pub(super) struct Disk {
-    pub(super) root: PathBuf,
+    root: PathBuf,
     nodes: BTreeMap<u64, Node>,
     /// The power fails once this many more syncs have begun or ended. At zero it is off.
     pub(super) fails_in: Option<u32>,
@@ -66,6 +66,17 @@ impl Disk {
         Ok((inode, self.nodes.entry(inode).or_insert(new)))
     }
 
+    /// Whether a sync of this path counts. A file from elsewhere may yet be renamed into the directory.
+    pub(super) fn follows(&self, path: &Path) -> bool {
+        let may_move_in = |it: fs::Metadata| {
+            it.is_file()
+                && it.len() <= MAX_FILE_BYTES
+                && self.root.metadata().is_ok_and(|root| root.dev() == it.dev())
+        };
+        path.canonicalize().is_ok_and(|it| it.starts_with(&self.root))
+            || path.metadata().is_ok_and(may_move_in)
+    }
+
     /// Notes the size of a file that is about to be written, since it may have been truncated.
     pub(super) fn note_size(&mut self, path: &Path) -> io::Result<()> {
         let found = fs::metadata(path)?;
@@ -78,6 +89,7 @@ impl Disk {
     pub(super) fn sync(&mut self, path: &Path) -> io::Result<()> {
         let (mut names, kind) = (BTreeMap::new(), fs::metadata(path)?.file_type());
         if kind.is_file() {
+            self.forget_unreachable();
             let (_, node) = self.node(path)?;
             node.least_size = size(&node.handle)?;
             node.data.resize(usize::try_from(node.least_size).map_err(io::Error::other)?, 0);
@@ -195,6 +207,17 @@ mod tests {
             disk.cut_power(survivors).unwrap();
             fs::read_to_string(file).unwrap()
         })
+    }
+
+    #[test]
+    fn a_file_that_no_power_cut_can_bring_back_is_closed_without_a_directory_sync() {
+        let dir = tempfile::tempdir().unwrap();
+        let (mut disk, new) = (Disk::new(dir.path()).unwrap(), dir.path().join("new"));
+        for _ in 0..20 {
+            fs::write(&new, "new").and_then(|()| disk.sync(&new)).unwrap();
+            fs::rename(&new, dir.path().join("position")).unwrap();
+        }
+        assert_eq!(disk.nodes.len(), 3);
     }
 
     #[test]

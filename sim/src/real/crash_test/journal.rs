@@ -10,8 +10,7 @@ use crate::history::{Entry, Fact, Fault};
 
 /// The history keeps this many of the last bytes of the program's output. The checker reads all of it.
 const MAX_OUTPUT_BYTES: usize = 256 << 10;
-/// The brokers and the history keep all that the program writes, so it may write only this much.
-const MAX_WRITTEN_BYTES: usize = 256 << 20;
+
 /// What a record or a line costs in memory, besides its bytes.
 const OVERHEAD_BYTES: usize = 64;
 /// A fault that strikes again within this time is not recorded again.
@@ -24,8 +23,9 @@ pub(super) struct Journal {
     /// Each line, with the number of entries that came before it.
     output: VecDeque<(usize, u64, String)>,
     output_bytes: usize,
-    written_bytes: usize,
     last_fault: Option<(Fault, u64)>,
+    /// How much has arrived in the destination.
+    pub(super) written_bytes: usize,
 
     pub(super) committed: Positions,
     /// How many faults the brokers have reported.
@@ -49,14 +49,6 @@ impl Journal {
 
     pub(super) fn now_ms(&self) -> u64 {
         self.began.elapsed().as_millis().try_into().unwrap_or(u64::MAX)
-    }
-
-    pub(super) fn has_written(&self) -> bool {
-        self.written_bytes > 0
-    }
-
-    pub(super) fn is_flooded(&self) -> bool {
-        self.written_bytes > MAX_WRITTEN_BYTES
     }
 
     /// Records what a broker has reported. A broker knows a written record only by its place in the destination.

@@ -112,6 +112,7 @@ async fn stage(
         program: None,
         is_doomed: false,
         restarts: (0, 0),
+        saved_before: (Vec::new(), Vec::new()),
     };
     let result = tokio::select! {
         biased;
@@ -139,7 +140,7 @@ async fn act(scene: &mut Scene<'_>, steps: &[Step]) -> Result<()> {
     let mut result = scene.catch_up().await;
     let state = if scene.program.is_some() { "is running" } else { "has exited" };
     ensure!(
-        scene.journal.has_written(),
+        scene.journal.written_bytes > 0,
         "the program has relayed nothing. It {state}{}",
         scene.journal.checker.last_words()
     );

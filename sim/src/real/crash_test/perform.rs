@@ -4,7 +4,7 @@ use std::num::NonZero;
 use std::sync::{MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
-use booblik_relay::core::position::Position;
+
 use rustix::process::Signal;
 
 use super::NotRun;
@@ -44,13 +44,7 @@ impl Scene<'_> {
                 self.append([1; 3])?;
                 self.start().await?;
                 self.catch_up().await?;
-                let resumed = self
-                    .journal
-                    .checker
-                    .fetched_from
-                    .iter()
-                    .map(|(&at, &next)| (at, Position::bare(next)));
-                self.record(Fact::Loaded(resumed.collect()));
+                self.record(Fact::Loaded(self.journal.checker.landed_from()));
             }
             Step::Interrupt(moment) => self.interrupt(moment).await?,
             Step::PowerCut(survivors, at_sync) => self.cut_power(survivors, at_sync).await?,
@@ -104,6 +98,7 @@ impl Scene<'_> {
             Step::DamageState(damage) => {
                 let has_files = state::damage(&self.state_dir, damage, stage.end(0))?;
                 ensure!(has_files, NotRun("the program keeps nothing in STATE_DIR"));
+                self.expect_position()?;
                 self.record(Fact::Fault(Fault::DamageAtRest));
                 self.record(Fact::Damaged(true));
             }
@@ -132,6 +127,16 @@ impl Scene<'_> {
         Ok(())
     }
 
+    fn expect_position(&self) -> Result<()> {
+        ensure!(
+            self.journal.checker.has_position(),
+            NotRun(
+                "the program had saved no position after a clean stop; if it saves on a timer, raise --outage"
+            )
+        );
+        Ok(())
+    }
+
     fn arm(&self, faults: &[TransactionFault]) -> Result<()> {
         ensure!(
             self.stage.destination().has_transactions.get(),
@@ -151,7 +156,7 @@ impl Scene<'_> {
     /// Keeps records coming for this long.
     async fn load(&mut self, ms: u64) -> Result<()> {
         let end_ms = self.journal.now_ms() + ms;
-        while self.journal.now_ms() < end_ms && !self.journal.is_flooded() {
+        while self.journal.now_ms() < end_ms && !self.is_flooded() {
             self.append(LOAD)?;
             self.within(LOAD_MS, |_| false).await;
         }
@@ -302,6 +307,7 @@ impl Scene<'_> {
     }
 
     async fn cut_power(&mut self, survivors: Survivors, at_sync: Option<u32>) -> Result<()> {
+        self.expect_position()?;
         self.catch_up().await?;
         self.let_save().await;
         (self.disk()?.fails_in, self.is_doomed) = (at_sync, true);

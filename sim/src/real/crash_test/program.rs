@@ -1,11 +1,12 @@
 //! One run of the program under test, in a process group that cannot outlive the harness.
 //!
-//! The group's first member is a watchdog: a shell that waits on a pipe from the harness, and kills the group
-//! when that pipe closes. So the group ends even if the harness gets SIGKILL.
+//! The program leads the group, so that a wrapper such as `timeout` stays in it. Another member is a watchdog:
+//! a shell that waits on a pipe from the harness, and kills the group when that pipe closes.
+//! So the group ends even if the harness gets SIGKILL.
 
-use std::io::{self, PipeWriter};
+use std::io::{self, PipeWriter, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitStatus, Stdio};
+use std::process::{ChildStdin, Command, ExitStatus, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -38,7 +39,9 @@ pub(super) enum Output {
 }
 
 pub(super) struct Program {
-    watchdog: KillOnDrop,
+    group: Pid,
+    /// The group's id cannot pass to another group, since this member is not reaped until it is dropped.
+    _watchdog: KillOnDrop,
     output: Option<BufReader<Receiver>>,
     line: Vec<u8>,
     exit: Option<oneshot::Receiver<ExitStatus>>,
@@ -53,39 +56,38 @@ impl Program {
         launch: &Launch,
         disk: Option<Arc<Mutex<Disk>>>,
     ) -> anyhow::Result<Self> {
-        let mut watchdog = Command::new("/bin/sh");
-        watchdog.args(["-c", "trap '' HUP INT TERM; read -r _; kill -KILL 0"]).process_group(0);
-        watchdog.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
-        let watchdog = KillOnDrop(watchdog.spawn().context("cannot start /bin/sh")?);
-        let (group, (reader, writer)) = (Pid::from_child(&watchdog.0), io::pipe()?);
-        let command = command(launch, disk.is_some(), group, writer)?;
-
+        let (reader, writer) = io::pipe()?;
+        let command = command(launch, writer)?;
         let ((on_start, started), (on_exit, exit)) = (oneshot::channel(), oneshot::channel());
         // Only the thread that has attached to a program can trace it.
         std::thread::Builder::new().spawn(move || {
-            run(command, disk.as_deref().map(|disk| (group, disk)), on_start, |status| {
-                _ = on_exit.send(status)
-            })
+            run(command, disk.as_deref(), on_start, |status| _ = on_exit.send(status))
         })?;
+        let (group, mut gate) = started.await??;
+        let mut watchdog = Command::new("/bin/sh");
+        watchdog
+            .args(["-c", "trap '' HUP INT TERM; read -r _; kill -KILL 0"])
+            .process_group(group.as_raw_pid());
+        watchdog.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        let watchdog = KillOnDrop(watchdog.spawn().context("cannot start /bin/sh")?);
         let output = Some(BufReader::new(Receiver::from_owned_fd(reader.into())?));
         let (line, exit) = (Vec::new(), Some(exit));
-        let program = Self {
-            watchdog,
+        writeln!(gate)?;
+        Ok(Self {
+            group,
+            _watchdog: watchdog,
             output,
             line,
             exit,
             status: None,
             is_stopping: false,
             killed_at: None,
-        };
-        started.await??;
-        Ok(program)
+        })
     }
 
     /// A function that sends the group a signal.
     pub(super) fn signaller(&self, signal: Signal) -> impl FnOnce() + use<> {
-        // The id cannot pass to another group, since the watchdog is not reaped until this value is dropped.
-        let group = Pid::from_child(&self.watchdog.0);
+        let group = self.group;
         move || _ = kill_process_group(group, signal)
     }
 
@@ -138,17 +140,10 @@ impl Drop for Program {
     }
 }
 
-fn command(
-    launch: &Launch,
-    is_traced: bool,
-    group: Pid,
-    output: PipeWriter,
-) -> anyhow::Result<Command> {
-    // The shell gives the tracer time to attach, and becomes the program when its input ends.
-    let shell = ["/bin/sh", "-c", r#"read -r _; exec "$@" </dev/null"#, "sh"];
-    let mut words =
-        shell.into_iter().filter(|_| is_traced).chain(launch.words.iter().map(String::as_str));
-    let mut command = Command::new(words.next().context("there is no command")?);
+fn command(launch: &Launch, output: PipeWriter) -> io::Result<Command> {
+    // The shell becomes the program once it has read a line. Until then, the tracer and the watchdog get ready.
+    let mut command = Command::new("/bin/sh");
+    command.args(["-c", r#"read -r _ && exec "$@" </dev/null"#, "sh"]);
     // The user's own settings could point the program at real brokers.
     for (name, _) in std::env::vars_os() {
         if ["RELAY_", "BOOBLIK_", "KAFKA_"].iter().any(|it| name.to_string_lossy().starts_with(it))
@@ -156,48 +151,37 @@ fn command(
             command.env_remove(name);
         }
     }
-    command.args(words).envs(launch.variables.clone()).process_group(group.as_raw_pid());
-    command
-        .stdin(if is_traced { Stdio::piped() } else { Stdio::null() })
-        .stdout(output.try_clone()?)
-        .stderr(output);
+    command.args(&launch.words).envs(launch.variables.clone()).process_group(0);
+    command.stdin(Stdio::piped()).stdout(output.try_clone()?).stderr(output);
     Ok(command)
 }
 
-/// Starts the program, and waits for it to end.
+/// Starts the shell, and waits for the program to end. `on_start` gets the group, and the shell's input.
 fn run(
     mut command: Command,
-    traced: Option<(Pid, &Mutex<Disk>)>,
-    on_start: oneshot::Sender<anyhow::Result<()>>,
+    traced: Option<&Mutex<Disk>>,
+    on_start: oneshot::Sender<anyhow::Result<(Pid, ChildStdin)>>,
     on_exit: impl FnOnce(ExitStatus),
 ) {
-    let name = command.get_program().to_owned();
-    let child = command.spawn().with_context(|| format!("cannot start {}", name.display()));
+    let child = command.spawn().context("cannot start /bin/sh");
     // The command holds the writing end of the output, which has to close with the program.
     drop(command);
     let mut child = match child {
         Ok(child) => child,
         Err(error) => return drop(on_start.send(Err(error))),
     };
-    let mut started = Ok(());
-    if let Some((group, disk)) = traced {
+    let pid = Pid::from_child(&child);
+    let mut started = child.stdin.take().map(|gate| (pid, gate)).context("the shell has no input");
+    if let Some(disk) = traced {
         #[cfg(target_os = "linux")]
-        match super::tracer::attach(Pid::from_child(&child)) {
-            Ok(()) => {
-                drop((on_start.send(Ok(())), child.stdin.take()));
-                return super::tracer::follow(Pid::from_child(&child), group, disk, on_exit);
-            }
-            Err(error) => started = Err(error),
+        if super::tracer::attach(pid).is_ok() {
+            on_start.send(started).ok();
+            return super::tracer::follow(pid, disk, on_exit);
         }
-        started = started.and(Err(io::ErrorKind::Unsupported.into()));
-        child.kill().ok();
+        started =
+            Err(NotRun("a power cut needs Linux's ptrace, which this machine does not allow")
+                .into());
     }
-    on_start
-        .send(
-            started.context(NotRun(
-                "a power cut needs Linux's ptrace, which this machine does not allow",
-            )),
-        )
-        .ok();
+    on_start.send(started).ok();
     child.wait().map(on_exit).ok();
 }

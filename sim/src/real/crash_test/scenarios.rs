@@ -56,6 +56,14 @@ const BOTH: &[Row] = &[
     ("DESTINATION-slow", "DESTINATION answers each write 400 ms late for a while.", &[Endure(Trouble::Slow)]),
     ("backlog", "120,000 records pile up while DESTINATION is stalled.", &[Endure(Trouble::Backlog)]),
     ("retention", "SOURCE's retention passes the position while the program is stopped.", &[Stop, MORE, Expire, MORE, Start]),
+    ("state-emptied", "The state files are empty after a stop.", &[Resume, Stop, DamageState(Damage::Emptied), Start]),
+    ("state-cut-short", "The state files are cut short, so that 337 reads as 3.", &[Resume, Stop, DamageState(Damage::CutShort), Start]),
+    ("state-bit-flipped", "One bit of each state file flips, so that 337 reads as 237.", &[Resume, Stop, DamageState(Damage::BitFlipped), Start]),
+    ("power-cut", "The power fails after a save, and nothing that was not synced survives.", &[Resume, PowerCut(Nothing, None)]),
+    ("power-cut-keeps-names", "The power fails after a save, and renames survive without the data that was not synced.",
+        &[Resume, PowerCut(Names, None), PowerCut(Sizes, None)]),
+    ("power-cut-mid-save", "The power fails as the program calls fsync, at each step of a save.",
+        &[Resume, PowerCut(Names, Some(1)), PowerCut(Sizes, Some(3)), PowerCut(Nothing, Some(3))]),
 ];
 
 #[rustfmt::skip]
@@ -72,14 +80,6 @@ const TO_KAFKA: &[Row] = &[
     ("over-fetch-size", "One record has 3 MB, which is more than a usual fetch, and Kafka would take it.", &[Step::Odd(Odd::AllowedBytes(3_000_000))]),
     ("rewound-log", "booblik loses 300 records and takes 500 others while the program is stopped.", &[MORE, Stop, LoseTail, Start]),
     ("rewound-log-live", "booblik restarts without 300 records and takes 500 others while the program runs.", &[MORE, CatchUp, LoseTail]),
-    ("state-emptied", "The state files are empty after a stop.", &[Resume, Stop, DamageState(Damage::Emptied), Start]),
-    ("state-cut-short", "The state files are cut short, so that 337 reads as 3.", &[Resume, Stop, DamageState(Damage::CutShort), Start]),
-    ("state-bit-flipped", "One bit of each state file flips, so that 337 reads as 237.", &[Resume, Stop, DamageState(Damage::BitFlipped), Start]),
-    ("power-cut", "The power fails after a save, and nothing that was not synced survives.", &[Resume, PowerCut(Nothing, None)]),
-    ("power-cut-keeps-names", "The power fails after a save, and renames survive without the data that was not synced.",
-        &[Resume, PowerCut(Names, None), PowerCut(Sizes, None)]),
-    ("power-cut-mid-save", "The power fails as the program calls fsync, at each step of a save.",
-        &[Resume, PowerCut(Names, Some(1)), PowerCut(Sizes, Some(3)), PowerCut(Nothing, Some(3))]),
 ];
 
 #[rustfmt::skip]

@@ -21,6 +21,8 @@ use super::state::{self, Listing};
 use crate::history::{Fact, Fault};
 
 const TICK: Duration = Duration::from_millis(10);
+/// The brokers and the history keep all that the program writes, so it may write only this much.
+const MAX_WRITTEN_BYTES: usize = 256 << 20;
 /// How often a program that has exited is started again, if no new record arrives in between.
 const MAX_RESTARTS: u32 = 3;
 /// A wait ends after this many times the patience, even if records still trickle in.
@@ -36,6 +38,9 @@ const QUIET_MS: u64 = 2500;
 #[derive(Debug, thiserror::Error)]
 #[error("the program has stopped relaying")]
 pub(super) struct Stuck;
+
+/// All that shows where the program has got to: its files, and its group's offsets.
+type Saved = (Listing, Vec<u64>);
 
 pub(super) struct Scene<'a> {
     pub(super) stage: &'a Stage,
@@ -54,6 +59,8 @@ pub(super) struct Scene<'a> {
     pub(super) is_doomed: bool,
     /// How many records had arrived at the last restart after an exit, and how many restarts have found that many.
     pub(super) restarts: (u64, u32),
+    /// What the program had saved when the newest records were appended.
+    pub(super) saved_before: Saved,
 }
 
 impl Scene<'_> {
@@ -67,6 +74,10 @@ impl Scene<'_> {
     pub(super) fn record(&mut self, fact: Fact) {
         self.drain();
         self.journal.record(fact);
+    }
+
+    pub(super) fn is_flooded(&self) -> bool {
+        self.journal.written_bytes.max(self.stage.kafka_bytes.get()) > MAX_WRITTEN_BYTES
     }
 
     /// Lets the brokers and the program work for a moment.
@@ -103,7 +114,7 @@ impl Scene<'_> {
         let end_ms = self.journal.now_ms() + ms;
         self.drain();
         while !holds(self) {
-            if self.journal.now_ms() >= end_ms || self.journal.is_flooded() {
+            if self.journal.now_ms() >= end_ms || self.is_flooded() {
                 return false;
             }
             self.tick().await;
@@ -134,7 +145,7 @@ impl Scene<'_> {
                     bail!(Stuck);
                 }
                 self.start().await?;
-            } else if waited_ms > limit_ms || self.journal.is_flooded() {
+            } else if waited_ms > limit_ms || self.is_flooded() {
                 self.record(Fact::Stalled { ms: waited_ms });
                 bail!(Stuck);
             }
@@ -148,18 +159,25 @@ impl Scene<'_> {
     }
 
     pub(super) fn append(&mut self, counts: [u64; 3]) -> Result<()> {
+        self.drain();
+        self.saved_before = self.saved();
         (0..)
             .zip(counts)
             .filter(|it| it.1 > 0)
             .try_for_each(|(partition, count)| self.stage.append(partition, count))
     }
 
-    /// All that shows where the program has got to: its files, and its group's offsets.
-    pub(super) fn saved(&self) -> (Listing, Vec<u64>) {
+    pub(super) fn saved(&self) -> Saved {
         (state::list(&self.state_dir), self.journal.committed.values().map(|it| it.next).collect())
     }
 
+    /// A program may save on a timer. One that has a topic of its own may save there, which does not show.
     pub(super) async fn let_save(&mut self) {
+        let is_hidden = self.stage.cluster().topics.len() > 1;
+        self.within(self.outage_ms, |it| {
+            is_hidden || it.program.is_none() || it.saved() != it.saved_before
+        })
+        .await;
         let mut last = (self.saved(), self.journal.now_ms());
         let is_still = |it: &mut Self| {
             if it.saved() != last.0 {
@@ -177,8 +195,11 @@ impl Scene<'_> {
         }
         self.stage.cluster().expire_members();
         self.record(Fact::Booted);
-        self.grace_ms =
-            if self.stage.proxy.is_some() && self.journal.has_written() { SESSION_MS } else { 0 };
+        self.grace_ms = if self.stage.proxy.is_some() && self.journal.written_bytes > 0 {
+            SESSION_MS
+        } else {
+            0
+        };
         (self.program, self.is_doomed) =
             (Some(Program::start(&self.launch, self.disk.clone()).await?), false);
         Ok(())
@@ -237,13 +258,16 @@ impl Scene<'_> {
     }
 
     /// Appends a record to each partition, and returns whether the program has come to rest.
-    async fn probe(&mut self, trusts_holes: bool) -> Result<bool> {
+    ///
+    /// A program that names a record may only be retrying it, and drop it later. So before the restart, a halt has to last for `--outage`.
+    async fn probe(&mut self, is_restarted: bool) -> Result<bool> {
+        let quiet_ms = if is_restarted { QUIET_MS } else { QUIET_MS.max(self.outage_ms) };
         self.append([1; PARTITIONS as usize])?;
         let began_ms = self.journal.now_ms();
         let is_at_rest = |it: &mut Self| {
             let checker = &it.journal.checker;
-            let is_quiet = it.journal.now_ms() >= began_ms.max(checker.arrived_ms) + QUIET_MS;
-            checker.is_caught_up() || (is_quiet && checker.has_settled(trusts_holes))
+            let is_quiet = it.journal.now_ms() >= began_ms.max(checker.arrived_ms) + quiet_ms;
+            checker.is_caught_up() || (is_quiet && checker.has_settled(is_restarted))
         };
         is_unstuck(self.until(is_at_rest).await)
     }

@@ -2,9 +2,10 @@
 //!
 //! Both report into one channel, so the history has their facts in the true order.
 
-use std::cell::{RefCell, RefMut};
+use std::cell::{Cell, RefCell, RefMut};
 use std::io;
 use std::iter::repeat_with;
+use std::rc::Rc;
 
 use booblik_relay::adapters::kafka::now_ms;
 use booblik_relay::core::address::Address;
@@ -51,6 +52,8 @@ pub(super) struct Stage {
     kafka: Kafka,
     /// With `--kafka`, this serves in place of the simulated Kafka.
     pub(super) proxy: Option<Proxy>,
+    /// All that the simulated Kafka holds, in any topic and in open transactions too.
+    pub(super) kafka_bytes: Rc<Cell<usize>>,
     links: [Link; 2],
     pub(super) booblik_port: Port,
     pub(super) kafka_ports: Vec<Port>,
@@ -81,8 +84,12 @@ impl Stage {
         // A group's commit is all that a consumer writes.
         let kafka_write =
             if source == Side::Kafka { ApiKey::OffsetCommit } else { ApiKey::Produce };
-        let sender = facts.clone();
+        let kafka_bytes = Rc::new(Cell::new(0));
+        let (sender, bytes) = (facts.clone(), kafka_bytes.clone());
         cluster.observer = Box::new(move |event| {
+            if let Event::Written(_, batch) = event {
+                bytes.update(|it| it + batch.bytes.len());
+            }
             for fact in facts_of(event, source) {
                 sender.send(fact).ok();
             }
@@ -93,6 +100,7 @@ impl Stage {
             booblik,
             kafka: Kafka::new(cluster),
             proxy: real.map(|topic| Proxy::new(topic, &kafka_ports, facts.clone())),
+            kafka_bytes,
             links: [BOOBLIK_PRODUCE, kafka_write as i16].map(Link::new),
             booblik_port: Port::bind().await?,
             kafka_ports,

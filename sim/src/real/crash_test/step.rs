@@ -15,7 +15,7 @@ pub(super) enum Step {
     /// Lets the program catch up and save, and ends it with SIGTERM.
     Stop,
     Start,
-    /// Stops and starts the program, and learns from its fetches which position it had saved.
+    /// Stops and starts the program, and learns from what it sends which position it had saved.
     Resume,
     /// Ends the program under load, and starts it again.
     Interrupt(Moment),

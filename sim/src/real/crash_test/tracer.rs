@@ -48,15 +48,15 @@ pub(super) fn attach(child: Pid) -> io::Result<()> {
     fs::read(format!("/proc/{}/syscall", child.as_raw_pid())).map(drop)
 }
 
-/// Follows the child and all that it starts, until they have ended. `on_exit` gets the child's own status.
-pub(super) fn follow(child: Pid, group: Pid, disk: &Mutex<Disk>, on_exit: impl FnOnce(ExitStatus)) {
+/// Follows the group's leader and all that it starts, until they have ended. `on_exit` gets the leader's own status.
+pub(super) fn follow(group: Pid, disk: &Mutex<Disk>, on_exit: impl FnOnce(ExitStatus)) {
     // Other threads trace other programs, and must get their stops themselves.
     let own = WaitOptions::from_bits_retain((libc::__WALL | libc::__WNOTHREAD).cast_unsigned());
     let mut on_exit = Some(on_exit);
     while let Ok(Some((thread, status))) = retry_on_intr(|| wait(own)) {
         let signal = match status.stopping_signal() {
             None => {
-                if let Some(on_exit) = on_exit.take_if(|_| thread == child) {
+                if let Some(on_exit) = on_exit.take_if(|_| thread == group) {
                     on_exit(ExitStatus::from_raw(status.as_raw()));
                 }
                 continue;
@@ -86,12 +86,19 @@ fn look(thread: Pid, group: Pid, disk: &mut Disk) -> io::Result<()> {
     let call = fs::read_to_string(entry("syscall"))?;
     let argument = |index: usize| u64::from_str_radix(call.split(" 0x").nth(index + 1)?, 16).ok();
     let descriptor = argument(0).unwrap_or(0);
-    let file = entry(&format!("fd/{descriptor}"));
-    let is_state = || fs::read_link(&file).is_ok_and(|it| it.starts_with(&disk.root));
-    let syncs_all = match call.split(' ').next().and_then(|it| it.parse().ok()).unwrap_or(-1) {
+    let number = call.split(' ').next().and_then(|it| it.parse().ok()).unwrap_or(-1);
+    let has_flag =
+        |index, flags: c_int| argument(index).unwrap_or(0) & u64::from(flags.cast_unsigned()) != 0;
+    let file = match number {
+        libc::SYS_msync => mapped_file(&fs::read_to_string(entry("maps"))?, descriptor),
+        _ => entry(&format!("fd/{descriptor}")),
+    };
+    let is_state = || disk.follows(&file);
+    let syncs_all = match number {
         libc::SYS_fsync | libc::SYS_fdatasync if is_state() => false,
-        libc::SYS_sync | libc::SYS_syncfs | libc::SYS_msync => true,
-        libc::SYS_pwritev2 if is_state() && argument(5) != Some(0) => false,
+        libc::SYS_msync if has_flag(2, libc::MS_SYNC) && is_state() => false,
+        libc::SYS_sync | libc::SYS_syncfs => true,
+        libc::SYS_pwritev2 if has_flag(5, libc::RWF_SYNC | libc::RWF_DSYNC) && is_state() => false,
         libc::SYS_write
         | libc::SYS_pwrite64
         | libc::SYS_writev
@@ -122,4 +129,14 @@ fn look(thread: Pid, group: Pid, disk: &mut Disk) -> io::Result<()> {
         _ if syncs_all => disk.sync_all(true),
         _ => disk.sync(&file),
     }
+}
+
+/// The path that a process's memory map gives for an address. It is empty if no file is mapped there.
+fn mapped_file(maps: &str, address: u64) -> PathBuf {
+    let path = maps.lines().find_map(|line| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        let range = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
+        line.get(line.find('/').filter(|_| range.contains(&address))?..)
+    });
+    path.unwrap_or_default().into()
 }
