@@ -110,7 +110,9 @@ impl Results {
             parts.push(format!("<tr>{}</tr>", row.iter().map(cell).collect::<String>()));
         }
         parts.push(format!(r#"</table></div><p class="note">{DASH}</p>"#));
-        for case in self.remarkable().into_iter().rev() {
+        let mut cases = self.remarkable();
+cases.sort_by_key(|it| std::cmp::Reverse(it.outcome));
+for case in cases {
             parts.push(format!(
                 r#"<h2 class="scenario" id="{0}">{0}</h2><p>{1}</p>"#,
                 escape(&case.name),
