@@ -111,8 +111,8 @@ impl Results {
         }
         parts.push(format!(r#"</table></div><p class="note">{DASH}</p>"#));
         let mut cases = self.remarkable();
-cases.sort_by_key(|it| std::cmp::Reverse(it.outcome));
-for case in cases {
+        cases.sort_by_key(|it| std::cmp::Reverse(it.outcome));
+        for case in cases {
             parts.push(format!(
                 r#"<h2 class="scenario" id="{0}">{0}</h2><p>{1}</p>"#,
                 escape(&case.name),

@@ -35,7 +35,7 @@ fn exposure(bug: Bug) -> Result<(&'static str, &'static str), &'static str> {
         NoFencing | PositionReadTooEarly => ("kill-after-slow-commit", "exactly-once"),
         RetriedCommit => ("kill-after-late-commit", "exactly-once"),
         TrustsTheCommit => ("late-abort-marker", "no-loss"),
-        UnreadableAsAbsent => ("state-topic-unreadable", "no-truncated-replay"),
+        UnreadableAsAbsent => ("state-topic-unreadable --outage 8", "progress"),
         UnmarkedStateTopic => ("state-topic-emptied", "no-truncated-replay"),
 
         TrustedReportWithoutOffset => return Err("the relay waits for a producer's first answer, so no such report comes"),
@@ -55,8 +55,8 @@ fn each_bug_that_shows_from_outside_is_caught() {
         Bug::VARIANTS.iter().filter_map(|&bug| Some((bug, exposure(bug).ok()?))).collect();
     assert_eq!(visible.len(), 31, "docs/crash-test.md states this number");
     let catch = |&(bug, (scenario, guarantee)): &(Bug, (&str, &str))| {
-        let line =
-            format!("crash-test --json --patience 3 --outage 2 --bug {bug} --only {scenario}");
+        let outage = if scenario.contains("--outage") { "" } else { "--outage 2" };
+        let line = format!("crash-test --json --patience 3 {outage} --bug {bug} --only {scenario}");
         let (status, results) = json_in(Path::new("."), &line);
         let is_caught = broken(&results).iter().any(|it| it["guarantee"] == guarantee);
         assert!(status == 1 && is_caught, "{bug}: {results:#}");

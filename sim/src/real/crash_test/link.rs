@@ -68,7 +68,7 @@ pub(super) struct Link {
     /// The API key of the request that writes: records, or a group's offsets.
     write_key: i16,
     pub(super) mode: Cell<Mode>,
-    /// Whether a write, or its answer, has had to wait.
+    /// Whether a write or its answer has had to wait, or a fetch was turned away.
     pub(super) has_held: Cell<bool>,
     /// Whether the program has ended a transaction. From then on, only the answer to that is an acknowledgement.
     pub(super) has_transactions: Cell<bool>,
@@ -124,6 +124,7 @@ impl Link {
                 let (key, _version, id) =
                     (head.try_get_i16()?, head.try_get_i16()?, head.try_get_i32()?);
                 if self.mode.get() == Mode::Unreadable && key == ApiKey::Fetch as i16 {
+                    self.has_held.set(true);
                     return Ok(());
                 }
                 asked.borrow_mut().insert(id, key);

@@ -217,6 +217,9 @@ impl Scene<'_> {
             self.append([BACKLOG.1; PARTITIONS as usize])?;
             tokio::task::yield_now().await;
         }
+        if trouble == Trouble::Unreadable {
+            self.load_until(|_| stage.link(Side::Kafka).has_held.get()).await?;
+        }
         if let Some(proxy) = &stage.proxy {
             self.load_until(|_| !proxy.rebalances.get()).await?;
         }
