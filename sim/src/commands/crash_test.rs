@@ -60,12 +60,11 @@ struct Finished {
 
 impl CrashTest {
     pub(crate) fn run(&self) -> anyhow::Result<u8> {
-        let options = self.options_with_bug()?;
-        ensure!(
-            options.kafka.is_none() || options.direction == Direction::KafkaToBooblik,
-            "--kafka needs --direction kafka-to-booblik; into Kafka, the faults need the simulated one"
-        );
-        let scenarios = self.scenarios(&options)?;
+        let (options, scenarios) = self.prepare().inspect_err(|error| {
+            self.reports
+                .write(&Results::new("crash-test", Vec::new(), Some(format!("{error:#}"))))
+                .ok();
+        })?;
         if self.list {
             let width = scenarios.iter().map(|it| it.name.len()).max().unwrap_or(0);
             scenarios
@@ -73,12 +72,6 @@ impl CrashTest {
                 .try_for_each(|it| print(format!("{:<width$}  {}", it.name, it.story)))?;
             return Ok(0);
         }
-        ensure!(
-            !options.command.is_empty(),
-            "name the program after --, as in: booblik-sim crash-test -- java -jar relay.jar"
-        );
-        // A bad path must show before the test, and an older report must not pass for this one.
-        self.html.iter().chain(&self.reports.junit).try_for_each(|path| write(path, ""))?;
 
         let (mut cases, mut histories, mut error) = (Vec::new(), BTreeMap::new(), None);
         for Finished { case, history, error: failure } in self.play_all(&options, &scenarios)? {
@@ -101,6 +94,21 @@ impl CrashTest {
             write(path, &results.page(&self.command_line(&[]), timeline))?;
         }
         Ok(status)
+    }
+
+    fn prepare(&self) -> anyhow::Result<(Options, Vec<Scenario>)> {
+        let options = self.options_with_bug()?;
+        ensure!(
+            options.kafka.is_none() || options.direction == Direction::KafkaToBooblik,
+            "--kafka needs --direction kafka-to-booblik; into Kafka, the faults need the simulated one"
+        );
+        ensure!(
+            self.list || !options.command.is_empty(),
+            "name the program after --, as in: booblik-sim crash-test -- java -jar relay.jar"
+        );
+        // A bad path must show before the test, and an older report must not pass for this one.
+        self.html.iter().chain(&self.reports.junit).try_for_each(|path| write(path, ""))?;
+        self.scenarios(&options).map(|scenarios| (options, scenarios))
     }
 
     /// With `--bug`, the program is this one's `victim`, set up for the mode that the bug needs.
@@ -139,7 +147,7 @@ impl CrashTest {
             let direction = options.direction;
             ensure!(
                 scenarios.iter().any(|it| it.name == *name),
-                "there is no scenario {name:?} for {direction}; --list shows the names"
+                "there is no scenario {name:?} for {direction}; --list shows the names, which depend on --direction and --exactly-once"
             );
         }
         scenarios.retain(|it| only.is_empty() || only.contains(&it.name));
@@ -183,11 +191,13 @@ impl CrashTest {
             }
             let collect = async {
                 while let Some((index, result)) = receiver.recv().await {
-                    let (Case { name, outcome, seconds, .. }, count) =
+                    let (Case { name, story, outcome, seconds, .. }, count) =
                         (&result.case, done.len() + 1);
+                    let mix =
+                        scenarios[index].seed.map(|_| format!(". {story}")).unwrap_or_default();
                     writeln!(
                         io::stderr(),
-                        "[{count}/{}] {name}: {outcome} ({seconds:.1} s)",
+                        "[{count}/{}] {name}: {outcome} ({seconds:.1} s){mix}",
                         scenarios.len()
                     )
                     .ok();

@@ -24,14 +24,16 @@ fn bad_usage_exits_2_and_names_the_remedy() {
         let (status, output) = sim(&format!("crash-test {arguments}"));
         assert!(status == 2 && output.contains(remedy), "{arguments}: {output}");
     }
+    let (status, results) = json_in(Path::new("."), "crash-test --json --only typo -- true");
+    assert!(status == 2 && results["error"].as_str().unwrap().contains("no scenario"));
 }
 
 #[test]
 fn a_program_that_relays_nothing_never_passes() {
     let dir = tempfile::tempdir().unwrap();
     for (program, reason) in [
-        ("true", "relayed nothing. It has exited"),
-        ("sleep 600", "relayed nothing. It is running"),
+        ("true", "It has exited"),
+        ("sleep 600", "has relayed nothing"),
         ("./missing", "./missing: "),
     ] {
         let (status, results) = json_in(

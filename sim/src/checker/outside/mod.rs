@@ -19,7 +19,7 @@ use booblik_relay::core::position::{Position, Positions};
 use self::obstacle::{Obstacle, Routine};
 use super::ledger::Ledger;
 use super::outputs::Landing;
-use crate::history::{Entry, Fact, Records};
+use crate::history::{Entry, Fact, Fault, Records};
 use crate::plan::guarantee::Guarantee::{
     self, ExactlyOnce, NoEarlyCheckpoint, NoInvention, NoLoss, NoSilentSkip, NoTruncatedReplay,
     Order, Progress,
@@ -62,6 +62,8 @@ pub struct Outside {
     obstacles: BTreeMap<u32, Obstacle>,
     routine: Routine,
     is_damaged: bool,
+    /// The latest fault, if nothing has arrived since.
+    last_fault: Option<Fault>,
     /// The positions from which some restart has resumed, and which were therefore saved.
     resumed: BTreeMap<u32, u64>,
     /// Whether a later start has been held to those positions.
@@ -132,6 +134,7 @@ impl Outside {
                 self.resumed.remove(partition);
             }
             Fact::Oversize(records) => self.obstruct(records.partition, records.offsets(), NoLoss),
+            Fact::Fault(fault) => self.last_fault = Some(*fault),
             Fact::Damaged(is_damaged) => self.is_damaged = *is_damaged,
             Fact::Fetched { partition, offsets } => {
                 for lowest in [&mut self.lowest_fetch, &mut self.fetched_from] {
@@ -275,7 +278,7 @@ impl Outside {
     }
 
     fn on_landed(&mut self, records: &Records) {
-        self.arrived_ms = self.now_ms;
+        (self.arrived_ms, self.last_fault) = (self.now_ms, None);
         for (offset, payload) in records.offsets().zip(&records.payloads) {
             let (place, landing) = (
                 [(records.partition, offset)],
@@ -345,7 +348,16 @@ impl Outside {
         let how = format!("the program {how} ({status}){}", self.last_words());
         let has_cause = self.has_cause_to_stop() && !is_success;
         if !has_cause && !self.rules.supervised {
-            self.broken(Progress, &format!("at a fault that passes, {how}. If something restarts it in production, add --supervised"), []);
+            let detail = if self.last_fault == Some(Fault::PowerCut) {
+                format!(
+                    "after a power cut, {how}. The cut undid what was not synced, so sync a new file before its rename"
+                )
+            } else {
+                format!(
+                    "at a fault that passes, {how}. If something restarts it in production, add --supervised"
+                )
+            };
+            self.broken(Progress, &detail, []);
         }
         self.stopped = Some((how, has_cause));
     }

@@ -32,6 +32,7 @@ fn fact(line: &str, checker: &Outside) -> Vec<Fact> {
         "sigterm" => Fact::Stopping,
         "sigkill" => Fact::Crashed(None),
         "boot" => Fact::Booted,
+        "power-cut" => Fact::Fault(Fault::PowerCut),
         _ => unreachable!("{line}"),
     }]
 }
@@ -178,6 +179,7 @@ fn an_exit_needs_a_cause_or_a_supervisor() {
     judge_under(Rules { supervised: true, ..Rules::default() }, "exit 1; boot", &[]);
     judge("damage; append 3-4; exit 1", &[]);
     judge("sigterm; exit 143", &[]);
+    judge("power-cut; boot; exit 1", &["progress after a power cut, the program stopped"]);
     judge(
         "append 3-4; stall; sigterm; sigkill",
         &["progress p0 offset 3: the program kept running"],

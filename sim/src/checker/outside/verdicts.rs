@@ -94,9 +94,11 @@ impl Outside {
         } else if !owed.is_empty() {
             match self.stopped.take() {
                 Some((how, true)) => return how,
-                Some((how, false)) => {
-                    self.broken(Progress, &format!("these never arrived, and {how}"), owed)
-                }
+                Some((how, false)) => self.broken(
+                    Progress,
+                    &format!("these still wait in the source, and {how}"),
+                    owed,
+                ),
                 None => self.broken(
                     Progress,
                     &format!("these had not arrived when the test ended{}", self.last_words()),

@@ -141,7 +141,7 @@ async fn act(scene: &mut Scene<'_>, steps: &[Step]) -> Result<()> {
     let state = if scene.program.is_some() { "is running" } else { "has exited" };
     ensure!(
         scene.journal.written_bytes > 0,
-        "the program has relayed nothing. It {state}{}",
+        "the program has relayed nothing, so check --direction and how it learns the brokers' addresses. It {state}{}",
         scene.journal.checker.last_words()
     );
     for &step in steps {

@@ -220,8 +220,10 @@ impl Scene<'_> {
         if trouble == Trouble::Unreadable {
             self.load_until(|_| stage.link(Side::Kafka).has_held.get()).await?;
         }
-        if let Some(proxy) = &stage.proxy {
-            self.load_until(|_| !proxy.rebalances.get()).await?;
+        if let Some(proxy) = stage.proxy.as_ref().filter(|it| it.rebalances.get()) {
+            let needs_classic = NotRun("on a real Kafka, this needs the classic group protocol");
+            let told = self.load_until(|_| !proxy.rebalances.get()).await;
+            told.map_err(|error| if error.is::<NotRun>() { needs_classic.into() } else { error })?;
         }
         self.load(self.outage_ms).await?;
         self.heal();

@@ -36,7 +36,7 @@ impl RealTopic {
     pub(super) fn new(bootstrap: &str) -> Result<Self> {
         let (admin, name) =
             (Admin::new(bootstrap, DEADLINE)?, format!("crash-test-{:016x}", fastrand::u64(..)));
-        let metadata = admin.metadata(Some(&name)).with_context(|| {
+        let metadata = admin.metadata(Some(&name)).ok().with_context(|| {
             format!(
                 "no Kafka answers at {bootstrap}; --kafka needs a listener without TLS or a login"
             )
