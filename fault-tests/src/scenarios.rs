@@ -20,7 +20,7 @@ impl Scenarios {
             "crash-test --outage 2 --patience 60 --env RELAY_PRODUCER={} {flags} --",
             producer()
         );
-        let matches = Options::augment_args(Command::new(""))
+        let matches = Options::augment_args(Command::new("").args_override_self(true))
             .get_matches_from(line.split_whitespace().chain(command.iter().copied()));
         let options = Options::from_arg_matches(&matches).unwrap();
         let mut scenarios = Scenario::all(options.direction, options.rules.exactly_once);

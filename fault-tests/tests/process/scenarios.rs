@@ -38,6 +38,13 @@ fn stops_and_outages_repeat_nothing_and_kills_lose_nothing() {
     assert!(passed.0["kill-unanswered"].repeats > 0);
 }
 
+/// Whether librdkafka has to open another connection for the waiting records is a matter of chance.
+#[test]
+fn librdkafkas_producer_finds_its_leaders_again_after_an_outage() {
+    let outage = || pass("--env RELAY_PRODUCER=librdkafka --patience 30", &["kafka-away"]);
+    std::thread::scope(|scope| (0..10).for_each(|_| _ = scope.spawn(outage)));
+}
+
 #[test]
 #[cfg_attr(not(target_os = "linux"), ignore = "needs ptrace")]
 fn power_cuts_need_no_operator() {

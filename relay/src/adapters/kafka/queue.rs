@@ -9,7 +9,7 @@ use rdkafka::bindings::{rd_kafka_flush, rd_kafka_pause_partitions, rd_kafka_resu
 use rdkafka::config::ClientConfig;
 use rdkafka::error::KafkaResult;
 use rdkafka::message::{DeliveryResult, Message, OwnedHeaders};
-use rdkafka::producer::{BaseRecord, Producer, ProducerContext, ThreadedProducer};
+use rdkafka::producer::{BaseRecord, Producer, ProducerContext, PurgeConfig, ThreadedProducer};
 
 use tokio::sync::oneshot;
 
@@ -73,7 +73,10 @@ impl Queue {
                 rd_kafka_pause_partitions(client, list.ptr());
             } else {
                 rd_kafka_resume_partitions(client, list.ptr());
-                // Only this wakes the brokers' threads. Its result means nothing.
+                // A broker's thread connects only if it is awake while a partition is not paused. A purge that
+                // names no queue drops nothing, and wakes every such thread.
+                self.producer.purge(PurgeConfig::default().non_blocking());
+                // This lets the connected ones send, and takes those milliseconds. Its result means nothing.
                 rd_kafka_flush(client, 5);
             }
         }
