@@ -21,7 +21,7 @@ fn the_relay_passes_a_planted_bug_is_caught_and_no_topic_is_left() {
     assert_eq!((verdict.guarantee, verdict.outcome), (Guarantee::NoTruncatedReplay, Outcome::Kept));
 
     // The commit comes to light only if the program has reached its coordinator through the proxy.
-    let buggy = [env!("CARGO_BIN_EXE_victim"), "--bug=commit-before-ack"];
+    let buggy = [env!("CARGO_BIN_EXE_victim"), "victim", "--bug=commit-before-ack"];
     let verdicts = &Scenarios::play(&flags, &buggy, &["booblik-slow"]).0["booblik-slow"].verdicts;
     let broken = verdicts.iter().filter(|it| it.outcome == Outcome::Broken);
     assert!(broken.map(|it| it.guarantee).eq([Guarantee::NoEarlyCheckpoint]), "{verdicts:#?}");
