@@ -33,7 +33,7 @@ use super::log::{Log, Stored};
 /// versions that it no longer takes, because librdkafka would not compress otherwise.
 pub(super) const SERVED: [(ApiKey, i16, i16); 18] = [
     (ApiKey::Produce, 0, 12),
-    (ApiKey::Fetch, 4, 12),
+    (ApiKey::Fetch, 4, 13),
     (ApiKey::ListOffsets, 1, 5),
     (ApiKey::Metadata, 1, 12),
     (ApiKey::FindCoordinator, 0, 3),
@@ -80,6 +80,11 @@ impl Cluster {
             ])
     }
 
+    /// Kafka reserves the lowest ids.
+    fn topic_id(&self, topic: usize) -> Uuid {
+        Uuid::from_u64_pair(self.id ^ self.topics[topic].remakes, topic as u64 + 2)
+    }
+
     /// It never creates a topic.
     pub(super) fn metadata(&self, request: MetadataRequest) -> MetadataResponse {
         let brokers = self.addresses.iter().enumerate().map(|(at, address)| {
@@ -99,9 +104,7 @@ impl Cluster {
                     .with_replica_nodes(all.clone())
                     .with_isr_nodes(all.clone())
             });
-            // Kafka reserves the lowest ids.
-            let id = Uuid::from_u64_pair(self.id ^ self.topics[topic].remakes, topic as u64 + 2);
-            answer.with_topic_id(id).with_partitions(partitions.collect())
+            answer.with_topic_id(self.topic_id(topic)).with_partitions(partitions.collect())
         };
         // A name that is asked for many times is answered once.
         let names: BTreeSet<_> = match request.topics {
@@ -241,13 +244,21 @@ impl Cluster {
             let refuse = |error: ResponseError| {
                 PartitionData::default().with_error_code(error.code()).with_high_watermark(-1)
             };
+            // From version 13 on, a fetch has a topic's id in place of its name.
+            let by_id = (0..self.topics.len()).find(|&it| self.topic_id(it) == topic.topic_id);
+            let name = if call.version < 13 {
+                Ok(topic.topic.as_str())
+            } else {
+                by_id.map(|it| self.topics[it].name.as_str()).ok_or(ResponseError::UnknownTopicId)
+            };
             let partitions = topic.partitions.iter().map(|asked| {
-                read(&topic.topic, asked)
+                name.and_then(|name| read(name, asked))
                     .unwrap_or_else(refuse)
                     .with_partition_index(asked.partition)
             });
             FetchableTopicResponse::default()
                 .with_topic(topic.topic.clone())
+                .with_topic_id(topic.topic_id)
                 .with_partitions(partitions.collect())
         });
         FetchResponse::default().with_responses(topics.collect())

@@ -37,7 +37,7 @@ use self::real_topic::RealTopic;
 pub use self::scenarios::Scenario;
 use self::scene::{Scene, is_unstuck};
 pub use self::stage::Direction;
-use self::stage::Stage;
+use self::stage::{PARTITIONS, Stage};
 use self::step::Step;
 use crate::checker::verdict::{Outcome, Verdict};
 use crate::history::Entry;
@@ -90,7 +90,7 @@ async fn stage(
     let state_dir = dir.path().canonicalize()?.join("state");
     std::fs::create_dir(&state_dir)?;
     let (sender, facts) = mpsc::unbounded_channel();
-    let real = options.kafka.as_deref().map(RealTopic::new).transpose()?;
+    let real = options.kafka.as_deref().map(|it| RealTopic::new(it, PARTITIONS)).transpose()?;
     let stage = Stage::new(options.direction, real, scenario.seed.unwrap_or(0), sender)
         .await
         .context("cannot listen on loopback")?;

@@ -14,7 +14,6 @@ use rdkafka::admin::{NewTopic, TopicReplication};
 use rdkafka::metadata::MetadataBroker;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 
-use super::stage::PARTITIONS;
 use crate::real::admin::Admin;
 
 const DEADLINE: Duration = Duration::from_secs(20);
@@ -26,6 +25,7 @@ pub(super) struct RealTopic {
     pub(super) name: String,
     /// Each broker's node id, and the address that it advertises.
     pub(super) brokers: Vec<(i32, Address)>,
+    partitions: u32,
     bootstrap: String,
     admin: Admin,
     /// It is started anew for a topic that was made again, since it would remember the old one.
@@ -33,7 +33,7 @@ pub(super) struct RealTopic {
 }
 
 impl RealTopic {
-    pub(super) fn new(bootstrap: &str) -> Result<Self> {
+    pub(super) fn new(bootstrap: &str, partitions: u32) -> Result<Self> {
         let (admin, name) =
             (Admin::new(bootstrap, DEADLINE)?, format!("crash-test-{:016x}", fastrand::u64(..)));
         let metadata = admin.metadata(Some(&name)).ok().with_context(|| {
@@ -47,14 +47,14 @@ impl RealTopic {
         let brokers = metadata.brokers().iter().map(broker).collect::<Result<Vec<_>>>()?;
         ensure!(!brokers.is_empty(), "Kafka at {bootstrap} has no broker yet; try again later");
         let (bootstrap, producer) = (bootstrap.to_owned(), RefCell::default());
-        let topic = Self { name, brokers, bootstrap, admin, producer };
+        let topic = Self { name, brokers, partitions, bootstrap, admin, producer };
         topic.create()?;
         Ok(topic)
     }
 
     fn create(&self) -> Result<()> {
         let topic =
-            NewTopic::new(&self.name, PARTITIONS.cast_signed(), TopicReplication::Fixed(-1))
+            NewTopic::new(&self.name, self.partitions.cast_signed(), TopicReplication::Fixed(-1))
                 .set("cleanup.policy", "delete")
                 .set("max.message.bytes", MAX_RECORD_BYTES);
         self.admin.create_topic(&topic).with_context(|| {
