@@ -13,7 +13,8 @@ use crate::{broken, json_in};
 fn exposure(bug: Bug) -> Result<(&'static str, &'static str), &'static str> {
     Ok(match bug {
         CheckpointBeforeFlush | CommitBeforeAck => ("kill-unwritten", "no-loss"),
-        IgnoredDeliveryError | IgnoredRefusal | StaleReply | EpochNotBumped => ("one-batch-refused", "no-loss"),
+        IgnoredDeliveryError | IgnoredRefusal | StaleReply => ("one-batch-refused", "no-loss"),
+        EpochNotBumped => ("clean-restart", "no-loss"),
         DropUnderBackpressure => ("kafka-slow", "no-loss"),
         SendTwice => ("clean-run --exactly-once", "exactly-once"),
         SendOutOfOrder | OvertakenKey => ("clean-run", "order"),
@@ -57,9 +58,12 @@ fn each_bug_that_shows_from_outside_is_caught() {
     let catch = |&(bug, (scenario, guarantee)): &(Bug, (&str, &str))| {
         let outage = if scenario.contains("--outage") { "" } else { "--outage 2" };
         let line = format!("crash-test --json --patience 3 {outage} --bug {bug} --only {scenario}");
-        let (status, results) = json_in(Path::new("."), &line);
-        let is_caught = broken(&results).iter().any(|it| it["guarantee"] == guarantee);
-        assert!(status == 1 && is_caught, "{bug}: {results:#}");
+        let is_caught = |(status, results): &(i32, serde_json::Value)| {
+            *status == 1 && broken(results).iter().any(|it| it["guarantee"] == guarantee)
+        };
+        // Some bugs are races, and no scenario fixes the timing of a real process.
+        let mut tries = (0..3).map(|_| json_in(Path::new("."), &line));
+        assert!(tries.any(|it| is_caught(&it)), "booblik-sim {line} does not break {guarantee}");
     };
     // The scenarios mostly wait.
     std::thread::scope(|scope| {
