@@ -9,6 +9,7 @@ mod envelopes;
 mod invariants;
 mod kafka;
 mod keys;
+mod lost_brokers;
 mod monitoring;
 mod offsets;
 mod operating;

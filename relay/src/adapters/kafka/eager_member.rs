@@ -7,16 +7,20 @@ use std::time::Duration;
 use rdkafka::TopicPartitionList;
 use rdkafka::config::ClientConfig;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
-use rdkafka::error::KafkaError;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::types::RDKafkaRespErr;
 use tokio::sync::{RwLock, watch};
 use tokio::task::spawn_blocking;
+use tokio::time::sleep;
 
+use super::DEADLINE;
 use super::errors::{cannot_start, is_about_a_connection};
 use crate::core::{Error, Result};
 use crate::ports::Revocation;
 
 const POLL: Duration = Duration::from_millis(100);
+/// How often a member that waits to join checks that it still has a broker.
+const PROBE: Duration = Duration::from_secs(5);
 const CLOSED: &str = "Kafka's client has closed";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -98,6 +102,30 @@ impl Member {
     /// After an error the member must be dropped.
     pub(super) async fn join(&self, topic: &str) -> Result<Vec<u32>, KafkaError> {
         drop(self.committing.write().await);
+        tokio::select! {
+            joined = self.assigned(topic) => joined,
+            error = self.cut_off(topic) => Err(error),
+        }
+    }
+
+    /// Ends once the client is connected to no broker. If Kafka has listed none for a moment, librdkafka can be
+    /// left without any address for good, and only a new client starts from the bootstrap servers again. A join
+    /// has no deadline instead, because a group may take minutes to settle.
+    async fn cut_off(&self, topic: &str) -> KafkaError {
+        loop {
+            sleep(PROBE).await;
+            let topic = topic.to_owned();
+            let ask =
+                move |client: &Client| Ok(client.fetch_metadata(Some(&topic), DEADLINE).err());
+            if let Ok(Some(error)) = self.call(ask).await
+                && error.rdkafka_error_code() == Some(RDKafkaErrorCode::BrokerTransportFailure)
+            {
+                return error;
+            }
+        }
+    }
+
+    async fn assigned(&self, topic: &str) -> Result<Vec<u32>, KafkaError> {
         loop {
             let topic = topic.to_owned();
             let ask = move |client: &Client| {

@@ -20,6 +20,8 @@ pub struct Faults {
     pub markers: Vec<MarkerFault>,
     /// The quota in bytes a second, and the time by which it allows all that was sent so far.
     pub quota: Option<(NonZero<u16>, u64)>,
+    /// Metadata lists no broker. Real Kafka answers so for a moment when all its brokers were frozen, and have been fenced.
+    pub lists_no_broker: bool,
     pub(super) down_until_ms: u64,
     /// The current outage has held up a request, and has therefore been reported.
     pub(super) has_blocked: bool,

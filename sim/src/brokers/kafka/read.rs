@@ -114,7 +114,7 @@ impl Cluster {
         MetadataResponse::default()
             .with_cluster_id(Some("booblik-sim".into()))
             .with_controller_id(node(0))
-            .with_brokers(brokers.collect())
+            .with_brokers(brokers.filter(|_| !self.faults.lists_no_broker).collect())
             .with_topics(names.into_iter().map(describe).collect())
     }
 

@@ -296,8 +296,10 @@ impl ClientSettings {
         let is_for_reading =
             |name: &str| name.contains("fetch.") || name == "receive.message.max.bytes";
         config.extend(self.values.clone().into_iter().filter(|(name, _)| !is_for_reading(name)));
-        // It also wants more time between polls than for a session. The member is polled all the time.
-        config.set("max.poll.interval.ms", "86400000")
+        // It also wants at least a session's time between polls, though the member is polled all the time. More
+        // than its default would do harm: it waits that long for the answer to a join, even on a dead connection.
+        let between_polls = self.number("session.timeout.ms", 0).max(300_000);
+        config.set("max.poll.interval.ms", between_polls.to_string())
     }
 }
 

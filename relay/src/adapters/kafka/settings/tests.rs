@@ -189,3 +189,12 @@ fn javas_names_for_cipher_suites_are_translated() {
         "ECDHE-RSA-AES256-GCM-SHA384"
     );
 }
+
+#[test]
+fn a_join_is_waited_for_five_minutes_unless_a_session_is_longer() {
+    for (file, expected) in [("", "300000"), ("session.timeout.ms=600000", "600000")] {
+        let mut config = rdkafka::ClientConfig::new();
+        read(file, &[], &[]).unwrap().apply(&mut config);
+        assert_eq!(config.get("max.poll.interval.ms"), Some(expected));
+    }
+}
