@@ -55,6 +55,7 @@ impl Remedies {
             Code::TopicAuthorizationFailed | Code::ClusterAuthorizationFailed => {
                 "allow the relay to describe the topic, and to write or read it"
             }
+            Code::BrokerTransportFailure => "check that Kafka runs at KAFKA_BOOTSTRAP",
             _ => "see the Kafka brokers' logs",
         };
         Error::retry(format!("topic {topic}: {code}")).remedy(remedy)
