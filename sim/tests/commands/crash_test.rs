@@ -47,6 +47,15 @@ fn a_program_that_relays_nothing_never_passes() {
 }
 
 #[test]
+fn a_program_is_not_blamed_for_the_time_that_tracing_costs() {
+    let dir = tempfile::tempdir().unwrap();
+    let script = format!("test -e started || sleep 4; touch started; exec {SIM} victim");
+    let line = format!("crash-test --patience 3 --only power-cut -- sh -c '{script}'");
+    let (status, output) = sim_in(dir.path(), &line);
+    assert!(status == 0 && output.contains("1 passed"), "{output}");
+}
+
+#[test]
 fn placeholders_are_filled_and_the_programs_output_stays_text() {
     let dir = tempfile::tempdir().unwrap();
     let script = r#"test "$1 $A" = "$STATE_DIR $BOOBLIK_HOST:$BOOBLIK_PORT" && printf "<b>&\033[1m\377 $RELAY_START.""#;

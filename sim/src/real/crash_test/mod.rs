@@ -43,6 +43,9 @@ use crate::checker::verdict::{Outcome, Verdict};
 use crate::history::Entry;
 use crate::inject::bugs::BuggyWire;
 
+/// Tracing slows a program down, above all while it starts, so it gets this many times the patience.
+const TRACED_SLOWDOWN: u64 = 3;
+
 /// The records with which each scenario begins. A position of three digits can be damaged into another.
 const FIRST_RECORDS: [u64; 3] = [336; 3];
 
@@ -106,7 +109,9 @@ async fn stage(
             .transpose()?
             .map(|disk| Arc::new(Mutex::new(disk))),
         state_dir,
-        patience_ms: u64::from(options.patience) * 1000,
+        patience_ms: u64::from(options.patience)
+            * 1000
+            * if is_traced { TRACED_SLOWDOWN } else { 1 },
         grace_ms: 0,
         outage_ms: u64::from(options.outage) * 1000,
         program: None,
