@@ -1,5 +1,5 @@
 //! When Kafka's metadata lists no broker, librdkafka forgets all of them. It then mostly starts again from
-//! KAFKA_BOOTSTRAP, but a race between its threads can make it miss that for good.
+//! `KAFKA_BOOTSTRAP`, but a race between its threads can make it miss that for good.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -19,7 +19,9 @@ fn every_client_of_a_group_finds_kafka_again_after_it_has_listed_no_broker() {
     let kafka = Server::start(vec![Topic::new("out", 3)], 1, "127.0.0.1:0").unwrap();
     let (rig, bootstrap) = (Rig::new(), kafka.bootstrap());
     let copies = ["eager", "cooperative"];
-    copies.iter().for_each(|topic| rig.broker.set_partitions(topic, 1));
+    for topic in copies {
+        rig.broker.set_partitions(topic, 1);
+    }
     // A cooperative member is the relay's own code, but librdkafka reads its offsets.
     rig.write_routes(&format!(
         "[routes.back]\ndirection = 'kafka-to-booblik'\nkafka-bootstrap = '{bootstrap}'
@@ -51,6 +53,8 @@ fn every_client_of_a_group_finds_kafka_again_after_it_has_listed_no_broker() {
         it.faults.lists_no_broker = false;
         it.expire_members();
     });
-    relays.iter().for_each(|relay| relay.logs("partitions released"));
+    for relay in &relays {
+        relay.logs("partitions released");
+    }
     copy("after");
 }
