@@ -27,25 +27,41 @@ const SAMPLES: [&str; 6] = [
     include_str!("fixtures/v6.plan.json"),
 ];
 
+/// The failure must be the bug's own: it breaks the bug's guarantee, and its plan holds without the bug.
+fn caught(bug: Bug, sweep: Sweep) -> Plan {
+    let failure = sweep.failure.unwrap_or_else(|| panic!("{bug} was not caught"));
+    assert_eq!(failure.violation.guarantee, bug.describe().0, "{bug}");
+    holds(&Plan { bug: None, ..failure.plan.clone() });
+    failure.plan
+}
+
 #[test]
-fn each_planted_bug_is_caught_as_its_guarantee_and_shrinks_to_a_few_steps() {
-    let catch = |&bug: &Bug| {
-        let failure = Sweep::seeds(0..1000, Some(bug), &ProgressBar::hidden()).failure;
-        let failure = failure.unwrap_or_else(|| panic!("{bug} was not caught"));
-        assert_eq!(failure.violation.guarantee, bug.describe().0, "{bug}");
+fn each_planted_bug_is_caught_as_its_guarantee() {
+    for &bug in Bug::VARIANTS {
+        caught(bug, Sweep::until_failure(0..1000, Some(bug), &ProgressBar::hidden()));
+    }
+    let broken: BTreeSet<_> = Bug::VARIANTS.iter().map(|bug| bug.describe().0).collect();
+    assert_eq!(Vec::from_iter(broken), Guarantee::VARIANTS);
+}
+
+fn shrink_to_a_few_steps(bugs: &[Bug]) {
+    for &bug in bugs {
+        let plan = caught(bug, Sweep::seeds(0..1000, Some(bug), &ProgressBar::hidden()));
         // A race between replicas needs its timing, which any step that is taken out can change.
         let most = if bug.mode() == Mode::ExactlyOnce { 12 } else { 5 };
-        assert!(failure.plan.steps.len() <= most, "{}", failure.plan.to_json());
-        holds(&Plan { bug: None, ..failure.plan });
-        failure.violation.guarantee
-    };
-    // Shrinking a plan uses one core, so three threads share the bugs.
-    let third = |first| Bug::VARIANTS.iter().skip(first).step_by(3).map(catch).collect::<Vec<_>>();
-    let caught: BTreeSet<_> = std::thread::scope(|scope| {
-        let threads = [0, 1, 2].map(|first| scope.spawn(move || third(first)));
-        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
-    });
-    assert_eq!(Vec::from_iter(caught), Guarantee::VARIANTS);
+        assert!(plan.steps.len() <= most, "{}", plan.to_json());
+    }
+}
+
+#[test]
+fn a_planted_bug_of_each_mode_shrinks_to_a_few_steps() {
+    shrink_to_a_few_steps(&[Bug::CheckpointBeforeFlush, Bug::CommitBeforeAck, Bug::NoFencing]);
+}
+
+#[test]
+#[ignore = "takes about ten minutes; ci/shrink-bugs runs it"]
+fn every_planted_bug_shrinks_to_a_few_steps() {
+    shrink_to_a_few_steps(Bug::VARIANTS);
 }
 
 #[test]

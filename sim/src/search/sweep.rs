@@ -117,15 +117,19 @@ impl Sweep {
         goes_on
     }
 
-    /// Plays the plan of each seed, stops at the lowest seed that fails, and shrinks that seed's
-    /// plan.
-    pub fn seeds(seeds: Range<u64>, bug: Option<Bug>, progress: &ProgressBar) -> Self {
+    /// Plays the plan of each seed, and stops at the lowest seed that fails.
+    pub fn until_failure(seeds: Range<u64>, bug: Option<Bug>, progress: &ProgressBar) -> Self {
         let sweep = Mutex::default();
         on_all_cores(seeds, |seed| {
             progress.inc(1);
             Self::judge(&sweep, seed, Generated::new(seed, bug).plan())
         });
-        let mut sweep = sweep.into_inner().unwrap_or_else(PoisonError::into_inner);
+        sweep.into_inner().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Finds the lowest seed that fails, and shrinks its plan.
+    pub fn seeds(seeds: Range<u64>, bug: Option<Bug>, progress: &ProgressBar) -> Self {
+        let mut sweep = Self::until_failure(seeds, bug, progress);
         if let Some(Failure { number, plan, violation }) = &mut sweep.failure {
             let guarantee = violation.guarantee;
             let same = |plan: &Plan| {
