@@ -59,7 +59,7 @@ fn a_planted_bug_of_each_mode_shrinks_to_a_few_steps() {
 }
 
 #[test]
-#[ignore = "takes about ten minutes; ci/shrink-bugs runs it"]
+#[ignore = "takes minutes; ci/shrink-bugs runs it"]
 fn every_planted_bug_shrinks_to_a_few_steps() {
     shrink_to_a_few_steps(Bug::VARIANTS);
 }
