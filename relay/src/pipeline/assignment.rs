@@ -58,6 +58,12 @@ impl Assignment<'_> {
             pending::<()>().await;
         }
     }
+
+    /// How work that has nothing left in flight gives the partitions back. Another thread may tell of a loss at
+    /// any moment, so the work can end of it before [`lost`](Self::lost) does.
+    pub(crate) fn drained_unless_lost(&self, if_lost: Release) -> Release {
+        self.lost().now_or_never().map_or(Release::Drained, |()| if_lost)
+    }
 }
 
 /// Calls `work` for one assignment after another, until the shutdown or until one has caught up.

@@ -298,3 +298,12 @@ fn an_operator_reads_the_start_where_a_partition_has_no_position_of_its_own() {
         assert_eq!(store.peek(ReadDepth::Visible).await, Ok(Some(positions(&[3, 2]))));
     });
 }
+
+#[test]
+fn an_expired_session_is_never_reported_as_an_orderly_handover() {
+    for after_ms in [1000, 0] {
+        let counts = [0, 1, 2, 3]
+            .map(|polls| replica(State::default()).expire_session(after_ms, polls, "Fenced"));
+        assert_eq!(counts, [1; 4], "after {after_ms} ms");
+    }
+}

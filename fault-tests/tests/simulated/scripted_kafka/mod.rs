@@ -35,6 +35,9 @@ struct Stored {
 #[allow(clippy::struct_excessive_bools, clippy::struct_field_names)]
 struct State {
     assigned: Vec<u32>,
+    /// If set, a revocation is a loss, and shows only after this many polls. librdkafka tells of it from
+    /// another thread, so it can show between any two.
+    lost_after_polls: Option<u32>,
     /// The state topic's partitions, if it exists.
     state_topic: Option<Vec<Vec<Stored>>>,
     /// How many offsets retention has taken from the state topic.
@@ -126,6 +129,18 @@ impl Script {
 
     fn count(&self, text: &str) -> usize {
         self.times(text).len()
+    }
+
+    /// Lets the session expire, and returns how often the route has released its partitions for `cause`.
+    fn expire_session(&self, after_ms: u64, polls: u32, cause: &str) -> usize {
+        self.state.borrow_mut().lost_after_polls = Some(polls);
+        let steps = async {
+            pass(after_ms).await;
+            self.revoke.notify_one();
+            pass(1000).await;
+        };
+        self.play(steps).unwrap();
+        self.count(&format!("Released({cause})"))
     }
 
     /// Runs the route beside `steps`, and shuts it down when they are over.

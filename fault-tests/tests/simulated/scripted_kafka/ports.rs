@@ -104,7 +104,11 @@ impl Membership for &Script {
 
     async fn revoked(&self) -> Revocation {
         self.revoke.notified().await;
-        Revocation::Asked
+        let Some(polls) = self.state.borrow().lost_after_polls else { return Revocation::Asked };
+        for _ in 0..polls {
+            tokio::task::yield_now().await;
+        }
+        Revocation::Lost
     }
 
     async fn leave(&self) {

@@ -162,3 +162,12 @@ fn an_idle_member_commits_its_position_again_every_hour() {
     script.play(pass(3_610_000)).unwrap();
     assert_eq!(script.seconds("commit 0=8"), [0, 3600]);
 }
+
+#[test]
+fn an_expired_session_is_never_reported_as_an_orderly_handover() {
+    for after_ms in [1000, 0] {
+        let counts =
+            [0, 1, 2, 3].map(|polls| member(Some(5), []).expire_session(after_ms, polls, "Lost"));
+        assert_eq!(counts, [1; 4], "after {after_ms} ms");
+    }
+}

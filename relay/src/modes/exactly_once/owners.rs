@@ -34,7 +34,9 @@ pub(super) async fn run(
         let is_over = assignment.ended().now_or_never().is_some();
         if owners.is_empty() && (is_over || settings.until_caught_up) {
             return match (is_over, has_halted) {
-                (true, _) => Ok(AssignmentEnd::Released(Release::Drained)),
+                (true, _) => {
+                    Ok(AssignmentEnd::Released(assignment.drained_unless_lost(Release::Fenced)))
+                }
                 (false, true) => Err(RunError::Halted),
                 (false, false) => Ok(AssignmentEnd::CaughtUp),
             };

@@ -37,9 +37,10 @@ async fn relay<'a>(
     assignment: &Assignment<'_>,
 ) -> Result<AssignmentEnd, RunError> {
     let (context, group, mark) = (in_flight.context, member.group, adapters.start_mark());
+    let drained = || assignment.drained_unless_lost(Release::Lost);
     let (fetcher, checkpointer) = tokio::select! {
         biased;
-        () = assignment.ended() => return Ok(AssignmentEnd::Released(Release::Drained)),
+        () = assignment.ended() => return Ok(AssignmentEnd::Released(drained())),
         started = member.start(in_flight, &assignment.partitions, &mark) => started?,
     };
     let topic_changed = watch_topic(context, group, fetcher.topic_id, fetcher.wanted.clone());
@@ -62,7 +63,7 @@ async fn relay<'a>(
         result = topic_changed => result.map(|()| Release::Forgotten)?,
         finish = steps => match finish {
             Ok(Finish::CaughtUp) => return Ok(AssignmentEnd::CaughtUp),
-            Ok(Finish::Stopped) => Release::Drained,
+            Ok(Finish::Stopped) => drained(),
             Err(RunError::Undrained(count)) if !is_stopping() => Release::Undrained(count),
             Err(error) => return Err(error),
         },
